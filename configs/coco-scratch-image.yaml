@@ -1,0 +1,7 @@
+# A ResNet50 from scratch, taught by a pretrained BERT.
+preset: coco
+image:
+  name: resnet50
+  pretrained: false
+train:
+  epochs: 30

@@ -1,0 +1,33 @@
+"""Visual-textual self-supervised pretraining, with the objective of Tsai et al. (2020)."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from vtssl.config import Config
+    from vtssl.errors import Error
+    from vtssl.model import load
+    from vtssl.workflows.evaluate import evaluate, linear_eval
+    from vtssl.workflows.pretrain import pretrain
+
+__all__ = ["Config", "Error", "evaluate", "linear_eval", "load", "pretrain"]
+
+# Imported on first use: torch takes seconds, and `vtssl --help` needs none of it.
+_MODULES = {
+    "Config": "config",
+    "Error": "errors",
+    "evaluate": "workflows.evaluate",
+    "linear_eval": "workflows.evaluate",
+    "load": "model",
+    "pretrain": "workflows.pretrain",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _MODULES:
+        raise AttributeError(f"module 'vtssl' has no attribute {name!r}")
+    return getattr(import_module(f"vtssl.{_MODULES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,60 @@
+"""Progress and warnings. They go to standard error, which leaves standard output to results."""
+
+import logging
+import time
+from collections.abc import Iterable, Iterator
+from datetime import timedelta
+from typing import Self, TypeVar
+
+from rich import progress
+from rich.console import Console
+
+T = TypeVar("T")
+
+log = logging.getLogger("vtssl")
+
+_SECONDS_BETWEEN_LINES = 30
+
+
+class Bar:
+    """A progress bar on a terminal; elsewhere, as in a cluster's log, a line now and then."""
+
+    def __init__(self, title: str, total: int, *, done: int = 0, show: bool = True) -> None:
+        console = Console(stderr=True)
+        self._title = title
+        self._lines = show and not console.is_terminal
+        self._last_line = time.monotonic()
+        self._progress = progress.Progress(
+            progress.TextColumn("{task.description}", markup=False),
+            progress.BarColumn(),
+            progress.MofNCompleteColumn(),
+            progress.TextColumn("{task.fields[status]}", markup=False),
+            progress.TimeRemainingColumn(elapsed_when_finished=True),
+            console=console,
+            disable=not (show and console.is_terminal),
+            redirect_stdout=False,
+            speed_estimate_period=300,
+        )
+        self._task = self._progress.add_task(title, total=total, completed=done, status="")
+
+    def __enter__(self) -> Self:
+        self._progress.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._progress.stop()
+
+    def advance(self, amount: int = 1, status: str = "") -> None:
+        self._progress.update(self._task, advance=amount, status=status)
+        if self._lines and time.monotonic() - self._last_line > _SECONDS_BETWEEN_LINES:
+            self._last_line = time.monotonic()
+            task = self._progress.tasks[0]
+            left = "" if task.time_remaining is None else f"{timedelta(seconds=task.time_remaining)} left"
+            log.info("  ".join(filter(None, [self._title, f"{task.completed}/{task.total}", status, left])))
+
+
+def track(items: Iterable[T], title: str, total: int, *, show: bool = True) -> Iterator[T]:
+    with Bar(title, total, show=show) as bar:
+        for item in items:
+            yield item
+            bar.advance()

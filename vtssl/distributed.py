@@ -1,0 +1,113 @@
+"""The processes of a launch, and how rows are shared among them. One process is the plain case of many."""
+
+import atexit
+import os
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from vtssl.errors import Error, InputError
+
+if TYPE_CHECKING:
+    from accelerate import Accelerator
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Processes:
+    rank: int = 0
+    count: int = 1
+
+    @property
+    def is_main(self) -> bool:
+        return self.rank == 0
+
+    def share(self, rows: int) -> range:
+        """This process's rows. Shares are in rank order and differ by one row at most."""
+        return range(rows * self.rank // self.count, rows * (self.rank + 1) // self.count)
+
+    def gather(self, mine: Tensor, rows: int) -> Tensor:
+        """All `rows` rows, from each process's share. Gradients flow back to the process that owns a row."""
+        return _Gather.apply(mine, self, rows) if self.count > 1 else mine
+
+    def sum(self, values: Tensor) -> Tensor:
+        """Adds up in place, with no gradient."""
+        if self.count > 1:
+            dist.all_reduce(values)
+        return values
+
+    def copy_from_main(self, values: Tensor) -> None:
+        if self.count > 1:
+            dist.broadcast(values, src=0)
+
+    def on_main(self, action: Callable[[], T]) -> T:
+        """Runs `action` on the main process. Every process gets its result, or raises its error."""
+        outcome: list[Any] = [None, None]
+        if self.is_main:
+            try:
+                outcome[0] = action()
+            except Error as error:
+                outcome[1] = error
+        if self.count > 1:
+            dist.broadcast_object_list(outcome, src=0)
+        if outcome[1] is not None:
+            raise outcome[1]
+        return outcome[0]
+
+
+ALONE = Processes()
+
+
+class _Gather(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, mine: Tensor, processes: Processes, rows: int) -> Tensor:
+        ctx.processes = processes
+        sizes = [len(Processes(rank, processes.count).share(rows)) for rank in range(processes.count)]
+        padded = mine.new_zeros(max(sizes), *mine.shape[1:])
+        padded[: len(mine)] = mine
+        parts = [torch.empty_like(padded) for _ in sizes]
+        dist.all_gather(parts, padded)
+        return torch.cat([part[:size] for part, size in zip(parts, sizes, strict=True)])
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
+        # Every process's loss depends on our rows, so their gradients add up before we take our part.
+        total = ctx.processes.sum(gradient.clone(memory_format=torch.contiguous_format))
+        share = ctx.processes.share(len(total))
+        return total[share.start : share.stop], None, None
+
+
+def join_launch() -> tuple["Accelerator", Processes]:
+    """Joins the processes that `accelerate launch` or torchrun started, if there are any."""
+    from accelerate import Accelerator, DistributedDataParallelKwargs
+
+    started_here = not dist.is_initialized()
+    accelerator = Accelerator(
+        # With no GPU, processes meet only if they are told that they are on the CPU.
+        cpu=not torch.accelerator.is_available(),
+        # The step applies the precision itself; see training/precision.py.
+        mixed_precision="no",
+        kwargs_handlers=[DistributedDataParallelKwargs(broadcast_buffers=False, gradient_as_bucket_view=True)],
+    )
+    if started_here and dist.is_initialized():
+        atexit.register(dist.destroy_process_group)
+    kind = accelerator.distributed_type.value
+    if kind != "NO" and not kind.startswith("MULTI_"):
+        raise InputError(f"vtssl is data-parallel only, and this launch asks for {kind}. Use --multi_gpu.")
+    launched = int(os.environ.get("WORLD_SIZE", accelerator.num_processes))
+    if launched != accelerator.num_processes:
+        raise InputError(
+            f"WORLD_SIZE is {launched}, but {accelerator.num_processes} processes met. "
+            "Start them with `accelerate launch --multi_gpu` or torchrun, or unset WORLD_SIZE."
+        )
+    return accelerator, Processes(accelerator.process_index, accelerator.num_processes)
+
+
+def cores_per_process() -> int:
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return max(1, cores // int(os.environ.get("LOCAL_WORLD_SIZE", 1)))

@@ -1,0 +1,129 @@
+"""The run folder: its paths, its format version, and writes that are whole or absent."""
+
+import json
+import os
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from vtssl.config import SCHEMA, Config
+from vtssl.errors import InputError
+
+FORMAT_VERSION = 1
+
+MODEL_DESCRIPTION = "model.json"
+RESULTS = ("linear", "retrieval")
+
+
+@dataclass(frozen=True)
+class Run:
+    path: Path
+
+    @property
+    def description(self) -> Path:
+        return self.path / "run.json"
+
+    @property
+    def config(self) -> Path:
+        return self.path / "config.yaml"
+
+    @property
+    def metrics(self) -> Path:
+        return self.path / "metrics.jsonl"
+
+    @property
+    def checkpoints(self) -> Path:
+        return self.path / "checkpoints"
+
+    @property
+    def model(self) -> Path:
+        return self.path / "model"
+
+    def result(self, name: str) -> Path:
+        return self.path / "eval" / f"{name}.json"
+
+    def set_results_aside(self) -> None:
+        """Moves the results of model/ into a folder named for its step, before another model replaces it."""
+        if (step := self.model_step()) is None:
+            return
+        aside = self.path / "eval" / f"step-{step:08d}"
+        for file in filter(Path.exists, map(self.result, RESULTS)):
+            aside.mkdir(exist_ok=True)
+            file.replace(aside / file.name)
+
+    def model_step(self) -> int | None:
+        """The step at which model/ was saved, or None if there is no model yet."""
+        file = self.model / MODEL_DESCRIPTION
+        return read_versioned(file)["step"] if file.exists() else None
+
+    def read_config(self) -> Config:
+        if not (self.description.exists() and self.config.exists()):
+            raise InputError(
+                f"There is no run in {self.path}. Name the folder that `vtssl pretrain` wrote, or train one."
+            )
+        read_versioned(self.description)
+        # Not on top of its preset: the file is complete, and presets may change between releases.
+        return SCHEMA.instantiate(SCHEMA.read_file(self.config))
+
+    def write_config(self, config: Config) -> None:
+        with atomic(self.config) as partial:
+            partial.write_text(yaml.safe_dump(asdict(config), sort_keys=False), encoding="utf-8")
+
+    def read_metrics(self) -> list[dict[str, Any]]:
+        """The lines of metrics.jsonl, up to one that a crash left unfinished."""
+        rows = []
+        for line in self.metrics.read_bytes().splitlines() if self.metrics.exists() else []:
+            try:
+                rows.append(json.loads(line))
+            except ValueError:
+                break
+        return rows
+
+
+@contextmanager
+def atomic(path: Path) -> Iterator[Path]:
+    """A path to write to, which becomes `path` only if the block ends well."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.with_name(f".{path.name}.partial")
+    try:
+        yield partial
+        sync(partial)
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def sync(file: Path) -> None:
+    """Without this a power cut can leave a renamed file empty."""
+    with file.open("rb+") as opened:
+        os.fsync(opened.fileno())
+
+
+def write_json(path: Path, values: Mapping[str, Any]) -> None:
+    with atomic(path) as partial:
+        partial.write_text(json.dumps(values, indent=2, allow_nan=False) + "\n", encoding="utf-8")
+
+
+def write_versioned(path: Path, values: Mapping[str, Any]) -> None:
+    write_json(path, {"format_version": FORMAT_VERSION, **values})
+
+
+class NewerFormat(InputError):
+    """Not damage: nothing may fall back from it or clear it away."""
+
+
+def read_versioned(path: Path) -> dict[str, Any]:
+    try:
+        values: dict[str, Any] = json.loads(path.read_bytes())
+        newer = values["format_version"] > FORMAT_VERSION
+    except (OSError, ValueError, LookupError, TypeError) as error:
+        raise InputError(f"{path} is missing or damaged ({error}). Restore it from a copy.") from None
+    if newer:
+        raise NewerFormat(
+            f"{path} has format {values['format_version']}, and this vtssl reads up to {FORMAT_VERSION}. Upgrade vtssl."
+        )
+    return values
