@@ -1,0 +1,111 @@
+"""Decoding. Training, evaluation and `encode_images` all see an image through `decode`."""
+
+import io
+import os
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from PIL import Image, ImageCms, ImageOps, UnidentifiedImageError
+from torch import Tensor
+
+from vtssl.errors import InputError, first_line
+
+MAX_PIXELS = 150_000_000
+
+SUFFIXES = frozenset(
+    [
+        ".jpg",
+        ".jpeg",
+        ".jfif",
+        ".png",
+        ".webp",
+        ".avif",
+        ".gif",
+        ".bmp",
+        ".tif",
+        ".tiff",
+        ".ppm",
+        ".pgm",
+        ".jp2",
+    ]
+)
+# A fixed list, since Pillow would hand a PostScript file to Ghostscript, whatever its name.
+_FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "PPM", "JPEG2000", "AVIF")
+
+
+class StoredImage(NamedTuple):
+    """The file `name` in the folder `container`, or `size` bytes at `offset` of the file `container`."""
+
+    name: str
+    container: str
+    offset: int = 0
+    size: int = -1
+
+    def __str__(self) -> str:
+        return str(Path(self.container, self.name)) if self.size < 0 else f"{self.name} in {self.container}"
+
+    def read(self) -> bytes:
+        with Path(self.container, self.name if self.size < 0 else "").open("rb") as file:
+            file.seek(self.offset)
+            return file.read(self.size)
+
+
+ImageInput = StoredImage | Image.Image | str | os.PathLike[str]
+
+
+class BadImage(InputError):
+    def __init__(self, image: object, reason: str) -> None:
+        super().__init__(image, reason)
+        self.reason = reason
+
+    def __str__(self) -> str:
+        return f"The image {self.args[0]} {self.reason}."
+
+
+def decode(source: ImageInput) -> Image.Image:
+    """An upright 8-bit RGB image, as a viewer shows it."""
+    if isinstance(source, str | os.PathLike):
+        source = StoredImage(os.fspath(source), "")
+    if not hasattr(source, "read") and not isinstance(source, Image.Image):
+        raise InputError(f"An image must be a path or a PIL image, not {type(source).__name__}.")
+    try:
+        image = source if isinstance(source, Image.Image) else Image.open(io.BytesIO(source.read()), "r", _FORMATS)
+        if image.width * image.height > MAX_PIXELS:
+            raise Image.DecompressionBombError
+        return _to_rgb(ImageOps.exif_transpose(image))
+    except FileNotFoundError:
+        reason = "is missing"
+    except UnidentifiedImageError:
+        reason = "is not in a known image format"
+    except Image.DecompressionBombError:
+        reason = f"has more than {MAX_PIXELS:,} pixels"
+    except Exception as error:  # Damaged files make Pillow raise nearly any type.
+        reason = f"cannot be read ({first_line(error)})"
+    raise BadImage(str(source), reason)
+
+
+def _to_rgb(image: Image.Image) -> Image.Image:
+    if image.mode.startswith("I") or image.mode == "F":
+        # `convert` would clip at 255, which turns nearly all of a 16-bit image white.
+        white = 1.0 if image.mode == "F" else 65535.0
+        levels = np.nan_to_num(np.asarray(image, dtype=np.float32)) * (255 / white)
+        image = Image.fromarray(levels.round().clip(0, 255).astype(np.uint8))
+    elif image.mode == "CMYK" and image.info.get("icc_profile"):
+        inks = io.BytesIO(image.info["icc_profile"])
+        image = ImageCms.profileToProfile(image, inks, ImageCms.createProfile("sRGB"), outputMode="RGB") or image
+    elif image.has_transparency_data:
+        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+    return image if image.mode == "RGB" else image.convert("RGB")
+
+
+class Resize(NamedTuple):
+    """To the square of bytes that a tower takes. Without a `box` the whole image is kept, squashed."""
+
+    size: int
+    interpolation: str
+
+    def __call__(self, image: Image.Image, box: tuple[int, int, int, int] | None = None) -> Tensor:
+        square = image.resize((self.size, self.size), Image.Resampling[self.interpolation.upper()], box)
+        return torch.from_numpy(np.array(square)).permute(2, 0, 1)

@@ -1,0 +1,85 @@
+"""Decodes this process's share of each batch, in worker processes."""
+
+import signal
+from collections.abc import Generator
+from typing import Any, NamedTuple
+
+import torch
+from torch.utils.data import DataLoader, Dataset
+
+from vtssl.data.images import BadImage
+from vtssl.data.pairs import Batch, CaptionPairs, Pair
+from vtssl.data.sampler import Sampler
+from vtssl.errors import InputError
+from vtssl.seeds import stable_hash
+
+
+class Loaded(NamedTuple):
+    """`skipped` explains each slot whose image was replaced. `batch` is None if one could not be filled."""
+
+    batch: Batch | None
+    skipped: list[str]
+
+
+class Loader(Dataset[Loaded]):
+    def __init__(
+        self, sampler: Sampler, pairs: CaptionPairs, slots: range, seed: int, workers: int, pin: bool = False
+    ) -> None:
+        self.sampler = sampler
+        self._pairs = pairs
+        self._slots = slots
+        self._seed = seed
+        self._workers = workers
+        self._pin = pin
+
+    def batches(self, steps: range) -> Generator[tuple[Batch, list[str]], None, None]:
+        """A batch for each of `steps`. Earlier steps are passed over without decoding."""
+        loader = DataLoader(
+            self,
+            batch_size=None,
+            sampler=zip(steps, self.sampler.plans(steps.start, self._slots), strict=False),
+            collate_fn=_as_it_is,
+            num_workers=self._workers,
+            # Each item is a whole batch, which may be huge.
+            prefetch_factor=1 if self._workers else None,
+            pin_memory=self._pin,
+            worker_init_fn=_leave_signals_to_the_trainer,
+            # Without a generator of its own, starting a loader draws from the global one.
+            generator=torch.Generator(),
+        )
+        for batch, skipped in loader:
+            if batch is None:
+                raise InputError(f"{skipped[-1]} So are all that were tried in its place. Check the image folder.")
+            yield batch, skipped
+
+    def __getitem__(self, item: tuple[int, Any]) -> Loaded:
+        step, plan = item
+        pairs: list[Pair] = []
+        skipped: list[str] = []
+        with torch.random.fork_rng(devices=[]):
+            for slot in self._slots:
+                torch.default_generator.manual_seed(stable_hash(self._seed, "augment", step, slot))
+                pair = self._first_readable(plan, slot, skipped)
+                if pair is None:
+                    return Loaded(None, skipped)
+                pairs.append(pair)
+        return Loaded(self._pairs.collate(pairs), skipped)
+
+    def _first_readable(self, plan: Any, slot: int, skipped: list[str]) -> Pair | None:
+        for attempt, draw in enumerate(self.sampler.candidates(plan, slot)):
+            try:
+                return self._pairs.make(draw)
+            except BadImage as error:
+                if attempt == 0:
+                    skipped.append(str(error))
+        return None
+
+
+def _as_it_is(loaded: Any) -> Any:
+    return loaded
+
+
+def _leave_signals_to_the_trainer(_worker: int) -> None:
+    """Ctrl-C and Slurm signal every process, but the workers must last until the checkpoint is saved."""
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)

@@ -1,0 +1,75 @@
+"""How a record becomes an input X and its signal S. `data.pairs` picks a line of PAIRS."""
+
+import re
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from vtssl.data.augment import Augmentation
+from vtssl.data.images import decode
+from vtssl.data.records import Records
+from vtssl.data.sampler import Draw
+from vtssl.seeds import stable_hash
+
+# What a tower takes: pixels, or named tensors of tokens. Rows are the first dimension.
+Inputs = Tensor | dict[str, Tensor]
+
+
+class Pair(NamedTuple):
+    x: Any
+    s: Any
+    keys: tuple[int, ...]
+
+
+class Batch(NamedTuple):
+    """Pairs that agree in any column of `keys` are not each other's negatives."""
+
+    x: Inputs
+    s: Inputs
+    keys: Tensor
+
+    def map(self, change: Callable[[Tensor], Tensor]) -> "Batch":
+        def apply(part: Any) -> Any:
+            return {name: change(rows) for name, rows in part.items()} if isinstance(part, dict) else change(part)
+
+        return Batch(*map(apply, self))
+
+    def chunk(self, index: int, count: int) -> "Batch":
+        rows = len(self.keys)
+        return self.map(lambda tensor: tensor[rows * index // count : rows * (index + 1) // count])
+
+
+class CaptionPairs:
+    """X is an image and S one of its captions. Successive epochs take its captions in turn."""
+
+    modalities = ("image", "text")
+    needs = "a caption"
+
+    _NAMES_A_SIDE = re.compile(r"\b(left|right)", re.IGNORECASE)
+
+    def __init__(self, augment: Augmentation, tokenize: Callable[[Sequence[str]], Inputs], seed: int) -> None:
+        self._augment = augment
+        self._tokenize = tokenize
+        self._seed = seed
+
+    @staticmethod
+    def usable(records: Records) -> np.ndarray:
+        return records.caption_counts() > 0
+
+    def make(self, draw: Draw) -> Pair:
+        image, captions, _ = draw.record
+        caption = captions[(stable_hash(self._seed, "caption", image.name) + draw.epoch) % len(captions)]
+        pixels = self._augment(decode(image), may_flip=not self._NAMES_A_SIDE.search(caption))
+        # Names can repeat across shards, so an image is known by its name and its captions.
+        keys = (stable_hash(image.name, *captions), stable_hash(*caption.casefold().split()))
+        return Pair(pixels, caption, keys)
+
+    def collate(self, pairs: Sequence[Pair]) -> Batch:
+        pixels, captions, keys = zip(*pairs, strict=True)
+        return Batch(torch.stack(pixels), self._tokenize(captions), torch.tensor(keys))
+
+
+PAIRS = {"caption": CaptionPairs}

@@ -1,0 +1,69 @@
+"""Which records make up each batch: a function of the seed and the step, whatever the hardware."""
+
+import itertools
+from collections.abc import Iterator
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+
+from vtssl.data.records import Record, Records
+from vtssl.seeds import stable_hash
+
+STAND_INS = 8
+
+
+class Draw(NamedTuple):
+    record: Record
+    epoch: int
+
+
+class Sampler(Protocol):
+    """The main process plans a batch; a worker turns the plan's slots into records."""
+
+    batch_size: int
+    epoch_size: int
+
+    def plans(self, start: int, slots: range) -> Iterator[Any]:
+        """A plan for each step from `start` on, of which only `slots` will be asked for."""
+
+    def candidates(self, plan: Any, slot: int) -> Iterator[Draw]:
+        """The record in a slot, then others to stand in for it if its image is unreadable."""
+
+
+class Plan(NamedTuple):
+    step: int
+    rows: np.ndarray
+
+
+class IndexSampler:
+    """Epochs follow each other without a gap: each shows every image once, and every batch is full."""
+
+    def __init__(self, records: Records, batch_size: int, seed: int) -> None:
+        self.batch_size = batch_size
+        self.epoch_size = len(records)
+        self._records = records
+        self._seed = seed
+
+    def plans(self, start: int, slots: range) -> Iterator[Plan]:
+        step, carried = 0, np.empty(0, dtype=np.int64)
+        for epoch in itertools.count():
+            order = np.random.default_rng(stable_hash(self._seed, "order", epoch)).permutation(self.epoch_size)
+            # The batch that spans two epochs is filled with images that it does not hold yet.
+            filling = np.flatnonzero(~np.isin(order[: self.batch_size], carried))[: self.batch_size - len(carried)]
+            rows = np.concatenate([carried, order[filling], np.delete(order, filling)])
+            full = len(rows) // self.batch_size
+            for index in range(max(0, start - step), full):
+                yield Plan(step + index, rows[index * self.batch_size : (index + 1) * self.batch_size])
+            step, carried = step + full, rows[full * self.batch_size :]
+
+    def candidates(self, plan: Plan, slot: int) -> Iterator[Draw]:
+        epoch = (plan.step * self.batch_size + slot) // self.epoch_size
+        yield Draw(self._records[plan.rows[slot]], epoch)
+        # Slots take turns through the images outside the batch, so two slots do not pick the same one.
+        order = np.random.default_rng(stable_hash(self._seed, "stand-ins", plan.step)).choice(
+            self.epoch_size, min(self.epoch_size, (STAND_INS + 1) * self.batch_size), replace=False
+        )
+        outside = order[~np.isin(order, plan.rows)][slot :: self.batch_size]
+        # Small data has too few of those. The loss keeps a repeated image from being its own negative.
+        for row in [*outside, *np.roll(order, -slot)[:STAND_INS]]:
+            yield Draw(self._records[row], epoch)

@@ -1,0 +1,30 @@
+"""Lazy streams of work, for decoding images while a tower is busy."""
+
+import itertools
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import TypeVar
+
+from vtssl.distributed import cores_per_process
+
+T = TypeVar("T")
+R = TypeVar("R")
+
+
+def in_threads(function: Callable[[T], R], items: Iterable[T], ahead: int) -> Iterator[R]:
+    """Like `Executor.map`, which would hold every result at once; this holds `ahead` of them."""
+    with ThreadPoolExecutor(cores_per_process()) as pool:
+        started: deque[Future[R]] = deque()
+        for item in items:
+            started.append(pool.submit(function, item))
+            if len(started) > ahead:
+                yield started.popleft().result()
+        while started:
+            yield started.popleft().result()
+
+
+def batched(items: Iterable[T], size: int) -> Iterator[list[T]]:
+    iterator = iter(items)
+    while batch := list(itertools.islice(iterator, size)):
+        yield batch

@@ -1,0 +1,172 @@
+"""The towers, the map and G together: saving, loading and encoding."""
+
+import math
+import os
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any, Self
+
+import safetensors.torch
+import torch
+from PIL import Image
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from vtssl.config import Config, Head
+from vtssl.data.images import ImageInput, decode
+from vtssl.data.threads import batched, in_threads
+from vtssl.errors import InputError, first_line
+from vtssl.runs import MODEL_DESCRIPTION, Run, read_versioned, write_versioned
+from vtssl.towers.heads import HEADS
+from vtssl.towers.image import ImageTower
+from vtssl.towers.text import TextTower
+
+WEIGHTS = "model.safetensors"
+IMAGES_AT_ONCE = 32
+
+
+class Model(nn.Module):
+    """Z_X = image_tower(X), Z_S = text_map(text_tower(S)), and G is `head`."""
+
+    def __init__(self, image_tower: ImageTower, text_tower: TextTower, head: Head, temperature: float = 1) -> None:
+        super().__init__()
+        self.image_tower = image_tower
+        self.text_tower = text_tower
+        self.text_map = nn.Linear(text_tower.width, image_tower.width)
+        self.head = HEADS[head.kind](image_tower.width, head.dim)
+        self.log_temperature = nn.Parameter(torch.tensor(math.log(temperature)))
+        self._head_settings = head
+
+    @classmethod
+    def build(cls, config: Config, captions: Iterable[str]) -> Self:
+        """The starting weights. `captions` are read only if a vocabulary is to be learned."""
+        torch.manual_seed(config.seed)
+        image_tower = ImageTower.build(config.image, config.data.image_size)
+        return cls(image_tower, TextTower.build(config.text, captions), config.head, config.objective.temperature)
+
+    @property
+    def device(self) -> torch.device:
+        return self.log_temperature.device
+
+    def represent(self, modality: str, inputs: Any) -> Tensor:
+        """Z, with gradients."""
+        return self.image_tower(inputs) if modality == "image" else self.text_map(self.text_tower(inputs))
+
+    def preprocess(self, images: Iterable[ImageInput]) -> Tensor:
+        """What `image_tower` takes: whole images, resized and normalised, on the model's device."""
+        pixels = torch.stack([self._pixels(image) for image in _several(images)])
+        return self.image_tower.normalize(pixels.to(self.device))
+
+    def tokenize(self, texts: Iterable[str]) -> dict[str, Tensor]:
+        """What `text_tower` takes, on the model's device."""
+        tokens = self.text_tower.tokenizer(_texts(texts))
+        return {name: rows.to(self.device) for name, rows in tokens.items()}
+
+    def encode_images(
+        self, images: Iterable[ImageInput], projected: bool = False, batch_size: int = IMAGES_AT_ONCE
+    ) -> Tensor:
+        """Z_X of paths or PIL images, as float32 (n, d) on the CPU. `projected` gives G(Z_X) at unit length."""
+        pixels = in_threads(self._pixels, map(_loaded, _several(images)), ahead=_checked(batch_size))
+        batches = (torch.stack(batch).to(self.device) for batch in batched(pixels, batch_size))
+        return self.encode("image", batches, projected)
+
+    def encode_texts(self, texts: Iterable[str], projected: bool = False, batch_size: int = 128) -> Tensor:
+        """Z_S, as float32 (n, d) on the CPU. `projected` gives G(Z_S) at unit length."""
+        texts = _texts(texts)
+        # Texts of like length go together, so that little of a batch is padding.
+        order = torch.tensor([len(text) for text in texts]).argsort(stable=True)
+        batches = batched((texts[index] for index in order.tolist()), _checked(batch_size))
+        return self.encode("text", map(self.tokenize, batches), projected)[order.argsort()]
+
+    def project(self, z: Tensor) -> Tensor:
+        """G(Z) at unit length, for features that were encoded without `projected`."""
+        with self._inferring():
+            return F.normalize(self.head(z.to(self.log_temperature)), dim=1).float().cpu()
+
+    def encode(self, modality: str, batches: Iterable[Any], projected: bool = False) -> Tensor:
+        """The one feature extractor: batches of a tower's inputs in, rows on the CPU out."""
+        with self._inferring():
+            parts = [self.represent(modality, inputs).float().cpu() for inputs in batches]
+        z = torch.cat(parts) if parts else torch.empty(0, self.image_tower.width)
+        return self.project(z) if projected else z
+
+    def _pixels(self, image: ImageInput) -> Tensor:
+        return self.image_tower.resize(decode(image))
+
+    @contextmanager
+    def _inferring(self) -> Iterator[None]:
+        """A row's features must not depend on its batch, even inside a user's training loop."""
+        modes = [(module, module.training) for module in self.modules()]
+        self.eval()
+        try:
+            with torch.no_grad(), torch.autocast(self.device.type, enabled=False):
+                yield
+        finally:
+            for module, training in modes:
+                module.training = training
+
+    def save(self, folder: Path, step: int) -> None:
+        folder.mkdir(parents=True, exist_ok=True)
+        # Unlike save_file, this takes tied and channels-last weights.
+        safetensors.torch.save_model(self, str(folder / WEIGHTS))
+        description = {
+            "step": step,
+            "image": self.image_tower.describe(folder / "image"),
+            "text": self.text_tower.describe(folder / "text"),
+            "head": asdict(self._head_settings),
+        }
+        write_versioned(folder / MODEL_DESCRIPTION, description)
+
+    @classmethod
+    def restore(cls, folder: Path) -> Self:
+        description = read_versioned(folder / MODEL_DESCRIPTION)
+        try:
+            # Building draws weights that are then replaced, which should not move the caller's generator.
+            with torch.random.fork_rng(devices=[]):
+                image_tower = ImageTower.restore(description["image"], folder / "image")
+                text_tower = TextTower.restore(description["text"], folder / "text")
+                model = cls(image_tower, text_tower, Head(**description["head"]))
+            safetensors.torch.load_model(model, folder / WEIGHTS)
+        except (OSError, ValueError, KeyError, TypeError, RuntimeError, safetensors.SafetensorError) as error:
+            raise InputError(f"The model in {folder} is damaged ({first_line(error)}). Copy it again.") from None
+        return model
+
+
+def load(path: str | os.PathLike[str], device: str | torch.device = "cpu") -> Model:
+    """The model of a run, in eval mode. `path` is a run folder, its model/ alone, or a checkpoint."""
+    run = Run(Path(path).expanduser())
+    for folder in (run.model, run.path):
+        if (folder / MODEL_DESCRIPTION).exists():
+            return Model.restore(folder).to(device).eval()
+    if run.description.exists():
+        raise InputError(
+            f"The run in {path} has not finished, so it has no model yet. "
+            f"Repeat its command to resume it, or load one of the folders in {run.checkpoints}."
+        )
+    raise InputError(f"There is no run in {path}. Name the folder that `vtssl pretrain` wrote, or train one.")
+
+
+def _several(items: Any) -> Iterable[Any]:
+    """One path or text counts as a list of one, not as its characters."""
+    return [items] if isinstance(items, str | os.PathLike | Image.Image) else items
+
+
+def _texts(texts: Iterable[str]) -> list[str]:
+    texts = list(_several(texts))
+    for index, text in enumerate(texts):
+        if not isinstance(text, str):
+            raise InputError(f"Text {index} is {text!r}, which is not a string.")
+    return texts
+
+
+def _loaded(image: ImageInput) -> ImageInput:
+    """Pillow reads an opened file lazily, which is not safe from two threads."""
+    return decode(image) if isinstance(image, Image.Image) else image
+
+
+def _checked(batch_size: int) -> int:
+    if batch_size < 1:
+        raise InputError(f"batch_size is {batch_size}, but must be at least 1.")
+    return batch_size

@@ -1,0 +1,1 @@
+"""Backbones from timm and transformers, each with its pooling."""

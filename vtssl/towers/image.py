@@ -1,0 +1,109 @@
+"""The image tower: any timm model."""
+
+from pathlib import Path
+from typing import Any, Self
+
+import timm
+import torch
+from timm.models import load_model_config_from_hf, parse_model_name
+from timm.models._hub import load_model_config_from_path
+from torch import Tensor, nn
+
+from vtssl import config
+from vtssl.data.images import Resize
+from vtssl.errors import InputError, did_you_mean
+from vtssl.towers.base import Tower, explained, given
+
+# Arguments of timm's factory, not of an architecture. Some of them name files to load.
+_NOT_OPTIONS = ("pretrained", "checkpoint_path", "cache_dir", "features_only", "num_classes", "in_chans")
+
+
+class ImageTower(Tower):
+    """Takes (n, 3, size, size): bytes, or floats that `normalize` has made."""
+
+    mean: Tensor
+    std: Tensor
+    frozen_batch_norm = False
+
+    def __init__(self, backbone: nn.Module, description: dict[str, Any]) -> None:
+        super().__init__()
+        self.backbone = backbone.to(memory_format=torch.channels_last)
+        self.description = description
+        self.resize = Resize(description["size"], description["interpolation"])
+        for name in ("mean", "std"):
+            self.register_buffer(name, torch.tensor(description[name]).view(-1, 1, 1), persistent=False)
+        self._measure()
+
+    @classmethod
+    def build(cls, settings: config.Image, size: int) -> Self:
+        with explained("image.name", settings.name, "Name a timm model, and check image.options."):
+            name = _with_source(settings.name)
+            architecture, known, options = _look_up(name)
+            if settings.pretrained and not (known.get("hf_hub_id") or known.get("url") or known.get("file")):
+                raise InputError(f"timm has no weights for {name}. Set --image.pretrained false.")
+            if known.get("fixed_input_size"):
+                options["img_size"] = size
+            options = _checked(options | given(settings.options))
+            backbone = timm.create_model(name, pretrained=settings.pretrained, num_classes=0, **options)
+        preprocessing = {key: backbone.pretrained_cfg[key] for key in ("mean", "std", "interpolation")}
+        with explained("image.name", settings.name, f"It may not take data.image_size {size}."):
+            return cls(backbone, {"architecture": architecture, "options": options, "size": size, **preprocessing})
+
+    @classmethod
+    def restore(cls, description: dict[str, Any], folder: Path) -> Self:
+        if not timm.is_model(description["architecture"]):
+            raise InputError(f"This timm does not know {description['architecture']}. Upgrade timm.")
+        options = _checked(description["options"])
+        return cls(timm.create_model(description["architecture"], num_classes=0, **options), description)
+
+    def describe(self, folder: Path) -> dict[str, Any]:
+        return self.description
+
+    def example(self) -> Tensor:
+        return torch.zeros(2, 3, self.resize.size, self.resize.size, dtype=torch.uint8, device=self.mean.device)
+
+    def normalize(self, pixels: Tensor) -> Tensor:
+        return (pixels.to(self.mean.dtype) / 255 - self.mean) / self.std
+
+    def forward(self, pixels: Tensor) -> Tensor:
+        pixels = pixels.contiguous(memory_format=torch.channels_last)
+        return self.backbone(self.normalize(pixels) if pixels.dtype == torch.uint8 else pixels)
+
+    def train(self, mode: bool = True) -> Self:
+        super().train(mode)
+        if self.frozen_batch_norm:
+            for module in self.modules():
+                if isinstance(module, nn.modules.batchnorm._BatchNorm):
+                    module.eval()
+        return self
+
+
+def _with_source(name: str) -> str:
+    if Path(name).is_dir():
+        return f"local-dir:{name}"
+    if timm.is_model(name.removeprefix("timm/")):
+        return name.removeprefix("timm/")
+    if name.startswith(("hf-hub:", "hf_hub:", "local-dir:")):
+        return name
+    if name.count("/") == 1 and not name.startswith((".", "/", "~")):
+        return f"hf-hub:{name}"
+    hint = did_you_mean(name, timm.list_pretrained() if "." in name else timm.list_models())
+    raise InputError(f"image.name is {name}, which is neither a timm model nor a folder.{hint}")
+
+
+def _look_up(name: str) -> tuple[str, dict[str, Any], dict[str, Any]]:
+    """The architecture, its pretrained configuration, and the arguments that were saved with it."""
+    source, location = parse_model_name(name)
+    if source is None:
+        known = timm.models.get_pretrained_cfg(name)
+        return name, known.to_dict() if known else {}, {}
+    read = load_model_config_from_path if source == "local-dir" else load_model_config_from_hf
+    known, architecture, options = read(location)
+    return architecture, known, {k: v for k, v in options.items() if not k.startswith(_NOT_OPTIONS)}
+
+
+def _checked(options: dict[str, Any]) -> dict[str, Any]:
+    for name in options:
+        if name.startswith(_NOT_OPTIONS):
+            raise InputError(f"image.options cannot set {name}: it is not an option of the architecture.")
+    return options

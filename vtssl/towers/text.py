@@ -1,0 +1,126 @@
+"""The text tower: any transformers encoder."""
+
+import json
+import re
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, Self
+
+import torch
+import transformers
+from torch import Tensor
+from transformers import CONFIG_MAPPING, AutoConfig, AutoModel
+
+from vtssl import config
+from vtssl.errors import InputError, did_you_mean
+from vtssl.towers.base import Tower, explained, given
+from vtssl.towers.tokenizer import Tokenizer, learn_vocabulary, load_vocabulary
+
+_DROPOUT = re.compile(r"dropout|pdrop|layerdrop")
+# Through these keys a configuration can name code to download and run.
+_NAMES_CODE = re.compile(r"implementation|auto_map|quantization|kernel_config|use_kernels")
+
+
+class TextTower(Tower):
+    """Takes what its `tokenizer` returns: input_ids and attention_mask, each (n, length)."""
+
+    def __init__(self, network: Any, vocabulary: Any, max_length: int, pooling: str) -> None:
+        super().__init__()
+        self.network_config = network.config
+        self.backbone = network.get_encoder() if network.config.is_encoder_decoder else network
+        self.tokenizer = Tokenizer(vocabulary, min(max_length, _positions(network)))
+        self.pooling = pooling
+        self._measure()
+
+    @classmethod
+    def build(cls, settings: config.Text, captions: Iterable[str]) -> Self:
+        name = settings.name
+        remedy = "Name a transformers text model or its folder, and check text.options."
+        with explained("text.name", name, remedy), _quiet():
+            if settings.vocabulary_size and name in CONFIG_MAPPING and not Path(name).is_dir():
+                shape = AutoConfig.for_model(name)
+            else:
+                shape = AutoConfig.from_pretrained(name, trust_remote_code=False)
+            _apply_options(shape, settings)
+            if settings.vocabulary_size:
+                vocabulary = learn_vocabulary(captions, settings.vocabulary_size)
+                shape.update({"vocab_size": len(vocabulary), "pad_token_id": vocabulary.pad_token_id})
+            else:
+                vocabulary = load_vocabulary(name)
+            network = _pretrained(name, shape) if settings.pretrained else _untrained(shape)
+            return cls(network, vocabulary, settings.max_length, settings.pooling)
+
+    @classmethod
+    def restore(cls, description: dict[str, Any], folder: Path) -> Self:
+        stored = json.loads((folder / "config.json").read_bytes())
+        with _quiet():
+            shape = AutoConfig.for_model(**{k: v for k, v in stored.items() if not _NAMES_CODE.search(k)})
+            vocabulary = load_vocabulary(str(folder), local_files_only=True)
+            return cls(_untrained(shape), vocabulary, description["max_length"], description["pooling"])
+
+    def describe(self, folder: Path) -> dict[str, Any]:
+        self.network_config.save_pretrained(folder)
+        self.tokenizer.inner.save_pretrained(folder)
+        return {"max_length": self.tokenizer.max_length, "pooling": self.pooling}
+
+    def example(self) -> dict[str, Tensor]:
+        tokens = self.tokenizer(["a dog", "two dogs on a beach"])
+        return {name: rows.to(self.backbone.device) for name, rows in tokens.items()}
+
+    def forward(self, tokens: Mapping[str, Tensor]) -> Tensor:
+        mask = tokens["attention_mask"]
+        states = self.backbone(input_ids=tokens["input_ids"], attention_mask=mask).last_hidden_state
+        if self.pooling == "first":
+            return states[:, 0]
+        weights = mask[..., None].to(torch.promote_types(states.dtype, torch.float32))
+        return (states * weights).sum(dim=1) / weights.sum(dim=1).clamp(min=1)
+
+
+def _apply_options(shape: Any, settings: config.Text) -> None:
+    options = given(settings.options)
+    for name in options:
+        if not hasattr(shape, name):
+            hint = did_you_mean(name, shape.to_dict())
+            raise InputError(f"text.options sets {name}, which {shape.model_type} does not have.{hint}")
+    if settings.dropout is not None:
+        rates = [k for k, v in shape.to_dict().items() if _DROPOUT.search(k) and type(v) in (int, float)]
+        options = dict.fromkeys(rates, settings.dropout) | options
+    shape.update(options)
+
+
+def _untrained(shape: Any) -> Any:
+    return AutoModel.from_config(shape, dtype=torch.float32, trust_remote_code=False)
+
+
+def _pretrained(name: str, shape: Any) -> Any:
+    # The stored dtype, often half precision, would be the default.
+    network, loading = AutoModel.from_pretrained(
+        name, config=shape, dtype=torch.float32, trust_remote_code=False, output_loading_info=True
+    )
+    if missing := sorted(key for key in loading["missing_keys"] if "pooler" not in key):
+        raise InputError(
+            f"{name} has no weights for {missing[0]} and {len(missing) - 1} more. "
+            "Check text.options, or set --text.pretrained false."
+        )
+    return network
+
+
+def _positions(network: Any) -> int:
+    declared = getattr(network.config, "max_position_embeddings", None) or -1
+    table = getattr(getattr(network, "embeddings", None), "position_embeddings", None)
+    # RoBERTa and its kin number their positions from after the padding index.
+    padding = getattr(table, "padding_idx", None)
+    return 2**31 if declared < 0 else declared - (0 if padding is None else padding + 1)
+
+
+@contextmanager
+def _quiet() -> Iterator[None]:
+    """transformers prints a table of the pretraining heads that an encoder does not load."""
+    logging = transformers.utils.logging
+    verbosity = logging.get_verbosity()
+    logging.set_verbosity_error()
+    try:
+        yield
+    finally:
+        logging.set_verbosity(verbosity)

@@ -1,0 +1,70 @@
+"""From texts to tokens, with a published vocabulary or one learned from the captions."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import tokenizers
+from tokenizers import decoders, models, normalizers, pre_tokenizers, processors, trainers
+from torch import Tensor
+from transformers import AutoTokenizer, PreTrainedTokenizerFast
+
+from vtssl.errors import InputError
+
+_SPECIAL = {"pad_token": "[PAD]", "cls_token": "[CLS]", "sep_token": "[SEP]", "mask_token": "[MASK]"}
+
+
+class Tokenizer:
+    """Pads to the longest text. Light enough to send to a worker process."""
+
+    def __init__(self, inner: Any, max_length: int) -> None:
+        self.inner = inner
+        self.max_length = max_length
+        inner.model_max_length = max_length
+        # Padding on the left would shift a text's positions with its batch.
+        inner.padding_side = "right"
+        # A caption that says "[SEP]" means those five characters.
+        inner.split_special_tokens = True
+        if inner.pad_token is None:
+            inner.pad_token = inner.eos_token or inner.unk_token
+
+    def __call__(self, texts: Sequence[str]) -> dict[str, Tensor]:
+        # An empty text would have no token to pool, for a model that adds none of its own.
+        tokens = self.inner(
+            [_encodable(text) or " " for text in texts], padding=True, truncation=True, return_tensors="pt"
+        )
+        return {name: tokens[name] for name in ("input_ids", "attention_mask")}
+
+
+def load_vocabulary(name: str, **where: Any) -> Any:
+    inner = AutoTokenizer.from_pretrained(name, trust_remote_code=False, **where)
+    # For a folder with no tokenizer files, transformers makes one that knows no word.
+    if len(inner) <= len(set(inner.all_special_tokens)) + 1:
+        raise InputError(f"{name} has no tokenizer files. Save the model's tokenizer there too.")
+    return inner
+
+
+def learn_vocabulary(texts: Iterable[str], size: int) -> Any:
+    """Lower-cased byte-level BPE: any script has tokens, and, unlike WordPiece's, its training repeats exactly."""
+    learner = tokenizers.Tokenizer(models.BPE())
+    learner.normalizer = normalizers.Sequence([normalizers.NFKC(), normalizers.Lowercase()])
+    learner.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=True)
+    learner.decoder = decoders.ByteLevel()
+    trainer = trainers.BpeTrainer(
+        vocab_size=size,
+        min_frequency=2,
+        special_tokens=list(_SPECIAL.values()),
+        initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
+        show_progress=False,
+    )
+    learner.train_from_iterator(map(_encodable, texts), trainer)
+    learner.post_processor = processors.TemplateProcessing(
+        single="[CLS] $A [SEP]",
+        pair="[CLS] $A [SEP] $B:1 [SEP]:1",
+        special_tokens=[(token, learner.token_to_id(token)) for token in ("[CLS]", "[SEP]")],
+    )
+    return PreTrainedTokenizerFast(tokenizer_object=learner, **_SPECIAL)
+
+
+def _encodable(text: str) -> str:
+    """JSON can hold half of an emoji, a lone surrogate, on which tokenizers raises."""
+    return text.encode(errors="replace").decode()
