@@ -1,0 +1,1 @@
+"""One loop, one step, one checkpoint format."""

@@ -1,0 +1,78 @@
+"""What ends a run early: signals, memory, unreadable images, and steps that are not finite."""
+
+import math
+import signal
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+
+from vtssl.console import log
+from vtssl.errors import Error, InputError
+from vtssl.training.checkpoints import Progress
+from vtssl.training.step import Outcome
+
+MAX_SKIPPED_IN_A_ROW = 8
+
+
+@contextmanager
+def stop_requests() -> Iterator[threading.Event]:
+    """SIGTERM and Ctrl-C set the event, instead of ending the process in the middle of a step."""
+    requested = threading.Event()
+    # Python lets only the main thread handle signals.
+    numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
+    before = {number: signal.signal(number, lambda *_: requested.set()) for number in numbers}
+    try:
+        yield requested
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler)
+
+
+@contextmanager
+def explaining_failures(pairs_at_once: int) -> Iterator[None]:
+    try:
+        yield
+    except (MemoryError, RuntimeError, ValueError) as error:
+        # On a CPU, torch reports a failed allocation as a plain RuntimeError.
+        if isinstance(error, MemoryError | torch.OutOfMemoryError) or "allocate memory" in str(error):
+            raise Error(
+                f"Out of memory with {pairs_at_once} pairs in a tower at once. Lower train.micro_batch_size, "
+                f"to {max(1, pairs_at_once // 2)} for example: the batch and its loss stay the same."
+            ) from None
+        if "more than 1 value per channel" in str(error):
+            raise InputError(
+                "BatchNorm cannot train on one small image at a time. "
+                "Raise train.micro_batch_size or train.batch_size, or set image.frozen_batch_norm."
+            ) from None
+        raise
+
+
+def check_finite(outcome: Outcome, progress: Progress, scaler: torch.amp.GradScaler, report: bool) -> None:
+    """Counts a skipped step, and stops at too many in a row."""
+    if outcome.applied:
+        progress.skipped_in_a_row = 0
+        return
+    bad_terms = [name for name, value in outcome.terms.items() if not math.isfinite(value)]
+    if not bad_terms and scaler.is_enabled() and scaler.get_scale() >= 1:
+        return  # fp16 finds its loss scale by overflowing.
+    cause = "the gradient" if not math.isfinite(outcome.gradient_norm) else "a BatchNorm statistic"
+    cause = f"the {bad_terms[-1]} loss" if bad_terms else cause
+    progress.skipped_in_a_row += 1
+    if progress.skipped_in_a_row >= MAX_SKIPPED_IN_A_ROW:
+        raise Error(
+            f"Stopped at step {progress.step}: {cause} was not finite, and {progress.skipped_in_a_row} steps "
+            "in a row were skipped. Lower train.lr, or set train.precision to bf16 or fp32."
+        )
+    if report:
+        log.warning(f"Step {progress.step} changed nothing, since {cause} was not finite.")
+
+
+def check_bad_images(progress: Progress, epoch_size: int, batch_size: int, max_share: float) -> None:
+    epochs_begun = math.ceil(progress.step * batch_size / epoch_size)
+    if progress.bad_images > max_share * epoch_size * epochs_begun:
+        raise InputError(
+            f"{progress.bad_images} of {progress.step * batch_size} images so far were unreadable, which is more "
+            f"than data.max_bad_share ({max_share}) of an epoch. Mend the images named above, or raise it."
+        )

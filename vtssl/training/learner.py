@@ -1,0 +1,80 @@
+"""Eq. 4: the model's forward pass for training, and the terms that it feeds."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from vtssl.config import Config
+from vtssl.data.pairs import PAIRS, Batch
+from vtssl.distributed import Processes
+from vtssl.model import Model
+from vtssl.objectives.contrastive import cpc_sum
+from vtssl.objectives.inputs import widen
+from vtssl.objectives.predictive import inverse_predictive
+from vtssl.training.precision import DTYPES
+
+
+class Encoded(NamedTuple):
+    """What a chunk of a batch gives to the loss."""
+
+    joint: Tensor | None
+    """(rows, 2, dim): both sides of each pair, for terms that need the whole batch."""
+    sums: dict[str, Tensor]
+    """Terms that need one row at a time, summed over the chunk."""
+
+
+class Learner(nn.Module):
+    """Every parameter is used inside `forward`, since DDP silently gets wrong any that is used outside."""
+
+    def __init__(self, model: Model, config: Config, precision: str = "fp32") -> None:
+        super().__init__()
+        self.model = model
+        self.precision = precision
+        self._objective = objective = config.objective
+        self._modalities = PAIRS[config.data.pairs].modalities
+        weights = {"contrastive": objective.contrastive, "inverse": objective.inverse}
+        self.weights = {name: weight for name, weight in weights.items() if weight}
+        for tower, settings in ((model.image_tower, config.image), (model.text_tower, config.text)):
+            if settings.frozen:
+                tower.freeze()
+        model.image_tower.frozen_batch_norm = config.image.frozen_batch_norm
+        model.log_temperature.requires_grad_(objective.learn_temperature)
+        self._freeze_unused()
+
+    def forward(self, chunk: Batch) -> Encoded:
+        objective, dtype = self._objective, DTYPES[self.precision]
+        with torch.autocast(self.model.device.type, dtype, enabled=dtype is not None):
+            sides = [self.model.represent(*side) for side in zip(self._modalities, (chunk.x, chunk.s), strict=True)]
+        z = torch.stack([widen(side) for side in sides], dim=1)
+        projected = self.model.head(z.flatten(0, 1)).unflatten(0, (-1, 2))
+        joint, sums = None, {}
+        if "contrastive" in self.weights:
+            scored = F.normalize(projected, dim=2) if objective.normalize else projected
+            # Each side carries the root of the temperature, whose gradient then travels with theirs.
+            joint = scored * (-self.model.log_temperature / 2).exp()
+        if "inverse" in self.weights:
+            compared = z if objective.inverse_on == "features" else projected
+            compared = F.normalize(compared, dim=2) if objective.inverse_normalize else compared
+            sums["inverse"] = inverse_predictive(*compared.unbind(dim=1)) * len(z)
+        return Encoded(joint, sums)
+
+    def joint_sums(self, joint: Tensor, keys: Tensor, rows: int, processes: Processes) -> dict[str, Tensor]:
+        """The terms that need the whole batch of `rows` pairs, summed over this process's share of it."""
+        symmetric = self._objective.negatives == "both_ways"
+        return {"contrastive": cpc_sum(joint[:, 0], joint[:, 1], rows, symmetric, keys, processes)}
+
+    def _freeze_unused(self) -> None:
+        """DDP would wait for the gradient of a parameter that the loss never reaches, such as BERT's pooler."""
+        towers = {"image": self.model.image_tower, "text": self.model.text_tower}
+        x, s = (towers[modality].example() for modality in self._modalities)
+        # In fp32, since an emulated precision is slow.
+        precision, self.precision = self.precision, "fp32"
+        joint, sums = self.eval()(Batch(x, s, torch.empty(2, 0)))
+        self.precision = precision
+        total = [part.sum() for part in (joint, *sums.values()) if part is not None]
+        parameters = [parameter for parameter in self.parameters() if parameter.requires_grad]
+        gradients = torch.autograd.grad(total, parameters, allow_unused=True)
+        for parameter, gradient in zip(parameters, gradients, strict=True):
+            parameter.requires_grad_(gradient is not None)

@@ -1,0 +1,164 @@
+"""The step. Its loss and gradient are those of the whole batch, however processes and chunks split it."""
+
+import math
+from contextlib import AbstractContextManager, nullcontext
+from typing import NamedTuple, cast
+
+import torch
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+
+from vtssl.config import MIN_TEMPERATURE, Config
+from vtssl.data.pairs import Batch
+from vtssl.distributed import ALONE, Processes
+from vtssl.seeds import stable_hash
+from vtssl.training.learner import Encoded, Learner
+from vtssl.training.optimizer import build_optimizer
+
+
+class Outcome(NamedTuple):
+    terms: dict[str, float]
+    """`loss`, and each term before its weight, as means over the whole batch."""
+    gradient_norm: float
+    applied: bool
+    counts: list[int]
+
+
+class Step:
+    """`wrapped` is the learner inside DDP, or the learner itself. A batch is this process's share."""
+
+    def __init__(self, learner: Learner, wrapped: nn.Module, config: Config, processes: Processes = ALONE) -> None:
+        self.learner = learner
+        self.optimizer = build_optimizer(learner.model, config)
+        self.scaler = torch.amp.GradScaler(learner.model.device.type, enabled=learner.precision == "fp16")
+        self.processes = processes
+        self._wrapped = wrapped
+        self._train = config.train
+        self._seed = config.seed
+        self._parameters = [parameter for parameter in learner.parameters() if parameter.requires_grad]
+        self._statistics = _Statistics(learner.train())
+
+    def __call__(self, batch: Batch, step: int, lr: float, counts: list[int]) -> Outcome:
+        """Updates the weights, unless anything is not finite. `counts` come back summed over processes."""
+        terms = self.backward(batch, step)
+        self.scaler.unscale_(self.optimizer)
+        norm = nn.utils.clip_grad_norm_(self._parameters, self._train.clip_norm or math.inf)
+        # One exchange and one wait for the device, after which all processes take the same decision.
+        report = [norm / self.processes.count, self._statistics.largest(), *terms.values()]
+        report += [norm.new_tensor(count) for count in counts]
+        gradient_norm, largest, *rest = self.processes.sum(torch.stack(report)).tolist()
+        applied = all(map(math.isfinite, (gradient_norm, largest, *rest)))
+        if applied:
+            self._update(lr)
+        else:
+            self._statistics.restore()
+        self.scaler.update()
+        self.optimizer.zero_grad()
+        means = dict(zip(terms, rest, strict=False))
+        return Outcome(means, gradient_norm, applied, [round(count) for count in rest[len(terms) :]])
+
+    def backward(self, batch: Batch, step: int) -> dict[str, Tensor]:
+        """Leaves the whole batch's gradient in the parameters, and returns this process's part of each term.
+
+        This is gradient caching. The later chunks are first encoded without a graph. The first chunk's
+        backward pass then gives the gradient of their embeddings too, and each is encoded again to pass
+        its own on to the weights. With one chunk, that is the plain step.
+        """
+        rows = self._train.batch_size
+        chunks = self._chunks(batch, rows)
+        self._statistics.remember()
+        cached = []
+        if "contrastive" in self.learner.weights and len(chunks) > 1:
+            with torch.no_grad():
+                cached = [self._encode(chunks, index, step).joint for index in range(1, len(chunks))]
+            self._statistics.restore()
+        leaves = [joint.requires_grad_() for joint in cached if joint is not None]
+        parts = []
+        for index in range(len(chunks)):
+            with self._exchanging_gradients(index == len(chunks) - 1):
+                joint, sums = self._encode(chunks, index, step)
+                if joint is not None and index == 0:
+                    sums |= self.learner.joint_sums(torch.cat([joint, *leaves]), batch.keys, rows, self.processes)
+                terms = self._terms(sums, rows)
+                # DDP averages the processes' gradients, but their parts add up.
+                target = self.scaler.scale(terms["loss"] * self.processes.count)
+                if joint is not None and index > 0:
+                    target = target + (joint * cast(Tensor, leaves[index - 1].grad)).sum()
+                target.backward()
+            parts.append({name: value.detach() for name, value in terms.items()})
+        return {name: torch.stack([part[name] for part in parts if name in part]).sum() for name in parts[0]}
+
+    @torch.no_grad()
+    def measure(self, batch: Batch, rows: int) -> dict[str, float]:
+        """The terms of a batch of `rows` pairs, in eval mode."""
+        self._statistics.copy_from_main(self.processes)
+        self.learner.eval()
+        encoded = [self.learner(chunk) for chunk in self._chunks(batch, rows)]
+        self.learner.train()
+        sums = {name: torch.stack([part.sums[name] for part in encoded]).sum() for name in encoded[0].sums}
+        if encoded[0].joint is not None:
+            joint = torch.cat([part.joint for part in encoded])
+            sums |= self.learner.joint_sums(joint, batch.keys, rows, self.processes)
+        terms = self._terms(sums, rows)
+        return dict(zip(terms, self.processes.sum(torch.stack(list(terms.values()))).tolist(), strict=True))
+
+    def _chunks(self, batch: Batch, rows: int) -> list[Batch]:
+        # The same number on every process, since synchronised BatchNorm meets the others in each.
+        largest_share = math.ceil(rows / self.processes.count)
+        count = math.ceil(largest_share / (self._train.micro_batch_size or largest_share))
+        count = min(count, rows // self.processes.count)
+        return [batch.chunk(index, count) for index in range(count)]
+
+    def _encode(self, chunks: list[Batch], index: int, step: int) -> Encoded:
+        # Both passes over a chunk, and a resumed run, draw the same dropout.
+        seed = stable_hash(self._seed, "dropout", step, self.processes.rank, index)
+        torch.default_generator.manual_seed(seed)
+        if (kind := self.learner.model.device.type) != "cpu":
+            torch.get_device_module(kind).manual_seed(seed)
+        return self._wrapped(chunks[index])
+
+    def _terms(self, sums: dict[str, Tensor], rows: int) -> dict[str, Tensor]:
+        weights = self.learner.weights
+        means = {name: sums[name] / rows for name in weights if name in sums}
+        zero = self.learner.model.log_temperature.new_zeros(())
+        return {"loss": sum((weights[name] * mean for name, mean in means.items()), zero), **means}
+
+    def _exchanging_gradients(self, now: bool) -> AbstractContextManager[None]:
+        if isinstance(self._wrapped, DistributedDataParallel) and not now:
+            return self._wrapped.no_sync()
+        return nullcontext()
+
+    def _update(self, lr: float) -> None:
+        for group in self.optimizer.param_groups:
+            group["lr"] = lr * group["lr_scale"]
+        self.optimizer.step()
+        with torch.no_grad():
+            self.learner.model.log_temperature.clamp_(min=math.log(MIN_TEMPERATURE))
+
+
+class _Statistics:
+    """BatchNorm's running statistics, which change in the forward pass and so need their own undoing."""
+
+    def __init__(self, learner: Learner) -> None:
+        changing = [m for m in learner.modules() if m.training and getattr(m, "track_running_stats", False)]
+        self._buffers = [buffer for module in changing for buffer in module.buffers(recurse=False)]
+        self._before = [buffer.clone() for buffer in self._buffers]
+        self._zero = learner.model.log_temperature.new_zeros(())
+
+    def remember(self) -> None:
+        if self._buffers:
+            torch._foreach_copy_(self._before, self._buffers)
+
+    def restore(self) -> None:
+        if self._buffers:
+            torch._foreach_copy_(self._buffers, self._before)
+
+    def largest(self) -> Tensor:
+        """A variance can overflow while the loss stays finite."""
+        floats = [buffer for buffer in self._buffers if buffer.is_floating_point()]
+        return nn.utils.get_total_norm([self._zero, *floats], math.inf)
+
+    def copy_from_main(self, processes: Processes) -> None:
+        """On a CPU each process gathers its own. The main one's are the ones that are saved."""
+        for buffer in self._buffers:
+            processes.copy_from_main(buffer)
