@@ -1,0 +1,62 @@
+"""The `vtssl` command. A command's module imports torch only once its arguments are known to be right."""
+
+import argparse
+import logging
+import os
+import sys
+from collections.abc import Sequence
+from importlib import import_module, metadata
+
+from vtssl.console import log
+from vtssl.errors import Error
+
+COMMANDS = {
+    "demo": "draw a small data set, pretrain on it and probe the result; needs no network",
+    "prepare": "download a data set",
+    "pretrain": "train the towers, or resume a run",
+    "linear-eval": "fit a linear probe on a run's image features",
+    "evaluate": "run every evaluation that a run's data allows",
+}
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    argv = list(sys.argv[1:] if argv is None else argv)
+    parser = argparse.ArgumentParser(
+        "vtssl",
+        description="Visual-textual self-supervised pretraining.",
+        epilog="commands:\n" + "\n".join(f"  {name:13}{does}" for name, does in COMMANDS.items()),
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    parser.add_argument("--version", action="version", version=metadata.version("vtssl"))
+    parser.add_argument("command", choices=COMMANDS, metavar="COMMAND", help="each has its own --help")
+    command = parser.parse_args(argv[:1] or ["--help"]).command
+    own = argparse.ArgumentParser(f"vtssl {command}", description=f"{COMMANDS[command]}.", allow_abbrev=False)
+    handler = _Messages()
+    log.addHandler(handler)
+    log.setLevel(logging.INFO)
+    try:
+        import_module(f"vtssl.cli.{command.replace('-', '_')}").run(own, argv[1:])
+    except Error as error:
+        print(f"vtssl: {error}", file=sys.stderr)
+        return error.exit_code
+    except OSError as error:  # A full disk, or a folder that may not be written.
+        print(f"vtssl: {error}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        return 130
+    finally:
+        log.removeHandler(handler)
+    return 0
+
+
+def is_main_process() -> bool:
+    return os.environ.get("RANK", "0") == "0"
+
+
+class _Messages(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        # Not a StreamHandler: a progress bar swaps sys.stderr, to print above itself.
+        if record.levelno >= logging.WARNING:
+            print(f"Warning: {record.getMessage()}", file=sys.stderr)
+        elif is_main_process():
+            print(record.getMessage(), file=sys.stderr)

@@ -1,0 +1,15 @@
+from argparse import ArgumentParser
+
+from vtssl.cli import is_main_process, settings
+from vtssl.config import open_to_evaluation
+from vtssl.reporting.tables import print_results
+
+
+def run(parser: ArgumentParser, argv: list[str]) -> None:
+    parser.add_argument("run", metavar="RUN", help="the run folder")
+    arguments, given = settings.parse(parser, argv, offered=open_to_evaluation)
+    from vtssl.workflows.evaluate import evaluate
+
+    results = evaluate(arguments.run, given)
+    if is_main_process():
+        print_results(results)

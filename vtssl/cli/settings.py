@@ -1,0 +1,41 @@
+"""Settings as flags. `--config` and the flags apply in the order that they are given."""
+
+import argparse
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from vtssl.config import SCHEMA
+from vtssl.config_files import Layer, presets
+
+
+class _Apply(argparse.Action):
+    def __call__(self, parser: Any, namespace: argparse.Namespace, value: Any, flag: str | None = None) -> None:
+        layer = SCHEMA.read(value) if flag == "--config" else SCHEMA.check_flag(str(flag)[2:], value)
+        namespace.settings = SCHEMA.merge(namespace.settings, layer)
+
+
+def add_config_flag(parser: argparse.ArgumentParser, default: str) -> None:
+    about = f"a YAML file, or a preset: {', '.join(presets())} (default: {default}). A later one wins."
+    parser.add_argument("--config", action=_Apply, metavar="NAME_OR_FILE", help=about)
+
+
+def parse(
+    parser: argparse.ArgumentParser, argv: Sequence[str], offered: Callable[[str], bool]
+) -> tuple[argparse.Namespace, Layer]:
+    """The command's own arguments, and the settings. `--help` lists those that are `offered`."""
+    parser.usage = f"{parser.format_usage().removeprefix('usage: ').rstrip()} [--SETTING VALUE ...]"
+    groups: dict[str, Any] = {}
+    for key in filter(offered, SCHEMA.types):
+        section = key.rpartition(".")[0]
+        if section not in groups:
+            groups[section] = parser.add_argument_group(SCHEMA.title(section))
+        # A boolean's flag alone means true.
+        bare: dict[str, Any] = {"nargs": "?", "const": "true"} if SCHEMA.types[key] is bool else {}
+        about = SCHEMA.help[key].replace("%", "%%")
+        groups[section].add_argument(f"--{key}", action=_Apply, metavar=SCHEMA.placeholder(key), help=about, **bare)
+    # The rest are options, such as --image.options.depth, or mistakes that the settings can explain.
+    flags = {word.partition("=")[0] for word in argv if word.startswith("--") and word != "--"}
+    for flag in flags - parser._option_string_actions.keys():
+        parser.add_argument(flag, action=_Apply, nargs="?", const="", help=argparse.SUPPRESS)
+    arguments = parser.parse_args(argv, argparse.Namespace(settings={}))
+    return arguments, arguments.settings

@@ -1,0 +1,94 @@
+"""The linear probe: its scaling of the features, and its choice of penalty."""
+
+import math
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from vtssl.console import Bar
+from vtssl.errors import InputError
+from vtssl.evaluation.logistic import Logistic
+
+PENALTIES = [10 ** (exponent / 2) for exponent in range(2, -13, -1)]
+
+_ROWS_AT_ONCE = 4096
+# Comparing two penalties takes less exactness than the final fit.
+_PATH_TOLERANCE = 1e-5
+
+
+class Probe(NamedTuple):
+    mean: Tensor
+    weights: Tensor
+    biases: Tensor
+    penalty: float
+
+    def __call__(self, features: Tensor) -> Tensor:
+        """Logits (rows, classes)."""
+        return (features - self.mean) @ self.weights + self.biases
+
+
+def frequency_logits(labels: Tensor, exclusive: bool) -> Tensor:
+    """The best logits that ignore the image. Half a count more keeps them finite."""
+    frequencies = (labels.sum(dim=0) + 0.5) / (len(labels) + 1)
+    return frequencies.log() if exclusive else frequencies.logit()
+
+
+def fit_probe(
+    features: Tensor, labels: Tensor, exclusive: bool, penalty: float | None, seed: int, show: bool = False
+) -> Probe:
+    """Fits booleans (rows, classes). With no `penalty`, a held-out fifth of the rows chooses it."""
+    if not _varying(labels).any():
+        raise InputError("All training images have the same labels, so a probe has nothing to learn.")
+    order = torch.randperm(len(features), generator=torch.Generator().manual_seed(seed))
+    mean, basis = _principal_axes(features)
+    x = features.new_ones(len(features), len(basis) + 1)
+    for block, rows in zip(x.split(_ROWS_AT_ONCE), order.split(_ROWS_AT_ONCE), strict=True):
+        block[:, :-1] = (features[rows] - mean) @ basis
+    y = labels[order].to(x)
+    weights = x.new_zeros(x.shape[1], y.shape[1])
+    weights[-1] = frequency_logits(y, exclusive)
+    if penalty is None:
+        penalty = _choose_penalty(x, y, exclusive, weights, show)
+    known = _varying(y)
+    weights[:, known] = Logistic(x, y[:, known], exclusive).fit(penalty, weights[:, known])
+    return Probe(mean.cpu(), (basis @ weights[:-1]).cpu(), weights[-1].cpu(), penalty)
+
+
+def _choose_penalty(x: Tensor, y: Tensor, exclusive: bool, weights: Tensor, show: bool) -> float:
+    """Lowers the penalty until the held-out loss stops falling. Leaves the best fit in `weights`."""
+    held = len(x) // 5
+    known = _varying(y[held:])
+    if not held or not known.any():
+        raise InputError(f"{len(x)} labelled images are too few to choose a penalty. Set --probe.penalty 0.1.")
+    held_out, rest = (Logistic(x[rows], y[rows, known], exclusive) for rows in (slice(held), slice(held, None)))
+    best_loss, best = math.inf, PENALTIES[0]
+    with Bar("Choosing the penalty", len(PENALTIES), show=show) as bar:
+        for penalty in PENALTIES:
+            fitted = rest.fit(penalty, weights[:, known], _PATH_TOLERANCE)
+            loss = held_out.loss(held_out.x @ fitted).sum().item()
+            if loss >= best_loss:
+                break
+            best_loss, best, weights[:, known] = loss, penalty, fitted
+            bar.advance(status=f"{penalty:.2g}")
+    return best
+
+
+def _principal_axes(features: Tensor) -> tuple[Tensor, Tensor]:
+    """The mean, and a rotation divided by one common deviation.
+
+    A rotation leaves the penalty as it is, and makes the Hessian nearly diagonal, which speeds up the fit.
+    """
+    blocks = features.split(_ROWS_AT_ONCE)
+    mean = torch.stack([block.sum(dim=0, dtype=torch.float64) for block in blocks]).sum(dim=0) / len(features)
+    mean = mean.to(features.dtype)
+    covariance = mean.new_zeros(len(mean), len(mean), dtype=torch.float64)
+    for block in blocks:
+        covariance += (block - mean).T @ (block - mean) / len(features)
+    variances, axes = torch.linalg.eigh(covariance)
+    return mean, (axes / (variances.mean().sqrt().item() or 1.0)).to(features.dtype)
+
+
+def _varying(labels: Tensor) -> Tensor:
+    """The classes that can be fitted. For one that no row has, or every row, the best bias is infinite."""
+    return labels.any(dim=0) & ~labels.all(dim=0)

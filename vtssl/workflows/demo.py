@@ -1,0 +1,23 @@
+"""`vtssl demo`: the reader, loop and probe of a real run, on scenes that need no download."""
+
+from dataclasses import replace
+from pathlib import Path
+
+from vtssl.config import Config
+from vtssl.data.scenes import draw_scenes
+from vtssl.distributed import join_launch
+from vtssl.evaluation.evaluator import Result
+from vtssl.workflows.evaluate import evaluate
+from vtssl.workflows.pretrain import pretrain
+
+
+def demo(config: Config, train: int = 4000, val: int = 1000) -> dict[str, dict[str, Result]]:
+    """The results of the starting weights and of the trained ones."""
+    out = Path(str(config.resolved().out))
+    scenes = out / "scenes"
+    _, processes = join_launch()
+    processes.on_main(lambda: None if scenes.exists() else draw_scenes(scenes, train, val))
+    config = replace(config, data=replace(config.data, root=str(scenes)))
+    trained = pretrain(config)
+    untrained = pretrain(replace(config, out=str(out / "untrained"), train=replace(config.train, steps=0)))
+    return {"untrained": evaluate(untrained), "trained": evaluate(trained)}

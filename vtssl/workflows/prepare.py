@@ -1,0 +1,53 @@
+"""`vtssl prepare`: public data sets, downloaded into their official layouts."""
+
+from pathlib import Path
+
+from filelock import FileLock, Timeout
+
+from vtssl.console import log
+from vtssl.data.download import Archive, fetch_and_unpack
+from vtssl.errors import InputError
+
+COCO_SERVER = "http://images.cocodataset.org"
+
+# Sizes and checksums as TensorFlow Datasets lists them, in url_checksums/coco.txt.
+COCO_ARCHIVES = {
+    2017: (
+        Archive(
+            "annotations/annotations_trainval2017.zip",
+            252907541,
+            "113a836d90195ee1f884e704da6304dfaaecff1f023f49b6ca93c4aaae470268",
+        ),
+        Archive("zips/val2017.zip", 815585330, "4f7e2ccb2866ec5041993c9cf2a952bbed69647b115d0f74da7ce8f4bef82f05"),
+        Archive(
+            "zips/train2017.zip",
+            19336861798,
+            "69a8bb58ea5f8f99d24875f21416de2e9ded3178e903f1f7603e283b9e06d929",
+        ),
+    ),
+    2014: (
+        Archive(
+            "annotations/annotations_trainval2014.zip",
+            252872794,
+            "031296bbc80c45a1d1f76bf9a90ead27e94e99ec629208449507a4917a3bf009",
+        ),
+        Archive("zips/val2014.zip", 6645013297, "fe9be816052049c34717e077d9e34aa60814a55679f804cd043e3cbee3b9fde0"),
+        Archive(
+            "zips/train2014.zip",
+            13510573713,
+            "ede4087e640bddba550e090eae701092534b554b42b05ac33f0300b984b31775",
+        ),
+    ),
+}
+
+
+def prepare_coco(out: Path, year: int, mirror: str | None) -> None:
+    server = (mirror or COCO_SERVER).rstrip("/")
+    out.mkdir(parents=True, exist_ok=True)
+    try:
+        with FileLock(out / ".lock", timeout=0):
+            for archive in COCO_ARCHIVES[year]:
+                fetch_and_unpack(archive._replace(url=f"{server}/{archive.url}"), out)
+    except Timeout:
+        raise InputError(f"Another download is filling {out}. Wait for it to end.") from None
+    log.info(f"COCO {year} is in {out}. You may delete {out / 'archives'}. Next: vtssl pretrain --data.root {out}")

@@ -1,0 +1,117 @@
+"""`vtssl pretrain`: from settings to a finished run."""
+
+import math
+from collections.abc import Iterable
+from pathlib import Path
+
+from timm.layers import convert_sync_batchnorm
+
+from vtssl.config import Augment, Config
+from vtssl.console import log
+from vtssl.data.augment import NO_AUGMENTATION, Augmentation
+from vtssl.data.loader import Loader
+from vtssl.data.pairs import PAIRS
+from vtssl.data.records import Records
+from vtssl.data.sampler import IndexSampler, Sampler
+from vtssl.data.sources import read_splits
+from vtssl.distributed import Processes, cores_per_process, join_launch
+from vtssl.errors import InputError
+from vtssl.model import Model
+from vtssl.runs import Run
+from vtssl.training import checkpoints, resume
+from vtssl.training.guards import explaining_failures
+from vtssl.training.learner import Learner
+from vtssl.training.loop import Trainer
+from vtssl.training.precision import choose_precision
+from vtssl.training.step import Step
+
+
+def pretrain(config: Config) -> Path:
+    """Trains, resumes or extends the run that `config` describes, and returns its folder."""
+    config = config.resolved()
+    run = Run(Path(str(config.out)))
+    accelerator, processes = join_launch()
+    precision = choose_precision(config.train.precision, accelerator.device)
+    splits = read_splits(config.data)
+    train, val = _usable(splits.train, config), splits.val and _usable(splits.val, config)
+    sampler = IndexSampler(train, config.train.batch_size, config.seed)
+    launch = resume.Launch(_steps(config, sampler, processes), processes.count, precision, train.fingerprint())
+
+    with resume.holding(run, processes):
+        start = processes.on_main(lambda: resume.find_start(run, config, launch))
+        if start.finished:
+            log.info(f"The run in {run.path} is finished. A greater train.epochs would extend it.")
+            return run.path
+        model = _starting_model(config, start.checkpoint, train.captions).to(accelerator.device)
+        if processes.count > 1 and model.device.type != "cpu" and not config.image.frozen_batch_norm:
+            convert_sync_batchnorm(model.image_tower.backbone)
+        learner = Learner(model, config, precision)
+        step = Step(learner, accelerator.prepare(learner), config, processes)
+        progress = _restore(step, start.checkpoint)
+        processes.on_main(lambda: resume.record_launch(run, config, launch))
+        log.info(
+            f"{run.path}: {launch.steps - progress.step} steps of {sampler.batch_size} pairs to take, "
+            f"from {sampler.epoch_size} images, on {processes.count} x {model.device.type} in {precision}."
+        )
+
+        val_data = None
+        if val and len(val) >= max(2, processes.count):
+            val_sampler = IndexSampler(val, min(sampler.batch_size, len(val)), config.seed)
+            val_data = _loader(val_sampler, NO_AUGMENTATION, model, config, processes)
+        train_data = _loader(sampler, config.augment, model, config, processes)
+        share = math.ceil(sampler.batch_size / processes.count)
+        with explaining_failures(min(share, config.train.micro_batch_size or share)):
+            Trainer(run, config, step, launch.steps, train_data, val_data, progress).train()
+        processes.on_main(lambda: checkpoints.save_model(run, model, launch.steps))
+    return run.path
+
+
+def _usable(records: Records, config: Config) -> Records:
+    pairs = PAIRS[config.data.pairs]
+    usable = records.select(pairs.usable(records))
+    if len(usable) < len(records):
+        log.warning(f"{len(records) - len(usable)} images of {records.source} lack {pairs.needs} and are left out.")
+    return usable
+
+
+def _steps(config: Config, sampler: Sampler, processes: Processes) -> int:
+    train, images = config.train, sampler.epoch_size
+    steps = train.steps if train.steps is not None else math.ceil(train.epochs * images / train.batch_size)
+    if steps and train.batch_size > images:
+        raise InputError(
+            f"train.batch_size is {train.batch_size}, but the data has {images} images, and a batch holds "
+            f"each once. Set --train.batch_size {images} or less."
+        )
+    if train.batch_size < processes.count:
+        raise InputError(f"train.batch_size is the batch of all {processes.count} processes together. Raise it.")
+    return steps
+
+
+def _starting_model(config: Config, checkpoint: Path | None, captions: Iterable[str]) -> Model:
+    if checkpoint is None:
+        return Model.build(config, captions)
+    if not checkpoint.exists():
+        raise InputError(f"This machine cannot see {checkpoint}. To resume, all machines must share the run folder.")
+    log.info(f"Resuming from {checkpoint}")
+    return Model.restore(checkpoint)
+
+
+def _restore(step: Step, checkpoint: Path | None) -> checkpoints.Progress:
+    if checkpoint is None:
+        return checkpoints.Progress()
+    progress = checkpoints.read_progress(checkpoint)
+    checkpoints.restore_optimizer(checkpoint, step.optimizer)
+    if progress.scaler:
+        step.scaler.load_state_dict(progress.scaler)
+    return progress
+
+
+def _loader(sampler: Sampler, augment: Augment, model: Model, config: Config, processes: Processes) -> Loader:
+    augmentation = Augmentation(augment, model.image_tower.resize)
+    pairs = PAIRS[config.data.pairs](augmentation, model.text_tower.tokenizer, config.seed)
+    workers = config.data.workers
+    if workers is None:
+        # On a CPU the towers need the cores, and are far slower than decoding.
+        workers = 1 if model.device.type == "cpu" else min(12, cores_per_process())
+    slots = processes.share(sampler.batch_size)
+    return Loader(sampler, pairs, slots, config.seed, workers, pin=model.device.type == "cuda")
