@@ -1,0 +1,65 @@
+import os
+import shutil
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+import torch
+from hypothesis import settings
+from support import tiny
+
+import vtssl
+from vtssl.cli import main
+from vtssl.data.scenes import draw_scenes
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=40)
+settings.load_profile("seeded")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs a GPU")
+    if item.get_closest_marker("real_data") and not os.environ.get("VTSSL_TEST_DATA"):
+        pytest.skip("needs VTSSL_TEST_DATA")
+
+
+@pytest.fixture(scope="session")
+def real_data():
+    return Path(os.environ["VTSSL_TEST_DATA"])
+
+
+@pytest.fixture(scope="session")
+def scenes(tmp_path_factory):
+    """72 training and 24 validation images in COCO's layout. Tests that change them take `own_scenes`."""
+    root = tmp_path_factory.mktemp("data") / "scenes"
+    draw_scenes(root, train=72, val=24)
+    return root
+
+
+@pytest.fixture
+def own_scenes(scenes, tmp_path):
+    return Path(shutil.copytree(scenes, tmp_path / "scenes"))
+
+
+@pytest.fixture(scope="session")
+def trained(scenes, tmp_path_factory):
+    return vtssl.pretrain(tiny(scenes, tmp_path_factory.mktemp("trained"), {"train.steps": 10}))
+
+
+@pytest.fixture
+def own_run(trained, tmp_path):
+    return Path(shutil.copytree(trained, tmp_path / "copy"))
+
+
+@pytest.fixture
+def command(capsys, monkeypatch, tmp_path):
+    """Runs `vtssl` in this process, in an empty folder."""
+    monkeypatch.chdir(tmp_path)
+
+    def run(*arguments):
+        capsys.readouterr()
+        code = main([str(argument) for argument in arguments])
+        out, err = capsys.readouterr()
+        return SimpleNamespace(code=code, out=out, err=err)
+
+    return run
