@@ -105,7 +105,15 @@ def join_launch() -> tuple["Accelerator", Processes]:
             f"WORLD_SIZE is {launched}, but {accelerator.num_processes} processes met. "
             "Start them with `accelerate launch --multi_gpu` or torchrun, or unset WORLD_SIZE."
         )
+    if accelerator.device.type == "cpu" and _launcher_chose_one_thread():
+        torch.set_num_threads(cores_per_process())
     return accelerator, Processes(accelerator.process_index, accelerator.num_processes)
+
+
+def _launcher_chose_one_thread() -> bool:
+    """Both launchers do by default. That suits a GPU, but on a CPU it leaves the other cores idle."""
+    launched = "ACCELERATE_MIXED_PRECISION" in os.environ or "TORCHELASTIC_RUN_ID" in os.environ
+    return launched and os.environ.get("OMP_NUM_THREADS") == "1"
 
 
 def cores_per_process() -> int:

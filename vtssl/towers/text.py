@@ -116,11 +116,13 @@ def _positions(network: Any) -> int:
 
 @contextmanager
 def _quiet() -> Iterator[None]:
-    """transformers prints a table of the pretraining heads that an encoder does not load."""
+    """transformers prints a bar, and a table of the pretraining heads that an encoder does not load."""
     logging = transformers.utils.logging
     verbosity = logging.get_verbosity()
     logging.set_verbosity_error()
+    hook = logging.set_tqdm_hook(lambda bar, args, kwargs: bar(*args, **kwargs | {"disable": True}))
     try:
         yield
     finally:
         logging.set_verbosity(verbosity)
+        logging.set_tqdm_hook(hook)
