@@ -124,7 +124,9 @@ def test_the_demo_learns_the_shapes_and_their_words(tmp_path):
 @pytest.mark.real_data
 def test_imagenet_features_reach_the_reference_probe(real_data, tmp_path):
     towers = {"image.name": "resnet18.a1_in1k", "text.name": "google/bert_uncased_L-2_H-128_A-2"}
-    config = vtssl.Config.load("coco", towers | {"data.root": real_data / "coco-mini", "out": tmp_path, "train.steps": 0})
+    config = vtssl.Config.load(
+        "coco", towers | {"data.root": real_data / "coco-mini", "out": tmp_path, "train.steps": 0}
+    )
     result = vtssl.linear_eval(vtssl.pretrain(config), {"probe.penalty": 0.01})
     # Measured with another implementation.
     reference = {"micro_roc_auc": 0.936, "mean_average_precision": 0.542, "baseline_micro_roc_auc": 0.701}

@@ -4,8 +4,8 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from torch.nn.functional import normalize
 from support import tiny
+from torch.nn.functional import normalize
 
 from vtssl.data.pairs import Batch
 from vtssl.model import Model

@@ -1,7 +1,7 @@
 import re
 
 import pytest
-from support import ROOT
+from write_settings_page import MARK, PAGE, tables
 
 import vtssl
 from vtssl.config import SCHEMA
@@ -79,6 +79,4 @@ def test_the_inverse_term_is_off_where_the_image_tower_can_discard_nothing(chang
 
 
 def test_the_manual_has_every_setting_with_its_default_and_its_help():
-    rows = re.findall(r"^\| `([\w.]+)` \| `(.*)` \| (.*) \|$", (ROOT / "docs/settings.md").read_text(), re.MULTILINE)
-    documented = {key: (SCHEMA.check_flag(key, default)[key], about.replace("\\", "")) for key, default, about in rows}
-    assert documented == {key: (value, SCHEMA.help[key]) for key, value in vtssl.Config.load().flat().items()}
+    assert PAGE.read_text().partition(MARK)[2] == tables(), "run: python tests/write_settings_page.py"

@@ -1,0 +1,38 @@
+"""The linear probe at COCO's size, choice of penalty included.
+
+The features are drawn, not extracted: non-negative, correlated, and only partly predictive of 80 rare labels.
+"""
+
+import time
+
+import torch
+from measure import megabytes
+from torch import Tensor
+
+from vtssl.evaluation.metrics import multi_label_metrics
+from vtssl.evaluation.probe import fit_probe
+
+TRAIN, VAL, WIDTH, CLASSES = 118_000, 5_000, 2_048, 80
+
+
+def draw() -> tuple[Tensor, Tensor]:
+    torch.manual_seed(0)
+    frequencies = 0.5 / torch.arange(1, CLASSES + 1)
+    labels = torch.rand(TRAIN + VAL, CLASSES) < frequencies
+    signal = torch.randn(CLASSES, WIDTH)
+    nuisance = torch.randn(512, WIDTH) / torch.arange(1, 513)[:, None].sqrt()
+    features = torch.empty(len(labels), WIDTH)
+    for block, present in zip(features.split(4096), labels.split(4096), strict=True):
+        seen = present * 2 * torch.rand(present.shape) + 0.25 * torch.randn(present.shape)
+        block.copy_(seen @ signal + torch.randn(len(block), 512) @ nuisance + torch.randn_like(block) - 2).relu_()
+    return features, labels
+
+
+if __name__ == "__main__":
+    features, labels = draw()
+    started = time.perf_counter()
+    probe = fit_probe(features[:TRAIN], labels[:TRAIN], exclusive=False, penalty=None, seed=0)
+    seconds = time.perf_counter() - started
+    auc = multi_label_metrics(labels[TRAIN:].numpy(), probe(features[TRAIN:]).numpy())["micro_roc_auc"]
+    print(f"{TRAIN} x {WIDTH} on {torch.get_num_threads()} threads: {seconds:.0f} s, peak {megabytes('VmHWM'):.0f} MB")
+    print(f"penalty {probe.penalty:.2g}, micro ROC-AUC {auc:.3f}")
