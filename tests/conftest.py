@@ -23,6 +23,13 @@ def pytest_runtest_setup(item):
         pytest.skip("needs VTSSL_TEST_DATA")
 
 
+@pytest.fixture(scope="session", autouse=True)
+def own_cache(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("VTSSL_CACHE", str(tmp_path_factory.mktemp("cache")))
+        yield
+
+
 @pytest.fixture(scope="session")
 def real_data():
     return Path(os.environ["VTSSL_TEST_DATA"])

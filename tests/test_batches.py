@@ -14,7 +14,7 @@ from vtssl.data.loader import Loader
 from vtssl.data.pairs import CaptionPairs
 from vtssl.data.records import Record, Records
 from vtssl.data.sampler import Draw, IndexSampler
-from vtssl.data.sources import read_splits
+from vtssl.data.sources import Splits
 from vtssl.towers.tokenizer import Tokenizer, learn_vocabulary
 
 
@@ -48,8 +48,8 @@ def pairs(augment, tokenize=None):
 
 
 def test_epochs_take_an_images_captions_in_turn(scenes):
-    record = Record(read_splits(Data(root=str(scenes))).train.image(0), ["a", "b", "c"])
-    assert Counter(pairs(Augment()).make(Draw(record, epoch)).s for epoch in range(6)) == {"a": 2, "b": 2, "c": 2}
+    image = Splits(Data(root=str(scenes))).train.image(0)
+    assert Counter(pairs(Augment()).make(Draw(image, "abc", epoch)).s for epoch in range(6)) == {"a": 2, "b": 2, "c": 2}
 
 
 def test_an_image_is_not_mirrored_when_its_caption_names_a_side(tmp_path):
@@ -57,7 +57,7 @@ def test_an_image_is_not_mirrored_when_its_caption_names_a_side(tmp_path):
     image = StoredImage("a.png", str(tmp_path))
 
     def looks(caption):
-        made = [pairs(Augment(min_crop=1)).make(Draw(Record(image, [caption]), 0)).x for _ in range(30)]
+        made = [pairs(Augment(min_crop=1)).make(Draw(image, [caption], 0)).x for _ in range(30)]
         return len(torch.stack(made).unique(dim=0))
 
     torch.manual_seed(0)
@@ -65,7 +65,7 @@ def test_an_image_is_not_mirrored_when_its_caption_names_a_side(tmp_path):
 
 
 def test_a_batch_is_the_same_for_any_workers_and_any_split(scenes):
-    records = read_splits(Data(root=str(scenes))).train
+    records = Splits(Data(root=str(scenes))).train
     tokenizer = Tokenizer(learn_vocabulary(records.captions, 400), 64)
 
     def load(slots, workers, steps=range(3, 7)):

@@ -8,17 +8,20 @@ import vtssl
 from vtssl.config import Data
 from vtssl.data.images import decode
 from vtssl.data.scenes import COLOURS, SHAPES
-from vtssl.data.sources import read_splits
+from vtssl.data.sources import Splits
 
 
 def contents(root, **settings):
-    splits = read_splits(Data(root=str(root), **settings), labels=True)
-    return [[(image.name, captions, sorted(labels)) for image, captions, labels in split] for split in splits]
+    splits = Splits(Data(root=str(root), **settings), labels=True)
+    return [
+        [(image.name, captions, sorted(labels)) for image, captions, labels in split]
+        for split in (splits.train, splits.val)
+    ]
 
 
 def test_scenes_read_back_as_they_were_recorded(scenes):
     recorded = json.loads((scenes / "annotations/scenes_train2017.json").read_text())["scenes"]
-    train = read_splits(Data(root=str(scenes)), labels=True).train
+    train = Splits(Data(root=str(scenes)), labels=True).train
     assert train.classes == list(SHAPES)
     for scene, (image, captions, labels) in zip(recorded, train, strict=True):
         assert sorted(labels) == sorted(item["shape"] for item in scene["objects"])
@@ -34,8 +37,8 @@ def test_2014_is_read_alone_and_by_choice(scenes, own_scenes):
         path.rename(path.with_name(path.name.replace("2017", "2014")))
     assert contents(own_scenes) == contents(scenes)
     shutil.copytree(scenes, own_scenes, dirs_exist_ok=True)
-    assert read_splits(Data(root=str(own_scenes))).train.source.endswith("train2017.json")
-    assert read_splits(Data(root=str(own_scenes), year=2014)).train.source.endswith("train2014.json")
+    assert Splits(Data(root=str(own_scenes))).train.source.endswith("train2017.json")
+    assert Splits(Data(root=str(own_scenes), year=2014)).train.source.endswith("train2014.json")
 
 
 @pytest.mark.parametrize(
@@ -78,14 +81,15 @@ def test_classes_are_matched_across_splits_by_name(scenes, own_scenes):
             annotation["category_id"] = 100 - annotation["category_id"]
 
     edit_json(own_scenes / "annotations/instances_val2017.json", renumber)
-    before, after = (read_splits(Data(root=str(root)), labels=True).val for root in (scenes, own_scenes))
+    before, after = (Splits(Data(root=str(root)), labels=True).val for root in (scenes, own_scenes))
     assert after.classes == before.classes[::-1]
     assert (after.label_matrix(list(SHAPES)) == before.label_matrix(list(SHAPES))).all()
 
 
 @pytest.mark.real_data
 def test_coco_mini_has_its_published_counts(real_data):
-    train, val = read_splits(Data(root=str(real_data / "coco-mini")), labels=True)
+    splits = Splits(Data(root=str(real_data / "coco-mini")), labels=True)
+    train, val = splits.train, splits.val
     assert (len(train), len(val), len(val.captions), len(train.classes)) == (1000, 300, 1501, 80)
     assert train.classes[0] == "person"
     assert train.label_counts().min() >= 1

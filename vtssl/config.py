@@ -11,6 +11,8 @@ from vtssl.errors import InputError
 
 MIN_TEMPERATURE = 0.01
 
+Format = Literal["csv", "json", "jsonl", "parquet", "flickr", "sidecar", "classes", "images", "shards"]
+
 
 @dataclass(frozen=True)
 class Data:
@@ -20,6 +22,28 @@ class Data:
     """A data set in its official layout."""
     year: Literal[2014, 2017] | None = None
     """Which COCO to read where data.root holds both; the later one if unset."""
+    train: str | None = None
+    """Your own manifest, folder or shards, in place of data.root."""
+    val: str | None = None
+    """The validation set; if unset, the source's own, or else a held-out share of it."""
+    val_share: float | None = None
+    """The share of images to hold out where there is no validation set. If unset a tenth, and 5,000 at most."""
+    images: str | None = None
+    """The folder that a manifest's image paths start from; the manifest's own if unset."""
+    format: Format | None = None
+    """What data.train and data.val are, where their names leave it open."""
+    encoding: str = "utf-8"
+    """The encoding of manifests and caption files."""
+    image_column: str | None = None
+    """The column of image paths, where it has no usual name."""
+    caption_column: str | None = None
+    """The column of captions, where it has no usual name."""
+    label_column: str | None = None
+    """The column of labels for the probe, where it has no usual name."""
+    label_separator: str | None = ",;|"
+    """Any of these characters separates the labels in a cell; null keeps a cell whole."""
+    samples: int | None = None
+    """How many captioned images streamed shards hold. Saves a counting pass where they have no shards.json."""
     pairs: Literal["caption"] = "caption"
     """How a record becomes an input X and its signal S."""
     image_size: int = 224
@@ -155,6 +179,8 @@ class Probe:
 # The lowest and highest value of each number. A setting that is None is not checked.
 _RANGES: dict[str, tuple[float, float]] = {
     "seed": (0, 2**32 - 1),
+    "data.val_share": (0, 0.9),
+    "data.samples": (1, math.inf),
     "data.image_size": (8, 4096),
     "data.workers": (0, 1024),
     "data.max_bad_share": (0, 1),
@@ -181,7 +207,7 @@ _RANGES: dict[str, tuple[float, float]] = {
     "train.keep_checkpoints": (1, math.inf),
     "probe.penalty": (1e-9, math.inf),
 }
-_PATHS = ("data.root",)
+_PATHS = ("data.root", "data.train", "data.val", "data.images")
 _NAMES_OR_FOLDERS = ("image.name", "text.name")
 
 
@@ -211,6 +237,10 @@ class Config:
             if value is not None and not (math.isfinite(value) and low <= value <= high):
                 allowed = f"at least {low}" if high == math.inf else f"from {low} to {high}"
                 raise InputError(f"{key} is {value}, but must be {allowed}.")
+        try:
+            "".encode(self.data.encoding)
+        except (LookupError, ValueError):
+            raise InputError(f"data.encoding is {self.data.encoding}. Name one such as utf-8 or cp1252.") from None
         if self.objective.contrastive == 0 and self._inverse_weight() == 0:
             raise InputError("Every term is off. Give objective.contrastive a weight above 0.")
         if self.text.vocabulary_size and self.text.pretrained:
@@ -232,6 +262,8 @@ class Config:
         """With derived defaults filled in, and paths that hold from any working directory."""
         values: dict[str, Any] = self.flat() | {"objective.inverse": self._inverse_weight()}
         values["out"] = str(Path(self.out or f"runs/{self.preset}").expanduser())
+        if self.data.train is not None:
+            values["data.root"] = None
         for key in _PATHS + _NAMES_OR_FOLDERS:
             if values[key] is None or "://" in values[key]:
                 continue
@@ -247,7 +279,7 @@ class Config:
             if not open_to_evaluation(key):
                 raise InputError(f"{key} was fixed when the run was trained; evaluation cannot change it.")
         base = self
-        if "data.root" in changes:
+        if changes.keys() & {"data.root", "data.train"}:
             kept = Data(pairs=self.data.pairs, image_size=self.data.image_size)
             base = replace(self, data=kept)
         return SCHEMA.instantiate(base.flat() | changes).resolved()
@@ -258,8 +290,12 @@ class Config:
         return 0.0 if self.image.frozen else 0.1
 
 
+def names_data(key: str) -> bool:
+    return key.startswith("data.") and key not in ("data.image_size", "data.pairs")
+
+
 def open_to_evaluation(key: str) -> bool:
-    return key.startswith(("data.", "probe.")) and key not in ("data.image_size", "data.pairs")
+    return names_data(key) or key.startswith("probe.")
 
 
 SCHEMA = Schema(Config)

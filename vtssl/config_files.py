@@ -170,6 +170,8 @@ class Schema:
         wrong = InputError(f"{key} is {value!r}, but must be {_describe(kind)}.")
         if value == "" or (value is None and type(None) not in get_args(kind)):
             raise wrong
+        if takes_text and isinstance(value, str) and value != "null":
+            return value  # jsonargparse would read it as YAML, in which "#1" is a comment.
         try:
             return self._parser.parse_object({key: value}, defaults=False)[key]
         except ArgumentError:

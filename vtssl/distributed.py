@@ -10,6 +10,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from vtssl.console import log
 from vtssl.errors import Error, InputError
 
 if TYPE_CHECKING:
@@ -26,6 +27,11 @@ class Processes:
     @property
     def is_main(self) -> bool:
         return self.rank == 0
+
+    def warn(self, message: str) -> None:
+        """Once, of something that every process finds."""
+        if self.is_main:
+            log.warning(message)
 
     def share(self, rows: int) -> range:
         """This process's rows. Shares are in rank order and differ by one row at most."""

@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass
@@ -97,6 +98,21 @@ def atomic(path: Path) -> Iterator[Path]:
         partial.unlink(missing_ok=True)
 
 
+@contextmanager
+def new_folder(path: Path) -> Iterator[Path]:
+    """A folder to fill, which becomes `path` only if the block ends well. Nothing is overwritten."""
+    path = path.expanduser().resolve()
+    if path.exists() and (not path.is_dir() or any(path.iterdir())):
+        raise InputError(f"{path} is not an empty folder. Choose another --out.")
+    partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
+    partial.mkdir(parents=True)
+    try:
+        yield partial
+        partial.replace(path)
+    finally:
+        shutil.rmtree(partial, ignore_errors=True)
+
+
 def sync(file: Path) -> None:
     """Without this a power cut can leave a renamed file empty."""
     with file.open("rb+") as opened:
@@ -118,10 +134,17 @@ class NewerFormat(InputError):
 
 def read_versioned(path: Path) -> dict[str, Any]:
     try:
-        values: dict[str, Any] = json.loads(path.read_bytes())
+        return parse_versioned(path.read_bytes(), path)
+    except OSError as error:
+        raise InputError(f"{path} is missing or damaged ({error.strerror}). Restore it from a copy.") from None
+
+
+def parse_versioned(content: bytes, path: object) -> dict[str, Any]:
+    try:
+        values: dict[str, Any] = json.loads(content)
         newer = values["format_version"] > FORMAT_VERSION
-    except (OSError, ValueError, LookupError, TypeError) as error:
-        raise InputError(f"{path} is missing or damaged ({error}). Restore it from a copy.") from None
+    except (ValueError, LookupError, TypeError, RecursionError) as error:
+        raise InputError(f"{path} is damaged ({error}). Restore it from a copy.") from None
     if newer:
         raise NewerFormat(
             f"{path} has format {values['format_version']}, and this vtssl reads up to {FORMAT_VERSION}. Upgrade vtssl."

@@ -12,7 +12,7 @@ from vtssl.errors import Error
 
 COMMANDS = {
     "demo": "draw a small data set, pretrain on it and probe the result; needs no network",
-    "prepare": "download a data set",
+    "prepare": "download a data set, or pack one into shards",
     "pretrain": "train the towers, or resume a run",
     "linear-eval": "fit a linear probe on a run's image features",
     "evaluate": "run every evaluation that a run's data allows",

@@ -9,7 +9,7 @@ from vtssl.reporting.tables import print_side_by_side
 def run(parser: ArgumentParser, argv: list[str]) -> None:
     parser.epilog = "The other settings of `vtssl pretrain` work here too."
     _, given = settings.parse(parser, argv, offered=lambda key: key in ("out", "seed", "train.epochs"))
-    if "data.root" in given:
+    if given.keys() & {"data.root", "data.train"}:
         raise InputError("The demo draws its own data. For its small towers on yours: vtssl pretrain --config demo")
     config = SCHEMA.build({"preset": "demo"} | given)
     from vtssl.workflows.demo import demo

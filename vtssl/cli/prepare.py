@@ -1,14 +1,44 @@
 from argparse import ArgumentParser
 from pathlib import Path
 
+from vtssl.cli import settings
+from vtssl.config import SCHEMA, names_data
+from vtssl.config_files import DEFAULT_PRESET
+
 
 def run(parser: ArgumentParser, argv: list[str]) -> None:
     sources = parser.add_subparsers(dest="source", required=True)
-    coco = sources.add_parser("coco", help="images, captions and labels: 20 GB, and as much again unpacked")
-    coco.add_argument("--out", type=Path, default="data/coco", metavar="DIR", help="default: %(default)s")
-    coco.add_argument("--year", type=int, choices=(2014, 2017), default=2017, help="default: %(default)s")
-    coco.add_argument("--mirror", metavar="URL", help="a server with the official one's zips/ and annotations/")
+    own = {
+        name: sources.add_parser(name, help=does, description=does, allow_abbrev=False)
+        for name, (_, does) in _SOURCES.items()
+    }
+    if not argv or argv[0] not in own:
+        parser.parse_args(argv[:1])  # Prints the help or the mistake, and exits.
+    _SOURCES[argv[0]][0](own[argv[0]], argv[1:])
+
+
+def _coco(parser: ArgumentParser, argv: list[str]) -> None:
+    parser.add_argument("--out", type=Path, default="data/coco", metavar="DIR", help="default: %(default)s")
+    parser.add_argument("--year", type=int, choices=(2014, 2017), default=2017, help="default: %(default)s")
+    parser.add_argument("--mirror", metavar="URL", help="a server with the official one's zips/ and annotations/")
     arguments = parser.parse_args(argv)
     from vtssl.workflows.prepare import prepare_coco
 
     prepare_coco(arguments.out.expanduser(), arguments.year, arguments.mirror)
+
+
+def _shards(parser: ArgumentParser, argv: list[str]) -> None:
+    parser.add_argument("--out", type=Path, required=True, metavar="DIR", help="a new or empty folder")
+    parser.add_argument("--shard-size", type=int, default=5000, metavar="N", help="images (default: %(default)s)")
+    settings.add_config_flag(parser, DEFAULT_PRESET)
+    arguments, given = settings.parse(parser, argv, offered=names_data)
+    data = SCHEMA.build(given).resolved().data
+    from vtssl.workflows.pack import pack_shards
+
+    pack_shards(data, arguments.out, arguments.shard_size)
+
+
+_SOURCES = {
+    "coco": (_coco, "download COCO's images, captions and labels: 20 GB, and as much again unpacked"),
+    "shards": (_shards, "pack any source into webdataset tars, with its image bytes, captions and labels"),
+}

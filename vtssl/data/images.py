@@ -14,23 +14,7 @@ from vtssl.errors import InputError, first_line
 
 MAX_PIXELS = 150_000_000
 
-SUFFIXES = frozenset(
-    [
-        ".jpg",
-        ".jpeg",
-        ".jfif",
-        ".png",
-        ".webp",
-        ".avif",
-        ".gif",
-        ".bmp",
-        ".tif",
-        ".tiff",
-        ".ppm",
-        ".pgm",
-        ".jp2",
-    ]
-)
+SUFFIXES = (".jpg", ".jpeg", ".jfif", ".png", ".webp", ".avif", ".gif", ".bmp", ".tif", ".tiff", ".ppm", ".pgm", ".jp2")
 # A fixed list, since Pillow would hand a PostScript file to Ghostscript, whatever its name.
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "PPM", "JPEG2000", "AVIF")
 
@@ -47,12 +31,44 @@ class StoredImage(NamedTuple):
         return str(Path(self.container, self.name)) if self.size < 0 else f"{self.name} in {self.container}"
 
     def read(self) -> bytes:
-        with Path(self.container, self.name if self.size < 0 else "").open("rb") as file:
+        with (self._file() if self.size < 0 else Path(self.container)).open("rb") as file:
             file.seek(self.offset)
             return file.read(self.size)
 
+    def exists(self) -> bool:
+        try:
+            return self.size >= 0 or bool(self._file())
+        except (OSError, ValueError):
+            return False
 
-ImageInput = StoredImage | Image.Image | str | os.PathLike[str]
+    def _file(self) -> Path:
+        path = Path(self.container, self.name)
+        # A manifest that was made where case does not matter may call a.JPG a.jpg.
+        for suffix in (path.suffix, path.suffix.lower(), path.suffix.upper()):
+            if (file := path.parent / f"{path.stem}{suffix}").is_file():
+                return file
+        raise FileNotFoundError(f"{path} is missing")
+
+
+class HeldImage(NamedTuple):
+    """The bytes of an image that came in a stream."""
+
+    name: str
+    origin: str
+    data: bytes
+
+    def __str__(self) -> str:
+        return f"{self.name} in {self.origin}"
+
+    def read(self) -> bytes:
+        return self.data
+
+
+ImageInput = StoredImage | HeldImage | Image.Image | str | os.PathLike[str]
+
+
+def is_image_name(name: str) -> bool:
+    return name.lower().endswith(SUFFIXES)
 
 
 class BadImage(InputError):
@@ -68,7 +84,7 @@ def decode(source: ImageInput) -> Image.Image:
     """An upright 8-bit RGB image, as a viewer shows it."""
     if isinstance(source, str | os.PathLike):
         source = StoredImage(os.fspath(source), "")
-    if not hasattr(source, "read") and not isinstance(source, Image.Image):
+    if not isinstance(source, StoredImage | HeldImage | Image.Image):
         raise InputError(f"An image must be a path or a PIL image, not {type(source).__name__}.")
     try:
         image = source if isinstance(source, Image.Image) else Image.open(io.BytesIO(source.read()), "r", _FORMATS)

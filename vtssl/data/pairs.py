@@ -4,13 +4,12 @@ import re
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from vtssl.data.augment import Augmentation
 from vtssl.data.images import decode
-from vtssl.data.records import Records
+from vtssl.data.records import Record, Records
 from vtssl.data.sampler import Draw
 from vtssl.seeds import stable_hash
 
@@ -46,7 +45,6 @@ class CaptionPairs:
     """X is an image and S one of its captions. Successive epochs take its captions in turn."""
 
     modalities = ("image", "text")
-    needs = "a caption"
 
     _NAMES_A_SIDE = re.compile(r"\b(left|right)", re.IGNORECASE)
 
@@ -56,12 +54,20 @@ class CaptionPairs:
         self._seed = seed
 
     @staticmethod
-    def usable(records: Records) -> np.ndarray:
-        return records.caption_counts() > 0
+    def usable(records: Records, warn: Callable[[str], None]) -> Records:
+        """The records that can make a pair."""
+        if not len(records.captions) and records.label_counts().any():
+            warn(f"{records.source} has no captions, so its labels serve as captions.")
+            named = (Record(image, [label.replace("_", " ") for label in labels]) for image, _, labels in records)
+            records = Records(records.source, named)
+        usable = records.select(records.caption_counts() > 0)
+        if len(usable) < len(records):
+            warn(f"{len(records) - len(usable)} images of {records.source} lack a caption and are left out.")
+        return usable
 
     def make(self, draw: Draw) -> Pair:
-        image, captions, _ = draw.record
-        caption = captions[(stable_hash(self._seed, "caption", image.name) + draw.epoch) % len(captions)]
+        image, captions, epoch = draw
+        caption = captions[(stable_hash(self._seed, "caption", image.name) + epoch) % len(captions)]
         pixels = self._augment(decode(image), may_flip=not self._NAMES_A_SIDE.search(caption))
         # Names can repeat across shards, so an image is known by its name and its captions.
         keys = (stable_hash(image.name, *captions), stable_hash(*caption.casefold().split()))

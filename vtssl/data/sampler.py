@@ -1,19 +1,21 @@
 """Which records make up each batch: a function of the seed and the step, whatever the hardware."""
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from vtssl.data.records import Record, Records
+from vtssl.data.images import HeldImage, StoredImage
+from vtssl.data.records import Records
 from vtssl.seeds import stable_hash
 
 STAND_INS = 8
 
 
 class Draw(NamedTuple):
-    record: Record
+    image: StoredImage | HeldImage
+    captions: Sequence[str]
     epoch: int
 
 
@@ -28,6 +30,12 @@ class Sampler(Protocol):
 
     def candidates(self, plan: Any, slot: int) -> Iterator[Draw]:
         """The record in a slot, then others to stand in for it if its image is unreadable."""
+
+    def captions(self) -> Iterator[str]:
+        """Text to learn a vocabulary from."""
+
+    def fingerprint(self) -> str:
+        """Changes when the data does."""
 
 
 class Plan(NamedTuple):
@@ -58,7 +66,7 @@ class IndexSampler:
 
     def candidates(self, plan: Plan, slot: int) -> Iterator[Draw]:
         epoch = (plan.step * self.batch_size + slot) // self.epoch_size
-        yield Draw(self._records[plan.rows[slot]], epoch)
+        yield self._draw(plan.rows[slot], epoch)
         # Slots take turns through the images outside the batch, so two slots do not pick the same one.
         order = np.random.default_rng(stable_hash(self._seed, "stand-ins", plan.step)).choice(
             self.epoch_size, min(self.epoch_size, (STAND_INS + 1) * self.batch_size), replace=False
@@ -66,4 +74,14 @@ class IndexSampler:
         outside = order[~np.isin(order, plan.rows)][slot :: self.batch_size]
         # Small data has too few of those. The loss keeps a repeated image from being its own negative.
         for row in [*outside, *np.roll(order, -slot)[:STAND_INS]]:
-            yield Draw(self._records[row], epoch)
+            yield self._draw(row, epoch)
+
+    def captions(self) -> Iterator[str]:
+        return iter(self._records.captions)
+
+    def fingerprint(self) -> str:
+        return self._records.fingerprint()
+
+    def _draw(self, row: int, epoch: int) -> Draw:
+        image, captions, _ = self._records[row]
+        return Draw(image, captions, epoch)

@@ -1,24 +1,118 @@
 """From the `data` settings to the records of each split."""
 
-from pathlib import Path
-from typing import NamedTuple
+from collections.abc import Callable
+from functools import cached_property
+from pathlib import Path, PurePosixPath
+
+import numpy as np
 
 from vtssl.config import Data
+from vtssl.data.formats import SUFFIXES, only_part, open_source
+from vtssl.data.images import StoredImage
+from vtssl.data.listing import Listing, Parts
 from vtssl.data.readers import coco
 from vtssl.data.records import Records
+from vtssl.data.shards.catalogue import Catalogue, catalogues, is_url
 from vtssl.errors import InputError
+from vtssl.seeds import stable_hash
+
+DEFAULT_SHARE, MOST_BY_DEFAULT = 0.1, 5000
+_TRIED = 50
 
 
-class Splits(NamedTuple):
-    train: Records
-    val: Records | None
+class Splits:
+    """Reads a split when it is first asked for. `labels` asks for them where they cost extra, as COCO's do."""
+
+    def __init__(self, data: Data, labels: bool = False) -> None:
+        self._data = data
+        self._labels = labels
+
+    @cached_property
+    def train(self) -> Records:
+        return self._index("train") if self._has_own_val else self._divided[0]
+
+    @cached_property
+    def val(self) -> Records | None:
+        if self._has_own_val:
+            return self._index("val")
+        # Holding images out of a stream would take a pass over all of it.
+        return None if self.stream else self._divided[1] or None
+
+    @cached_property
+    def stream(self) -> Catalogue | None:
+        """The training shards, if they are behind URLs."""
+        return catalogues(self._data.train).get("train") if self._data.train and is_url(self._data.train) else None
+
+    def listings(self) -> dict[str, Listing]:
+        """The splits as their files list them, with nothing held out."""
+        return {split: self._listing(split) for split in ("train", "val")[: 1 + self._has_own_val]}
+
+    def warn_of_overlap(self, warn: Callable[[str], None]) -> None:
+        if not self.val:
+            return
+        names = {PurePosixPath(name).name for name in self.val.names}
+        suspects = (row for row, name in enumerate(self.train.names) if name.rpartition("/")[2] in names)
+        trained_on = {_identity(self.train, row) for row in suspects}
+        both = [row for row in range(len(self.val)) if trained_on and _identity(self.val, row) in trained_on]
+        if both:
+            warn(
+                f"{len(both)} validation images, such as {self.val.names[both[0]]}, are training images too. "
+                "Results on them will look better than they are."
+            )
+
+    @cached_property
+    def _parts(self) -> Parts:
+        if self._data.train is not None:
+            return open_source(self._data.train, self._data, "data.train")
+        if self._data.root is None:
+            raise InputError("There is no data to read. Set --data.train or --data.root.")
+        return coco.read_official(Path(self._data.root), self._data)
+
+    @cached_property
+    def _has_own_val(self) -> bool:
+        return self._data.val is not None or "val" in self._parts
+
+    @cached_property
+    def _divided(self) -> tuple[Records, Records]:
+        """The images with the lowest hashes of their names: neither the seed nor the rows' order matters."""
+        records, share = self._index("train"), self._data.val_share
+        count = min(int(DEFAULT_SHARE * len(records)), MOST_BY_DEFAULT) if share is None else int(share * len(records))
+        hashes = np.fromiter((stable_hash("held out", name) for name in records.names), np.int64, len(records))
+        held = np.zeros(len(records), dtype=bool)
+        held[hashes.argsort(kind="stable")[:count]] = True
+        val = records.select(held)
+        val.source = f"{records.source} (held out)"
+        return records.select(~held), val
+
+    def _listing(self, split: str) -> Listing:
+        if split == "val" and self._data.val is not None:
+            listing = only_part(open_source(self._data.val, self._data, "data.val"), "val")()
+        elif split in self._parts:
+            listing = self._parts.pop(split)()  # Popped, since it may hold a whole parsed file.
+        else:
+            raise InputError(f"{self._data.train or self._data.root} has no training split.")
+        return listing.with_labels() if self._labels and listing.with_labels else listing
+
+    def _index(self, split: str) -> Records:
+        records = self._listing(split).records()
+        if not records:
+            raise InputError(f"{records.source} lists no image.{manifest_hint(records.source)}")
+        tried = [records.image(row) for row in range(0, len(records), -(-len(records) // _TRIED))]
+        if not any(map(StoredImage.exists, tried)):
+            raise InputError(
+                f"The images of {records.source} are not where it says: {tried[0]} is missing, like all "
+                f"{len(tried)} that were tried. Set data.images to the folder that its paths start from."
+            )
+        return records
 
 
-def read_splits(data: Data, labels: bool = False) -> Splits:
-    """`labels` asks for them where they cost extra: COCO's are five times the size of its captions."""
-    if data.root is None:
-        raise InputError("There is no data to read. Set --data.root.")
-    train, val = (coco.read_official(Path(data.root), data.year, split, labels) for split in ("train", "val"))
-    if not train:
-        raise InputError(f"{data.root} has no training images. Download them: vtssl prepare coco")
-    return Splits(train, val or None)
+def manifest_hint(source: str) -> str:
+    """For someone who named a folder and meant the manifest in it."""
+    found = sorted(path for suffix in SUFFIXES for path in Path(source).glob(f"*{suffix}"))
+    return f" Did you mean --data.train {found[0]}?" if found else ""
+
+
+def _identity(records: Records, row: int) -> object:
+    image, captions, _ = records[row]
+    # Names repeat across shards.
+    return Path(str(image)).resolve() if image.size < 0 else (image.name, image.size, *captions)

@@ -24,6 +24,19 @@ def in_threads(function: Callable[[T], R], items: Iterable[T], ahead: int) -> It
             yield started.popleft().result()
 
 
+def one_ahead(items: Iterator[T]) -> Iterator[T]:
+    """An endless iterator, whose next item is fetched while the last one is in use."""
+    pool = ThreadPoolExecutor(1)
+    try:
+        coming = pool.submit(next, items)
+        while True:
+            item = coming.result()
+            coming = pool.submit(next, items)
+            yield item
+    finally:
+        pool.shutdown(wait=False)
+
+
 def batched(items: Iterable[T], size: int) -> Iterator[list[T]]:
     iterator = iter(items)
     while batch := list(itertools.islice(iterator, size)):

@@ -8,8 +8,8 @@ import numpy as np
 import torch
 
 from vtssl.config import Config
-from vtssl.console import log
 from vtssl.data.records import Records
+from vtssl.data.sources import Splits
 from vtssl.distributed import Processes
 from vtssl.errors import InputError
 from vtssl.evaluation.features import Features, image_features, text_features
@@ -27,12 +27,17 @@ class Evaluator:
 
     model: Model
     config: Config
-    train: Records
+    splits: Splits
     val: Records
     processes: Processes
 
+    @cached_property
+    def train(self) -> Records:
+        self.splits.warn_of_overlap(self.processes.warn)
+        return self.splits.train
+
     def has_labels(self) -> bool:
-        return bool(self.train.label_counts().any() and self.val.label_counts().any())
+        return bool(self.val.label_counts().any() and self.train.label_counts().any())
 
     def has_captions(self) -> bool:
         return len(self.val.captions) > 0
@@ -92,8 +97,8 @@ class Evaluator:
         return features.z[torch.from_numpy(keep)], labels[keep]
 
     def _note_left_out(self, keep: np.ndarray, records: Records, what: str) -> None:
-        if self.processes.is_main and not keep.all():
-            log.warning(f"{np.sum(~keep)} images of {records.source} have no {what} and are left out.")
+        if not keep.all():
+            self.processes.warn(f"{np.sum(~keep)} images of {records.source} have no {what} and are left out.")
 
     def _about(self, images: int) -> Result:
         return {

@@ -5,14 +5,14 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from vtssl.data.sources import read_splits
+from vtssl.data.sources import Splits
 from vtssl.distributed import join_launch
 from vtssl.errors import InputError
 from vtssl.evaluation.evaluator import Evaluator, Result
 from vtssl.model import load
 from vtssl.runs import Run, write_json
 
-_OTHER_DATA = "Name other data with --data.root."
+_OTHER_DATA = "Name other data with --data.train or --data.root."
 
 
 def linear_eval(run: str | os.PathLike[str], overrides: Mapping[str, Any] | None = None) -> Result:
@@ -21,8 +21,8 @@ def linear_eval(run: str | os.PathLike[str], overrides: Mapping[str, Any] | None
     evaluator = _evaluator(folder, overrides)
     if not evaluator.has_labels():
         raise InputError(
-            f"The probe needs labels for {evaluator.train.source} and {evaluator.val.source}. "
-            f"COCO's are in annotations/instances_*.json. {_OTHER_DATA}"
+            f"The probe needs labels for {evaluator.val.source} and for the training set. COCO's are in "
+            f"annotations/instances_*.json, and a manifest's in data.label_column. {_OTHER_DATA}"
         )
     return _store(folder, "linear", evaluator.linear(), evaluator)
 
@@ -44,10 +44,10 @@ def _evaluator(run: Run, overrides: Mapping[str, Any] | None) -> Evaluator:
     config = run.read_config().for_evaluation(overrides or {})
     accelerator, processes = join_launch()
     model = load(run.path, accelerator.device)
-    train, val = read_splits(config.data, labels=True)
-    if val is None:
-        raise InputError(f"{train.source} has no validation split beside it. {_OTHER_DATA}")
-    return Evaluator(model, config, train, val, processes)
+    splits = Splits(config.data, labels=True)
+    if splits.val is None:
+        raise InputError("There is no validation set. Name one with --data.val.")
+    return Evaluator(model, config, splits, splits.val, processes)
 
 
 def _store(run: Run, name: str, result: Result, evaluator: Evaluator) -> Result:

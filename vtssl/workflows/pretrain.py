@@ -13,7 +13,8 @@ from vtssl.data.loader import Loader
 from vtssl.data.pairs import PAIRS
 from vtssl.data.records import Records
 from vtssl.data.sampler import IndexSampler, Sampler
-from vtssl.data.sources import read_splits
+from vtssl.data.shards.stream import StreamSampler
+from vtssl.data.sources import Splits, manifest_hint
 from vtssl.distributed import Processes, cores_per_process, join_launch
 from vtssl.errors import InputError
 from vtssl.model import Model
@@ -32,17 +33,15 @@ def pretrain(config: Config) -> Path:
     run = Run(Path(str(config.out)))
     accelerator, processes = join_launch()
     precision = choose_precision(config.train.precision, accelerator.device)
-    splits = read_splits(config.data)
-    train, val = _usable(splits.train, config), splits.val and _usable(splits.val, config)
-    sampler = IndexSampler(train, config.train.batch_size, config.seed)
-    launch = resume.Launch(_steps(config, sampler, processes), processes.count, precision, train.fingerprint())
+    sampler, val = _read_data(config, processes)
+    launch = resume.Launch(_steps(config, sampler, processes), processes.count, precision, sampler.fingerprint())
 
     with resume.holding(run, processes):
         start = processes.on_main(lambda: resume.find_start(run, config, launch))
         if start.finished:
             log.info(f"The run in {run.path} is finished. A greater train.epochs would extend it.")
             return run.path
-        model = _starting_model(config, start.checkpoint, train.captions).to(accelerator.device)
+        model = _starting_model(config, start.checkpoint, sampler.captions()).to(accelerator.device)
         if processes.count > 1 and model.device.type != "cpu" and not config.image.frozen_batch_norm:
             convert_sync_batchnorm(model.image_tower.backbone)
         learner = Learner(model, config, precision)
@@ -66,12 +65,19 @@ def pretrain(config: Config) -> Path:
     return run.path
 
 
-def _usable(records: Records, config: Config) -> Records:
-    pairs = PAIRS[config.data.pairs]
-    usable = records.select(pairs.usable(records))
-    if len(usable) < len(records):
-        log.warning(f"{len(records) - len(usable)} images of {records.source} lack {pairs.needs} and are left out.")
-    return usable
+def _read_data(config: Config, processes: Processes) -> tuple[Sampler, Records | None]:
+    splits, usable = Splits(config.data), PAIRS[config.data.pairs].usable
+    val = splits.val and usable(splits.val, processes.warn)
+    if splits.stream:
+        return StreamSampler(splits.stream, config.data, config.train.batch_size, config.seed), val
+    train = usable(splits.train, processes.warn)
+    if not train:
+        raise InputError(
+            f"No image of {train.source} has a caption.{manifest_hint(train.source)} "
+            "If a manifest's captions are in a column with an unusual name, set data.caption_column."
+        )
+    splits.warn_of_overlap(processes.warn)
+    return IndexSampler(train, config.train.batch_size, config.seed), val
 
 
 def _steps(config: Config, sampler: Sampler, processes: Processes) -> int:
@@ -79,7 +85,7 @@ def _steps(config: Config, sampler: Sampler, processes: Processes) -> int:
     steps = train.steps if train.steps is not None else math.ceil(train.epochs * images / train.batch_size)
     if steps and train.batch_size > images:
         raise InputError(
-            f"train.batch_size is {train.batch_size}, but the data has {images} images, and a batch holds "
+            f"train.batch_size is {train.batch_size}, but there are {images} training images, and a batch holds "
             f"each once. Set --train.batch_size {images} or less."
         )
     if train.batch_size < processes.count:

@@ -1,1 +1,1 @@
-"""One module a format. Each turns files into records."""
+"""One module a format. Each turns files into rows."""

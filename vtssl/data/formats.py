@@ -1,0 +1,82 @@
+"""From a path to its reader. A new format is a module in readers/ and a line of READERS."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+
+from vtssl.config import Data
+from vtssl.data.listing import Parts
+from vtssl.data.readers import coco, flickr, folders, json_files, parquet, table
+from vtssl.data.shards import local
+from vtssl.data.shards.catalogue import is_url, names_shards
+from vtssl.errors import InputError
+
+READERS: dict[str, Callable[[Path, Data], Parts]] = {
+    "csv": table.read,
+    "json": json_files.read,
+    "jsonl": json_files.read_json_lines,
+    "parquet": parquet.read,
+    "flickr": flickr.read,
+    "sidecar": folders.read,
+    "classes": folders.read,
+    "images": folders.read,
+}
+SUFFIXES = {".csv": "csv", ".tsv": "csv", ".json": "json", ".jsonl": "jsonl", ".ndjson": "jsonl", ".parquet": "parquet"}
+
+_SPLIT_FOLDERS = {"train": "train", "val": "val", "valid": "val", "validation": "val", "test": "test"}
+
+
+def open_source(source: str, data: Data, key: str) -> Parts:
+    """`key` is the setting that names `source`."""
+    if ("://" in source and not is_url(source)) or "pipe:" in source:
+        raise InputError(f"{key} is {source}. vtssl reads files, and shards behind http or https; it runs no command.")
+    if data.format == "shards" or (names_shards(source) and (data.format is None or is_url(source))):
+        return local.read(source, data)
+    path = Path(source)
+    if not path.exists():
+        raise InputError(f"{key} is {path}, which does not exist.")
+    if path.is_dir():
+        return _open_folder(path, data, key)
+    reader = READERS[data.format or _file_format(path, data)]
+    if reader is folders.read:
+        raise InputError(f"data.format is {data.format}, which is a kind of folder, but {path} is a file.")
+    return reader(path, data)
+
+
+def _file_format(path: Path, data: Data) -> str:
+    suffix = path.suffix.lower()
+    if suffix in (".txt", ".token"):
+        return "flickr" if flickr.fits(path, data) else "csv"
+    if suffix not in SUFFIXES:
+        remedy = "Save it as CSV." if suffix in (".xlsx", ".xls", ".ods", ".numbers") else "Set data.format."
+        raise InputError(f"{path} has none of the endings {', '.join(SUFFIXES)}, .txt and .tar. {remedy}")
+    return SUFFIXES[suffix]
+
+
+def _open_folder(folder: Path, data: Data, key: str) -> Parts:
+    if READERS.get(str(data.format)) is not folders.read:
+        if coco.official_year(folder, data):
+            return coco.read_official(folder, data)
+        # Hugging Face's image folders.
+        metadata = [path for suffix in SUFFIXES if (path := folder / f"metadata{suffix}").exists()]
+        if len(metadata) > 1:
+            raise InputError(f"{folder} has both {metadata[0].name} and {metadata[1].name}. Name one as {key}.")
+        if metadata:
+            return open_source(str(metadata[0]), data, key)
+    inner = [path for path in sorted(folder.iterdir()) if path.is_dir() and folders.is_visible(path.name)]
+    splits = {_SPLIT_FOLDERS.get(path.name.lower()): path for path in inner}
+    # "train" beside "bus" and "car" is a class.
+    if "train" not in splits or None in splits:
+        return folders.read(folder, data)
+
+    def part(path: Path) -> Callable:
+        return lambda: only_part(open_source(str(path), replace(data, images=None), key), "train")()
+
+    return {split: part(splits[split]) for split in ("train", "val") if split in splits}
+
+
+def only_part(parts: Parts, preferred: str) -> Callable:
+    """A source that is named for one split may have a part of that name, or just the one part."""
+    if not parts:
+        raise InputError(f"The source of the {preferred} set has neither a train nor a val part.")
+    return parts.get(preferred) or next(iter(parts.values()))

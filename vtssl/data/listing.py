@@ -1,0 +1,60 @@
+"""What a reader gives: rows as its file lists them. Rows of one image become one record."""
+
+import itertools
+from array import array
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from vtssl.data.records import Record, Records
+from vtssl.errors import InputError
+
+MAX_CAPTION = 100_000
+
+
+class Row(NamedTuple):
+    place: str
+    """Where a person would look for it, such as "row 12"."""
+    record: Record
+
+
+class Listing(NamedTuple):
+    source: str
+    rows: Iterable[Row]
+    classes: Sequence[str] = ()
+    multi_label: bool = False
+    with_labels: Callable[[], "Listing"] | None = None
+    """The same listing with its labels, where those cost extra to read."""
+
+    def checked_rows(self) -> Iterator[Row]:
+        for row in self.rows:
+            if any(len(caption) > MAX_CAPTION for caption in row.record.captions):
+                raise InputError(f"{self.source}, {row.place}: a caption has more than {MAX_CAPTION:,} characters.")
+            if row.record.image.size < 0 and "://" in row.record.image.name:
+                raise InputError(
+                    f"{self.source}, {row.place}: the image is a URL, and vtssl reads files. "
+                    "Download the images first; the shards that img2dataset makes can be read as they are."
+                )
+            yield row
+
+    def records(self) -> Records:
+        """Images keep the order of their first rows."""
+        rows = Records(self.source, (row.record for row in self.checked_rows()), self.classes, self.multi_label)
+        first: dict[tuple, int] = {}
+        groups = array("q", (first.setdefault(rows.image(row), row) for row in range(len(rows))))
+        if len(first) == len(rows):
+            return rows
+        first.clear()
+        order = map(int, np.argsort(groups, kind="stable"))
+        merged = (_merge([rows[row] for row in group]) for _, group in itertools.groupby(order, groups.__getitem__))
+        return Records(self.source, merged, rows.classes, rows.multi_label)
+
+
+# A source's splits, under "train" and perhaps "val". Each is read only when it is called.
+Parts = dict[str, Callable[[], Listing]]
+
+
+def _merge(rows: list[Record]) -> Record:
+    captions = [caption for row in rows for caption in row.captions]
+    return Record(rows[0].image, captions, [label for row in rows for label in row.labels])

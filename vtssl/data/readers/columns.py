@@ -1,0 +1,128 @@
+"""Which columns of a manifest hold the image, the captions and the labels, and what their cells mean."""
+
+import ast
+import math
+import posixpath
+import re
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from vtssl.config import Data
+from vtssl.data.images import StoredImage
+from vtssl.data.listing import Row
+from vtssl.data.records import Record
+from vtssl.errors import InputError
+
+# Names as `plain` spells them. A later set counts only where no name of an earlier one is present.
+USUAL_NAMES = {
+    "image": (
+        {"image", "img", "imagepath", "imgpath", "imagefile", "filename", "filepath", "path", "file"},
+        {"imagename", "images", "photo", "picture"},
+        {"imageid"},
+    ),
+    "caption": (
+        {"caption", "captions", "text", "title", "description", "sentence", "sentences", "alttext"},
+        {"comment", "txt"},
+    ),
+    "label": ({"label", "labels", "class", "classes", "category", "categories"},),
+}
+
+
+def plain(name: str) -> str:
+    return re.sub(r"[\s_#-]", "", name.casefold())
+
+
+def matching(names: Sequence[str], role: str, data: Data) -> list[int]:
+    """The positions of the names that could be a role's column."""
+    given = getattr(data, f"{role}_column")
+    if names.count(given) == 1:
+        return [names.index(given)]
+    for wanted in [{plain(given)}] if given else USUAL_NAMES[role]:
+        if found := [position for position, name in enumerate(names) if plain(name) in wanted]:
+            return found
+    return []
+
+
+class Columns:
+    """For one header. `strict` refuses a header that lacks the image's column or one that a setting names."""
+
+    def __init__(self, names: Sequence[str], manifest: Path, data: Data, strict: bool = True) -> None:
+        self.names = names
+        self._manifest = manifest
+        self._folder = image_folder(manifest, data)
+        self._separator = data.label_separator
+        self.image, self.caption, self.label = (self._find(role, data, strict) for role in USUAL_NAMES)
+        self._lists_captions = self.caption is not None and plain(names[self.caption]) in ("captions", "sentences")
+
+    def row(self, cells: Sequence[Any], place: str, image: StoredImage | None = None) -> Row:
+        name, captions, labels = (
+            cells[position] if position is not None and position < len(cells) else None
+            for position in (self.image, self.caption, self.label)
+        )
+        try:
+            image = image or named_image(_text(name), self._folder, place)
+            captions = [] if self.caption is None else texts(_unwrapped(captions) if self._lists_captions else captions)
+            return Row(place, Record(image, captions, label_names(labels, self._separator)))
+        except TypeError as error:
+            raise InputError(f"{self._manifest}, {place}: {error}.") from None
+
+    def _find(self, role: str, data: Data, strict: bool) -> int | None:
+        found, given = matching(self.names, role, data), getattr(data, f"{role}_column")
+        if len(found) > 1:
+            both = " and ".join(self.names[position].strip() for position in found)
+            remedy = "Rename one." if given else f"Choose one with data.{role}_column."
+            raise InputError(f"{self._manifest}: the columns {both} could each hold the {role}. {remedy}")
+        if not found and strict and (given or role == "image"):
+            raise InputError(
+                f"{self._manifest} has no column {given or 'of image paths'}, only {preview(self.names)}. "
+                f"Name one with data.{role}_column."
+            )
+        return found[0] if found else None
+
+
+def image_folder(manifest: Path, data: Data) -> str:
+    return data.images or str(manifest.parent)
+
+
+def named_image(name: str, folder: str, place: str) -> StoredImage:
+    name = name.strip().replace("\\", "/")
+    if not name:
+        return StoredImage(f"(no name in {place})", folder)
+    return StoredImage(name if "://" in name else posixpath.normpath(name), folder)
+
+
+def texts(cell: Any) -> list[str]:
+    """A cell holds one text or a list of them."""
+    return [_text(item) for item in cell] if isinstance(cell, list) else [_text(cell)]
+
+
+def label_names(cell: Any, separator: str | None) -> list[str]:
+    if cell is None:
+        return []
+    cell = _unwrapped(cell)
+    names = re.split(f"[{re.escape(separator)}]", cell) if separator and isinstance(cell, str) else texts(cell)
+    return [name.strip() for name in names if name.strip()]
+
+
+def preview(names: Iterable[str]) -> str:
+    return ", ".join(repr(name[:30]) for name in list(names)[:12]) or "an empty row"
+
+
+def _text(value: Any) -> str:
+    if isinstance(value, str):
+        return value
+    if value is None or (isinstance(value, float) and math.isnan(value)):
+        return ""
+    if isinstance(value, int | float):
+        return str(value).removesuffix(".0")
+    raise TypeError(f"expected text, but found a {type(value).__name__}")
+
+
+def _unwrapped(cell: Any) -> Any:
+    """pandas writes a list into a cell as Python prints it."""
+    if isinstance(cell, str) and cell.startswith("[") and cell.endswith("]"):
+        with suppress(ValueError, SyntaxError, TypeError, MemoryError, RecursionError):
+            return ast.literal_eval(re.sub(r"(?<=[^\\]')\s+(?=')", ", ", cell))  # NumPy prints no commas.
+    return cell

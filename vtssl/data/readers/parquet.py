@@ -1,0 +1,48 @@
+"""Parquet, with image paths or, as Hugging Face datasets writes it, with the images inside."""
+
+import itertools
+from collections.abc import Iterator
+from pathlib import Path
+
+from vtssl.config import Data
+from vtssl.data.images import StoredImage
+from vtssl.data.listing import Listing, Parts, Row
+from vtssl.data.readers.columns import Columns
+from vtssl.data.scratch import scratch_file
+from vtssl.errors import InputError, first_line, needs_extra
+
+
+def read(path: Path, data: Data) -> Parts:
+    return {"train": lambda: Listing(str(path), _rows(path, data))}
+
+
+def _rows(path: Path, data: Data) -> Iterator[Row]:
+    with needs_extra("parquet"):
+        import pyarrow.parquet
+    try:
+        file = pyarrow.parquet.ParquetFile(path)
+        every = Columns(file.schema_arrow.names, path, data)
+        names = [
+            every.names[position] for position in (every.image, every.caption, every.label) if position is not None
+        ]
+        batches = file.iter_batches(256, columns=list(dict.fromkeys(names)))
+        entries = itertools.chain.from_iterable(batch.to_pylist() for batch in batches)
+        yield from _placed(([entry[name] for name in names] for entry in entries), Columns(names, path, data), path)
+    except (pyarrow.ArrowException, OSError, ValueError) as error:
+        raise InputError(f"{path} cannot be read as Parquet ({first_line(error)}).") from None
+
+
+def _placed(rows: Iterator[list], columns: Columns, path: Path) -> Iterator[Row]:
+    """Images that are inside the file are copied out, since Parquet cannot seek to one row."""
+    copy = scratch_file(path.name)
+    with copy.open("wb") as images:
+        for number, (cell, *rest) in enumerate(rows, start=1):
+            place, image = f"row {number}", None
+            name, content = (cell.get("path"), cell.get("bytes")) if isinstance(cell, dict) else (cell, None)
+            if isinstance(cell, bytes):
+                name, content = None, cell
+            if isinstance(content, bytes):
+                image = StoredImage(str(name or place), str(copy), images.tell(), images.write(content))
+                images.flush()
+            if cell is not None or any(rest):
+                yield columns.row([name, *rest], place, image)

@@ -1,0 +1,1 @@
+"""webdataset tars: packing them, indexing local ones, and streaming those behind URLs."""

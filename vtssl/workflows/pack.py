@@ -1,0 +1,29 @@
+"""`vtssl prepare shards`: any source, packed into webdataset tars."""
+
+from pathlib import Path
+
+from vtssl.config import Data
+from vtssl.console import log
+from vtssl.data.shards.catalogue import DESCRIPTION
+from vtssl.data.shards.packing import pack
+from vtssl.data.sources import Splits
+from vtssl.errors import InputError
+from vtssl.runs import new_folder, write_versioned
+
+
+def pack_shards(data: Data, out: Path, shard_size: int) -> None:
+    if shard_size < 1:
+        raise InputError(f"--shard-size is {shard_size}, but must be at least 1.")
+    with new_folder(out) as partial:
+        source = Splits(data, labels=True)
+        splits = {name: records for name, records in (("train", source.train), ("val", source.val)) if records}
+        description = {
+            "classes": list(dict.fromkeys(name for records in splits.values() for name in records.classes)),
+            "multi_label": any(records.multi_label for records in splits.values()),
+            "splits": {
+                name: pack(rows, partial, name, shard_size, data.max_bad_share) for name, rows in splits.items()
+            },
+        }
+        write_versioned(partial / DESCRIPTION, description)
+    counts = " and ".join(f"{len(records)} {name}" for name, records in splits.items())
+    log.info(f"Packed {counts} images. Next: vtssl pretrain --data.train {out}")
