@@ -11,12 +11,14 @@ import torch.distributed as dist
 from torch import Tensor
 
 from vtssl.console import log
-from vtssl.errors import Error, InputError
+from vtssl.errors import Error, InputError, first_line
 
 if TYPE_CHECKING:
     from accelerate import Accelerator
 
 T = TypeVar("T")
+
+_START_THEM = "Start them with `accelerate launch --multi_gpu` or torchrun, or unset WORLD_SIZE."
 
 
 @dataclass(frozen=True)
@@ -93,13 +95,16 @@ def join_launch() -> tuple["Accelerator", Processes]:
     from accelerate import Accelerator, DistributedDataParallelKwargs
 
     started_here = not dist.is_initialized()
-    accelerator = Accelerator(
-        # With no GPU, processes meet only if they are told that they are on the CPU.
-        cpu=not torch.accelerator.is_available(),
-        # The step applies the precision itself; see training/precision.py.
-        mixed_precision="no",
-        kwargs_handlers=[DistributedDataParallelKwargs(broadcast_buffers=False, gradient_as_bucket_view=True)],
-    )
+    try:
+        accelerator = Accelerator(
+            # With no GPU, processes meet only if they are told that they are on the CPU.
+            cpu=not torch.accelerator.is_available(),
+            # The step applies the precision itself; see training/precision.py.
+            mixed_precision="no",
+            kwargs_handlers=[DistributedDataParallelKwargs(broadcast_buffers=False, gradient_as_bucket_view=True)],
+        )
+    except (ValueError, dist.DistError) as error:
+        raise InputError(f"The processes cannot meet ({first_line(error)}). {_START_THEM}") from None
     if started_here and dist.is_initialized():
         atexit.register(dist.destroy_process_group)
     kind = accelerator.distributed_type.value
@@ -107,19 +112,15 @@ def join_launch() -> tuple["Accelerator", Processes]:
         raise InputError(f"vtssl is data-parallel only, and this launch asks for {kind}. Use --multi_gpu.")
     launched = int(os.environ.get("WORLD_SIZE", accelerator.num_processes))
     if launched != accelerator.num_processes:
-        raise InputError(
-            f"WORLD_SIZE is {launched}, but {accelerator.num_processes} processes met. "
-            "Start them with `accelerate launch --multi_gpu` or torchrun, or unset WORLD_SIZE."
-        )
-    if accelerator.device.type == "cpu" and _launcher_chose_one_thread():
+        raise InputError(f"WORLD_SIZE is {launched}, but {accelerator.num_processes} processes met. {_START_THEM}")
+    # Both launchers choose one thread by default. That suits a GPU, but on a CPU it leaves the other cores idle.
+    if accelerator.device.type == "cpu" and has_launcher() and os.environ.get("OMP_NUM_THREADS") == "1":
         torch.set_num_threads(cores_per_process())
     return accelerator, Processes(accelerator.process_index, accelerator.num_processes)
 
 
-def _launcher_chose_one_thread() -> bool:
-    """Both launchers do by default. That suits a GPU, but on a CPU it leaves the other cores idle."""
-    launched = "ACCELERATE_MIXED_PRECISION" in os.environ or "TORCHELASTIC_RUN_ID" in os.environ
-    return launched and os.environ.get("OMP_NUM_THREADS") == "1"
+def has_launcher() -> bool:
+    return "ACCELERATE_MIXED_PRECISION" in os.environ or "TORCHELASTIC_RUN_ID" in os.environ
 
 
 def cores_per_process() -> int:

@@ -1,30 +1,37 @@
 """What ends a run early: signals, memory, unreadable images, and steps that are not finite."""
 
 import math
+import os
+import re
 import signal
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 import torch
 
 from vtssl.console import log
-from vtssl.errors import Error, InputError
+from vtssl.distributed import has_launcher
+from vtssl.errors import Error, InputError, first_line
 from vtssl.training.checkpoints import Progress
 from vtssl.training.step import Outcome
 
 MAX_SKIPPED_IN_A_ROW = 8
 
+# gloo raises a plain RuntimeError, which names its source file.
+_LOST_PEER = re.compile(r"gloo/transport")
+
 
 @contextmanager
-def stop_requests() -> Iterator[threading.Event]:
-    """SIGTERM and Ctrl-C set the event, instead of ending the process in the middle of a step."""
-    requested = threading.Event()
+def stop_requests() -> Iterator[Callable[[], bool]]:
+    """Says whether SIGTERM or Ctrl-C has come, which then do not end the process in the middle of a step."""
+    requested, parent = threading.Event(), os.getppid()
     # Python lets only the main thread handle signals.
     numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
     before = {number: signal.signal(number, lambda *_: requested.set()) for number in numbers}
     try:
-        yield requested
+        # With one process, `accelerate launch` dies of SIGTERM without passing it on.
+        yield lambda: requested.is_set() or (has_launcher() and os.getppid() != parent)
     finally:
         for number, handler in before.items():
             signal.signal(number, handler)
@@ -45,6 +52,11 @@ def explaining_failures(pairs_at_once: int) -> Iterator[None]:
             raise InputError(
                 "BatchNorm cannot train on one small image at a time. "
                 "Raise train.micro_batch_size or train.batch_size, or set image.frozen_batch_norm."
+            ) from None
+        if isinstance(error, torch.distributed.DistError) or _LOST_PEER.search(str(error)):
+            raise Error(
+                f"Another process of this run has ended, or cannot be reached ({first_line(error)}). "
+                "Look for its error, then repeat the command to resume."
             ) from None
         raise
 

@@ -44,7 +44,7 @@ class Trainer:
                 batch = self._to_device(*(loaded := next(batches)))
                 waited = time.perf_counter() - started
                 lr = learning_rate(progress.step, self.steps, settings.lr, settings.warmup)
-                outcome = self.step(batch, progress.step, lr, [len(loaded[1]), stop_requested.is_set()])
+                outcome = self.step(batch, progress.step, lr, [len(loaded[1]), stop_requested()])
                 seconds = time.perf_counter() - started
                 bad_images, stopping = outcome.counts
                 progress.step += 1

@@ -1,0 +1,70 @@
+"""One step on a fixed batch, in any number of processes. As a script, it saves what each process found."""
+
+import sys
+
+import torch
+from support import tiny
+
+from vtssl.data.pairs import Batch
+from vtssl.distributed import ALONE, join_launch
+from vtssl.model import Model
+from vtssl.training.learner import Learner
+from vtssl.training.step import Step
+
+ROWS = 11  # Neither two processes nor any micro-batch divides it evenly.
+CAPTIONS = [f"a {'big ' * (row % 4)}star number {row % 9}" for row in range(ROWS)]
+EXACT = {"image.frozen_batch_norm": True, "text.dropout": 0.0}
+SPLITS = {
+    "whole": {},
+    "micro-batches": {"train.micro_batch_size": 2},
+    "one way": {"train.micro_batch_size": 3, "objective.negatives": "one_way"},
+}
+
+
+def prepared(changes, dtype=torch.float64, precision="fp32", device="cpu", wrap=lambda x: x, processes=ALONE):
+    """A step, and this process's share of the batch."""
+    config = tiny(None, "unused", {"train.batch_size": ROWS, "objective.inverse": 0.3} | changes).resolved()
+    model = Model.build(config, CAPTIONS)
+    with torch.no_grad():
+        # timm starts each block's last BatchNorm at zero, which would make most gradients zero.
+        for parameter in model.parameters():
+            parameter += 0.1 * torch.randn_like(parameter)
+    pixels = torch.randint(256, (ROWS, 3, 32, 32), dtype=torch.uint8)
+    # The last two rows repeat the captions of the first two, in another process's share.
+    batch = Batch(pixels, model.tokenize(CAPTIONS), torch.arange(ROWS)[:, None] % 9)
+    learner = Learner(model.to(device, dtype), config, precision)
+    share = processes.share(ROWS)
+    return Step(learner, wrap(learner), config, processes), batch.map(lambda t: t[share.start : share.stop].to(device))
+
+
+def gradients(step):
+    return {name: p.grad.cpu().clone() for name, p in step.learner.named_parameters() if p.requires_grad}
+
+
+def state(step):
+    """Every weight, running statistic and moment."""
+    moments = {f"{i} {key}": v for i, entry in enumerate(step.optimizer.state.values()) for key, v in entry.items()}
+    return {name: value.cpu().clone() for name, value in (step.learner.state_dict() | moments).items()}
+
+
+def poison(step):
+    """Makes the first convolution overflow, until the handle is removed."""
+    first = next(m for m in step.learner.modules() if isinstance(m, torch.nn.Conv2d))
+    return first.register_forward_hook(lambda module, inputs, output: output * torch.inf)
+
+
+if __name__ == "__main__":
+    accelerator, processes = join_launch()
+    launch = {"device": accelerator.device, "wrap": accelerator.prepare, "processes": processes}
+    found = {}
+    for name, changes in SPLITS.items():
+        step, batch = prepared(EXACT | changes, **launch)
+        step.backward(batch, 0)
+        found[name] = gradients(step)
+    step, batch = prepared({}, **launch)
+    step(batch, 0, 0.01, [])
+    found["before"] = state(step)
+    if not processes.is_main:
+        poison(step)
+    found["applied"], found["after"] = step(batch, 1, 0.01, []).applied, state(step)
+    torch.save(found, f"{sys.argv[1]}/{processes.rank}.pt")

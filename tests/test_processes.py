@@ -1,0 +1,114 @@
+import json
+import shutil
+import subprocess
+import sys
+
+import psutil
+import pytest
+from launching import PRETRAIN, finish, ranks, run_ranks, started, steps_logged, wait_until
+from stepping import EXACT
+from support import ROOT, column, python, settings_file, tiny
+
+import vtssl
+
+# An odd batch, so that the shares differ; and one unreadable image, which one process alone meets.
+TEN_STEPS = EXACT | {"train.steps": 10, "train.batch_size": 15, "augment.min_crop": 0.7, "train.lr": 1e-3}
+
+
+@pytest.fixture
+def alone(own_scenes, tmp_path):
+    next((own_scenes / "train2017").iterdir()).write_bytes(b"broken")
+    return vtssl.pretrain(tiny(own_scenes, tmp_path / "alone", TEN_STEPS))
+
+
+@pytest.fixture
+def flags(own_scenes, tmp_path):
+    return ["--config", settings_file(tiny(own_scenes, tmp_path / "run", TEN_STEPS), tmp_path / "tiny.yaml")]
+
+
+def assert_same_losses(run, other):
+    for name in ("step", "loss", "contrastive", "inverse"):
+        assert column(run, name) == pytest.approx(column(other, name), abs=1e-4)
+
+
+def test_two_processes_with_micro_batches_log_the_losses_of_one(alone, flags, tmp_path):
+    outputs = run_ranks(2, PRETRAIN, *flags, "--train.micro_batch_size", 3, "--data.workers", 1)
+    assert "on 2 x cpu" in outputs[0]
+    assert "Another takes its place" in "".join(outputs)
+    assert_same_losses(tmp_path / "run", alone)
+    last, expected = (
+        json.loads((run / "metrics.jsonl").read_text().splitlines()[-1]) for run in (tmp_path / "run", alone)
+    )
+    assert last["val_loss"] == pytest.approx(expected["val_loss"], abs=1e-4)
+
+
+def test_a_signal_to_one_process_saves_all_and_one_process_resumes(own_scenes, flags, tmp_path, caplog):
+    run, longer = tmp_path / "run", TEN_STEPS | {"train.steps": 30, "train.lr": 1e-4}
+    with ranks(2, PRETRAIN, *flags, "--train.steps", 30, "--train.lr", 1e-4) as (main, other):
+        wait_until(lambda: steps_logged(run) >= 2, main)
+        other.terminate()
+        finish(other, 130)
+        assert f"Stopped and saved at step {steps_logged(run)}." in finish(main, 130)
+    vtssl.pretrain(tiny(own_scenes, run, longer))
+    assert "The number of processes was 2 and is now 1" in caplog.text
+    assert_same_losses(run, vtssl.pretrain(tiny(own_scenes, tmp_path / "unbroken", longer)))
+
+
+def test_evaluation_shared_among_processes_loses_and_doubles_no_row(own_run, own_scenes):
+    for split in ("train2017", "val2017"):
+        max((own_scenes / split).iterdir()).unlink()
+    expected = vtssl.evaluate(own_run, {"data.root": own_scenes})
+    shutil.rmtree(own_run / "eval")
+    run_ranks(2, "-m", "vtssl", "evaluate", own_run, "--data.root", own_scenes)
+    assert (expected["linear"]["train_images"], expected["retrieval"]["images"]) == (71, 23)
+    for name, result in expected.items():
+        assert json.loads((own_run / f"eval/{name}.json").read_text()) == pytest.approx(result, abs=1e-3)
+
+
+# The launchers listen on every interface, so they get a network in which loopback is the only one.
+LOOPBACK_UP = """
+import fcntl, socket, struct, time
+fcntl.ioctl(socket.socket(), 0x8914, struct.pack("16sH22x", b"lo", 1))  # SIOCSIFFLAGS, IFF_UP
+print("up", flush=True)
+time.sleep(900)
+"""
+
+
+@pytest.fixture
+def isolated():
+    """The start of a command that runs in that network."""
+    unshare = ["unshare", "--user", "--map-root-user", "--net"]
+    if not shutil.which("nsenter") or subprocess.run([*unshare, "true"], capture_output=True).returncode:
+        pytest.skip("needs network namespaces")
+    with started(*unshare, sys.executable, "-c", LOOPBACK_UP) as holder:
+        assert holder.stdout.readline() == "up\n"
+        enter = ["nsenter", "--target", holder.pid, "--user", "--net", "--preserve-credentials"]
+        yield [*enter, "env", "GLOO_SOCKET_IFNAME=lo", sys.executable]
+
+
+def machine(isolated, rank, *flags):
+    launcher = ["-m", "accelerate.commands.launch", "--config_file", ROOT / "docs/launch/several-machines.yaml"]
+    place = ["--num_machines", 2, "--num_processes", 2, "--machine_rank", rank, "--main_process_ip", "127.0.0.1"]
+    return started(*isolated, *launcher, *place, PRETRAIN, *flags)
+
+
+def test_two_launchers_train_one_model_and_killing_one_ends_the_other(isolated, alone, flags, tmp_path):
+    run = tmp_path / "run"
+    with machine(isolated, 0, *flags) as first, machine(isolated, 1, *flags) as second:
+        assert "on 2 x cpu" in finish(first)
+        finish(second)
+    assert_same_losses(run, alone)
+
+    endless = [*flags, "--train.steps", 100_000]
+    with machine(isolated, 0, *endless) as first, machine(isolated, 1, *endless) as second:
+        wait_until(lambda: steps_logged(run) > 12, first)
+        # The launcher gives its process a group of its own.
+        for child in psutil.Process(second.pid).children():
+            child.kill()
+        second.kill()
+        assert "Another process of this run has ended" in finish(first, 1)
+
+
+def test_processes_that_cannot_meet_are_refused(flags):
+    done = python(PRETRAIN, *flags, env={"WORLD_SIZE": "2"})
+    assert (done.returncode, "unset WORLD_SIZE" in done.stderr) == (2, True), done.stderr

@@ -1,0 +1,137 @@
+import math
+
+import pytest
+import torch
+from launching import run_ranks
+from stepping import EXACT, ROWS, SPLITS, gradients, poison, prepared, state
+from support import ROOT, column, tiny
+from torch.nn import functional as F
+
+import vtssl
+from vtssl.seeds import stable_hash
+from vtssl.training.learner import Learner
+from vtssl.training.precision import choose_precision
+
+
+def eq_4(model, zx, zs, keys, both_ways=True):
+    scores = F.normalize(model.head(zx)) @ F.normalize(model.head(zs)).T / model.log_temperature.exp()
+    scores = scores.masked_fill((keys == keys.T) & ~torch.eye(ROWS, dtype=torch.bool), -torch.inf)
+    ways = [F.cross_entropy(way, torch.arange(ROWS)) for way in [scores, scores.T][: 1 + both_ways]]
+    return sum(ways) / len(ways) + 0.3 * (F.normalize(zx) - F.normalize(zs)).square().sum(dim=1).mean()
+
+
+def plain_gradients(split):
+    step, batch = prepared(EXACT)
+    model = step.learner.model
+    zx, zs = model.represent("image", batch.x), model.represent("text", batch.s)
+    eq_4(model, zx, zs, batch.keys, both_ways=split != "one way").backward()
+    found = gradients(step)
+    assert all(value.abs().max() > 1e-6 for name, value in found.items() if "key.bias" not in name)
+    return found
+
+
+@pytest.fixture(scope="module")
+def two_processes(tmp_path_factory):
+    out = tmp_path_factory.mktemp("ranks")
+    run_ranks(2, ROOT / "tests/stepping.py", out)
+    return [torch.load(out / f"{rank}.pt") for rank in range(2)]
+
+
+@pytest.mark.parametrize("split", SPLITS)
+def test_the_gradient_is_the_whole_batchs_however_it_is_split(split, two_processes):
+    step, batch = prepared(EXACT | SPLITS[split])
+    step.backward(batch, 0)
+    expected = plain_gradients(split)
+    for found in (gradients(step), *(rank[split] for rank in two_processes)):
+        torch.testing.assert_close(found, expected, rtol=0, atol=1e-9)
+
+
+def test_with_dropout_and_batch_norm_caching_equals_a_chunked_forward_with_one_loss():
+    changes = {"text.dropout": 0.3, "image.options.drop_rate": 0.2, "train.micro_batch_size": 4}
+    (cached, batch), (plain, _) = prepared(changes), prepared(changes)
+    loss = cached.backward(batch, step=5)["loss"]
+    model, sides = plain.learner.model, []
+    for index in range(3):
+        torch.manual_seed(stable_hash(0, "dropout", 5, 0, index))
+        x, s, _ = batch.chunk(index, 3)
+        sides.append((model.represent("image", x), model.represent("text", s)))
+    expected = eq_4(model, *map(torch.cat, zip(*sides, strict=True)), batch.keys)
+    expected.backward()
+    found = (loss, gradients(cached), state(cached))
+    torch.testing.assert_close(found, (expected, gradients(plain), state(plain)), rtol=0, atol=1e-9)
+
+
+@pytest.mark.parametrize(
+    ("changes", "passes"),
+    [
+        ({}, [11]),
+        ({"train.micro_batch_size": 6}, [6, 5, 6]),
+        ({"train.micro_batch_size": 6, "objective.contrastive": 0}, [5, 6]),
+    ],
+)
+def test_a_chunk_is_encoded_twice_only_where_a_joint_term_needs_it(changes, passes):
+    step, batch = prepared(changes)
+    seen = []
+    step.learner.model.image_tower.register_forward_hook(lambda module, inputs, output: seen.append(len(output)))
+    step.backward(batch, 0)
+    assert seen == passes
+
+
+@pytest.mark.parametrize("precision", ["fp32", "bf16", "fp16"])
+@pytest.mark.parametrize("micro_batch_size", [None, 4])
+def test_a_step_that_is_not_finite_changes_nothing(precision, micro_batch_size):
+    step, batch = prepared({"train.micro_batch_size": micro_batch_size}, torch.float32, precision)
+    assert any(step(batch, number, 0.01, []).applied for number in range(20))
+    before, hook = state(step), poison(step)
+    assert not step(batch, 20, 0.01, []).applied
+    torch.testing.assert_close(state(step), before, rtol=0, atol=0)
+    hook.remove()
+    assert any(step(batch, number, 0.01, []).applied for number in range(21, 25))
+
+
+def test_an_overflow_on_one_process_changes_nothing_on_any(two_processes):
+    for rank in two_processes:
+        assert not rank["applied"]
+        torch.testing.assert_close(rank["after"], rank["before"], rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(("precision", "dtype"), [("bf16", torch.bfloat16), ("fp16", torch.float16)])
+def test_half_precision_runs_the_towers_in_it_and_stays_near_fp32(precision, dtype):
+    outcomes, seen = {}, set()
+    for name in ("fp32", precision):
+        step, batch = prepared(EXACT | {"train.micro_batch_size": 4}, torch.float32, name)
+        step.learner.model.text_map.register_forward_hook(lambda module, inputs, output: seen.add(output.dtype))
+        outcomes[name] = next(o for o in (step(batch, n, 0.01, []) for n in range(20)) if o.applied)
+    assert seen == {torch.float32, dtype}
+    assert outcomes[precision].terms == pytest.approx(outcomes["fp32"].terms, rel=0.02)
+    assert outcomes[precision].gradient_norm == pytest.approx(outcomes["fp32"].gradient_norm, rel=0.1)
+
+
+def test_the_update_sees_a_clipped_gradient():
+    step, batch = prepared({"train.clip_norm": 0.01})
+    assert step(batch, 0, 0.01, []).gradient_norm > 0.1
+    first_moments = [entry["exp_avg"] for entry in step.optimizer.state.values()]
+    assert torch.nn.utils.get_total_norm(first_moments).item() == pytest.approx(0.1 * 0.01, rel=1e-4)
+
+
+def test_a_precision_that_the_launcher_asks_for_is_used_or_refused(monkeypatch, caplog):
+    monkeypatch.setenv("ACCELERATE_MIXED_PRECISION", "fp16")
+    assert choose_precision("auto", torch.device("cpu")) == "fp16"
+    assert "emulate fp16" in caplog.text
+    with pytest.raises(vtssl.Error, match="Accelerate is set to fp16"):
+        choose_precision("bf16", torch.device("cpu"))
+
+
+def test_several_skipped_steps_in_a_row_stop_the_run_with_the_reason(scenes, tmp_path):
+    with pytest.raises(vtssl.Error, match=r"not finite, and 8 steps in a row.*Lower train\.lr"):
+        vtssl.pretrain(tiny(scenes, tmp_path, {"train.lr": 1e30, "train.steps": 40}))
+    assert column(tmp_path, "skipped")[-7:] == [True] * 7
+    assert math.isfinite(column(tmp_path, "loss")[0])
+
+
+def test_running_out_of_memory_names_the_key_to_lower(scenes, tmp_path, monkeypatch):
+    forward = Learner.forward
+    # More than any address space, so that the allocator itself refuses.
+    monkeypatch.setattr(Learner, "forward", lambda self, c: torch.empty(2**60) if self.training else forward(self, c))
+    with pytest.raises(vtssl.Error, match=r"Lower train\.micro_batch_size, to 8"):
+        vtssl.pretrain(tiny(scenes, tmp_path))
