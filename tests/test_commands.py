@@ -75,7 +75,7 @@ def test_an_unreachable_hub_is_told_from_an_unknown_model(small, tmp_path):
         flags = ["--image.name", "resnet18.a1_in1k", "--image.pretrained"]
         assert "hub cannot be reached" in attempt(f"http://127.0.0.1:{closed.getsockname()[1]}", *flags)
     with serving(tmp_path) as server:
-        assert "Name a transformers text model" in attempt(server.url, "--text.name", "nobody/nothing")
+        assert "neither a folder nor a model" in attempt(server.url, "--text.name", "nobody/nothing")
 
 
 def test_evaluate_writes_flat_results_that_name_their_split(command, own_run):

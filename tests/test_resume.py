@@ -106,13 +106,13 @@ def test_a_signal_to_the_trainer_and_its_workers_saves_at_the_next_step(scenes, 
     assert saved(run) == [f"step-{steps_logged(run):08d}"]
 
 
-def test_a_trainer_saves_and_stops_when_its_launcher_is_ended(scenes, tmp_path):
+def test_a_trainer_saves_and_stops_when_its_launcher_is_killed(scenes, tmp_path):
     run = tmp_path / "run"
     config = settings_file(tiny(scenes, run, {"train.steps": 10_000}), tmp_path / "tiny.yaml")
     with started(sys.executable, "-m", "accelerate.commands.launch", PRETRAIN, "--config", config) as launcher:
         wait_until(lambda: steps_logged(run) >= 2, launcher)
-        launcher.terminate()
-        assert "Stopped and saved" in finish(launcher, -signal.SIGTERM)
+        launcher.kill()
+        assert "Stopped and saved" in finish(launcher, -signal.SIGKILL)
 
 
 def test_workers_that_outlive_a_killed_run_do_not_hold_its_folder(scenes, tmp_path):

@@ -1,15 +1,12 @@
 """What all towers share."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Self
 
 import torch
 from torch import nn
-
-from vtssl.errors import InputError, first_line
 
 
 class Tower(nn.Module, ABC):
@@ -43,27 +40,3 @@ class Tower(nn.Module, ABC):
 def given(options: Mapping[str, Any]) -> dict[str, Any]:
     """An option that is set to null takes back what a preset set."""
     return {name: value for name, value in options.items() if value is not None}
-
-
-@contextmanager
-def explained(key: str, name: str, remedy: str) -> Iterator[None]:
-    """timm, transformers and the hub raise many types for a model that they cannot give."""
-    try:
-        yield
-    except InputError:
-        raise
-    except Exception as error:
-        if _hub_is_unreachable(error):
-            raise InputError(
-                f"{key} is {name}, which is not on this machine, and the Hugging Face hub cannot be reached. "
-                "Connect once to download it, name a local folder, or train from scratch with --config coco-scratch."
-            ) from None
-        raise InputError(f"{key} is {name}, which cannot be built: {first_line(error)}. {remedy}") from None
-
-
-def _hub_is_unreachable(error: BaseException | None) -> bool:
-    names = set()
-    while error is not None:
-        names.add(type(error).__name__)
-        error = error.__cause__ or error.__context__
-    return "LocalEntryNotFoundError" in names and "HfHubHTTPError" not in names

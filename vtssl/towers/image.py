@@ -12,7 +12,8 @@ from torch import Tensor, nn
 from vtssl import config
 from vtssl.data.images import Resize
 from vtssl.errors import InputError, did_you_mean
-from vtssl.towers.base import Tower, explained, given
+from vtssl.towers.base import Tower, given
+from vtssl.towers.hub import check_reachable, explained
 
 # Arguments of timm's factory, not of an architecture. Some of them name files to load.
 _NOT_OPTIONS = ("pretrained", "checkpoint_path", "cache_dir", "features_only", "num_classes", "in_chans")
@@ -41,6 +42,8 @@ class ImageTower(Tower):
             architecture, known, options = _look_up(name)
             if settings.pretrained and not (known.get("hf_hub_id") or known.get("url") or known.get("file")):
                 raise InputError(f"timm has no weights for {name}. Set --image.pretrained false.")
+            if settings.pretrained and known.get("hf_hub_id") and not name.startswith("local-dir:"):
+                check_reachable("image.name", known["hf_hub_id"])
             if known.get("fixed_input_size"):
                 options["img_size"] = size
             options = _checked(options | given(settings.options))
@@ -97,6 +100,8 @@ def _look_up(name: str) -> tuple[str, dict[str, Any], dict[str, Any]]:
     if source is None:
         known = timm.models.get_pretrained_cfg(name)
         return name, known.to_dict() if known else {}, {}
+    if source != "local-dir":
+        check_reachable("image.name", location.partition("@")[0])
     read = load_model_config_from_path if source == "local-dir" else load_model_config_from_hf
     known, architecture, options = read(location)
     return architecture, known, {k: v for k, v in options.items() if not k.startswith(_NOT_OPTIONS)}

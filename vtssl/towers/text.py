@@ -14,7 +14,8 @@ from transformers import CONFIG_MAPPING, AutoConfig, AutoModel
 
 from vtssl import config
 from vtssl.errors import InputError, did_you_mean
-from vtssl.towers.base import Tower, explained, given
+from vtssl.towers.base import Tower, given
+from vtssl.towers.hub import check_reachable, explained
 from vtssl.towers.tokenizer import Tokenizer, learn_vocabulary, load_vocabulary
 
 _DROPOUT = re.compile(r"dropout|pdrop|layerdrop")
@@ -41,6 +42,8 @@ class TextTower(Tower):
             if settings.vocabulary_size and name in CONFIG_MAPPING and not Path(name).is_dir():
                 shape = AutoConfig.for_model(name)
             else:
+                if not Path(name).is_dir():
+                    check_reachable("text.name", name)
                 shape = AutoConfig.from_pretrained(name, trust_remote_code=False)
             _apply_options(shape, settings)
             if settings.vocabulary_size:

@@ -30,7 +30,7 @@ def stop_requests() -> Iterator[Callable[[], bool]]:
     numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
     before = {number: signal.signal(number, lambda *_: requested.set()) for number in numbers}
     try:
-        # With one process, `accelerate launch` dies of SIGTERM without passing it on.
+        # A launcher that is killed leaves its processes running, where nobody would stop them.
         yield lambda: requested.is_set() or (has_launcher() and os.getppid() != parent)
     finally:
         for number, handler in before.items():
