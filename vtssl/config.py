@@ -170,10 +170,24 @@ class Train:
 
 @dataclass(frozen=True)
 class Probe:
-    """The linear probe"""
+    """Evaluation with labels"""
 
     penalty: float | None = None
     """The L2 penalty; if unset, the one with the lowest loss on a held-out fifth of the training set."""
+    label_share: float = 1.0
+    """The share of the training images whose labels the probe and the neighbours may use, such as 0.01."""
+    prompt: str = "a photo of a {}"
+    """The caption that stands for a class in zero-shot classification, with {} for its name."""
+
+
+@dataclass(frozen=True)
+class Log:
+    """Trackers, beside metrics.jsonl"""
+
+    tensorboard: bool = False
+    """Write TensorBoard's files to tensorboard/ in the run folder. Needs the extra of that name."""
+    wandb: bool = False
+    """Send the metrics to Weights & Biases, as its WANDB_* variables say. Needs the extra of that name."""
 
 
 # The lowest and highest value of each number. A setting that is None is not checked.
@@ -206,6 +220,7 @@ _RANGES: dict[str, tuple[float, float]] = {
     "train.checkpoint_every": (1, math.inf),
     "train.keep_checkpoints": (1, math.inf),
     "probe.penalty": (1e-9, math.inf),
+    "probe.label_share": (1e-6, 1),
 }
 _PATHS = ("data.root", "data.train", "data.val", "data.images")
 _NAMES_OR_FOLDERS = ("image.name", "text.name")
@@ -229,6 +244,7 @@ class Config:
     objective: Objective = field(default_factory=Objective)
     train: Train = field(default_factory=Train)
     probe: Probe = field(default_factory=Probe)
+    log: Log = field(default_factory=Log)
 
     def __post_init__(self) -> None:
         values = self.flat()
@@ -241,6 +257,8 @@ class Config:
             "".encode(self.data.encoding)
         except (LookupError, ValueError):
             raise InputError(f"data.encoding is {self.data.encoding}. Name one such as utf-8 or cp1252.") from None
+        if "{}" not in self.probe.prompt:
+            raise InputError("probe.prompt needs {} where the name of a class goes.")
         if self.objective.contrastive == 0 and self._inverse_weight() == 0:
             raise InputError("Every term is off. Give objective.contrastive a weight above 0.")
         if self.text.vocabulary_size and self.text.pretrained:

@@ -19,7 +19,7 @@ _SECONDS_BETWEEN_LINES = 30
 class Bar:
     """A progress bar on a terminal; elsewhere, as in a cluster's log, a line now and then."""
 
-    def __init__(self, title: str, total: int, *, done: int = 0, show: bool = True) -> None:
+    def __init__(self, title: str, total: int | None, *, done: int = 0, show: bool = True) -> None:
         console = Console(stderr=True)
         self._title = title
         self._lines = show and not console.is_terminal
@@ -50,10 +50,10 @@ class Bar:
             self._last_line = time.monotonic()
             task = self._progress.tasks[0]
             left = "" if task.time_remaining is None else f"{timedelta(seconds=task.time_remaining)} left"
-            log.info("  ".join(filter(None, [self._title, f"{task.completed}/{task.total}", status, left])))
+            log.info("  ".join(filter(None, [self._title, f"{task.completed}/{task.total or '?'}", status, left])))
 
 
-def track(items: Iterable[T], title: str, total: int, *, show: bool = True) -> Iterator[T]:
+def track(items: Iterable[T], title: str, total: int | None, *, show: bool = True) -> Iterator[T]:
     with Bar(title, total, show=show) as bar:
         for item in items:
             yield item

@@ -17,7 +17,10 @@ from vtssl.errors import InputError
 FORMAT_VERSION = 1
 
 MODEL_DESCRIPTION = "model.json"
-RESULTS = ("linear", "retrieval")
+RESULTS = ("linear", "retrieval", "zero_shot", "neighbours")
+EXAMPLES = "examples"
+# A run of no steps in this folder of another is its baseline in the report.
+UNTRAINED = "untrained"
 
 
 @dataclass(frozen=True)
@@ -44,6 +47,13 @@ class Run:
     def model(self) -> Path:
         return self.path / "model"
 
+    @property
+    def report(self) -> Path:
+        return self.path / "report.html"
+
+    def read_results(self) -> dict[str, dict[str, Any]]:
+        return {name: read_versioned(self.result(name)) for name in RESULTS if self.result(name).exists()}
+
     def result(self, name: str) -> Path:
         return self.path / "eval" / f"{name}.json"
 
@@ -52,8 +62,8 @@ class Run:
         if (step := self.model_step()) is None:
             return
         aside = self.path / "eval" / f"step-{step:08d}"
-        for file in filter(Path.exists, map(self.result, RESULTS)):
-            aside.mkdir(exist_ok=True)
+        for file in filter(Path.exists, [*map(self.result, (*RESULTS, EXAMPLES)), self.report]):
+            aside.mkdir(parents=True, exist_ok=True)
             file.replace(aside / file.name)
 
     def model_step(self) -> int | None:

@@ -13,9 +13,13 @@ from vtssl.errors import Error
 COMMANDS = {
     "demo": "draw a small data set, pretrain on it and probe the result; needs no network",
     "prepare": "download a data set, or pack one into shards",
+    "check-data": "read a data set whole, and list its problems",
     "pretrain": "train the towers, or resume a run",
     "linear-eval": "fit a linear probe on a run's image features",
-    "evaluate": "run every evaluation that a run's data allows",
+    "evaluate": "run every evaluation that a run's data allows, and write its report",
+    "report": "write a run's report.html again, from its log and its stored results",
+    "embed": "write the features of images or texts to an .npz file",
+    "export": "save a tower for use without vtssl",
 }
 
 
@@ -35,7 +39,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     log.addHandler(handler)
     log.setLevel(logging.INFO)
     try:
-        import_module(f"vtssl.cli.{command.replace('-', '_')}").run(own, argv[1:])
+        return import_module(f"vtssl.cli.{command.replace('-', '_')}").run(own, argv[1:]) or 0
     except Error as error:
         print(f"vtssl: {error}", file=sys.stderr)
         return error.exit_code
@@ -46,7 +50,6 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 130
     finally:
         log.removeHandler(handler)
-    return 0
 
 
 def is_main_process() -> bool:

@@ -1,5 +1,6 @@
 """A model's results on a data set, as the flat dictionaries that go into eval/."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -12,10 +13,11 @@ from vtssl.data.records import Records
 from vtssl.data.sources import Splits
 from vtssl.distributed import Processes
 from vtssl.errors import InputError
+from vtssl.evaluation import classification
+from vtssl.evaluation.classification import Labelled
 from vtssl.evaluation.features import Features, image_features, text_features
-from vtssl.evaluation.metrics import average_precisions, multi_label_metrics, single_label_metrics
-from vtssl.evaluation.probe import fit_probe, frequency_logits
-from vtssl.evaluation.retrieval import recalls, retrieval_ranks
+from vtssl.evaluation.probe import fit_probe
+from vtssl.evaluation.retrieval import Gallery, retrieval_ranks, score_retrieval
 from vtssl.model import Model
 
 Result = dict[str, Any]
@@ -31,79 +33,106 @@ class Evaluator:
     val: Records
     processes: Processes
 
-    @cached_property
-    def train(self) -> Records:
-        self.splits.warn_of_overlap(self.processes.warn)
-        return self.splits.train
-
-    def has_labels(self) -> bool:
-        return bool(self.val.label_counts().any() and self.train.label_counts().any())
-
-    def has_captions(self) -> bool:
-        return len(self.val.captions) > 0
+    def possible(self) -> dict[str, Callable[[], Result]]:
+        """The evaluations that the data allows, under the names of their files."""
+        labelled = bool(self.val.label_counts().any())
+        named = labelled and len(self._classes) > 1 and not all(map(str.isdigit, self._classes))
+        can_fit = labelled and bool(self.splits.train.label_counts().any())
+        allowed = {
+            "retrieval": len(self.val.captions) > 0,
+            "zero_shot": named,
+            "neighbours": can_fit,
+            "linear": can_fit,
+        }
+        return {name: getattr(self, name) for name, allows in allowed.items() if allows}
 
     def linear(self) -> Result:
-        exclusive = not (self.train.multi_label or self.val.multi_label)
-        classes = list(dict.fromkeys([*self.train.classes, *self.val.classes]))
-        train_z, train_labels = self._labelled(self._train, classes, exclusive)
-        val_z, truth = self._labelled(self._val, classes, exclusive)
-        if truth.all() or not truth.any():
+        train, val, seed = self._labelled_train, self._labelled_val, self.config.seed
+        if val.labels.all() or not val.labels.any():
             raise InputError(f"The labels of {self.val.source} do not vary, so a probe cannot be scored on them.")
-        labels = torch.from_numpy(train_labels)
-        settings = (self.config.probe.penalty, self.config.seed, self.processes.is_main)
-        probe = fit_probe(train_z.to(self.model.device), labels, exclusive, *settings)
-        logits = probe(val_z).numpy()
-        guess = np.broadcast_to(frequency_logits(labels, exclusive).numpy(), truth.shape)
-        measure = single_label_metrics if exclusive else multi_label_metrics
-        precisions = average_precisions(truth, logits)
-        return {
-            **measure(truth, logits),
-            **{f"baseline_{name}": value for name, value in measure(truth, guess).items()},
-            "penalty": probe.penalty,
-            **self._about(len(truth)),
-            "train_images": len(labels),
-            "unreadable_train_images": self._train.unreadable,
-            "classes": len(classes),
-            "classes_without_positives": precisions.count(None),
-            **{f"average_precision/{name}": value for name, value in zip(classes, precisions, strict=True)},
-        }
+        z, labels = train.z.to(self.model.device), torch.from_numpy(train.labels)
+        probe = fit_probe(z, labels, self._exclusive, self.config.probe.penalty, seed, self.processes.is_main)
+        scores = classification.score_probe(probe, train.labels, val, self._classes, self._exclusive, seed)
+        return self._about(len(val.z)) | self._about_train() | scores
+
+    def neighbours(self) -> Result:
+        scores = classification.score_neighbours(self._labelled_train, self._labelled_val, self.config.seed)
+        return self._about(len(self._labelled_val.z)) | self._about_train() | scores
+
+    def zero_shot(self) -> Result:
+        prompt, (z, labels) = self.config.probe.prompt, self._labelled_val
+        prompts = [prompt.replace("{}", name.replace("_", " ")) for name in self._classes]
+        images, texts = Labelled(self.model.project(z), labels), self.model.encode_texts(prompts, projected=True)
+        scores = classification.score_zero_shot(images, texts, self._exclusive, self.config.seed)
+        return self._about(len(z)) | {"prompt": prompt} | scores
 
     def retrieval(self) -> Result:
-        counts = self._val.records.caption_counts()
-        ids: dict[str, int] = {}
-        text_of = [ids.setdefault(caption, len(ids)) for caption in self._val.records.captions]
-        image_of = np.repeat(np.arange(np.count_nonzero(counts)), counts[counts > 0])
-        pairs = torch.from_numpy(np.stack([image_of, text_of], axis=1))
-        images = self.model.project(self._val.z[np.flatnonzero(counts).tolist()])
-        self._note_left_out(counts > 0, self._val.records, "caption")
-        ranks = retrieval_ranks(images, text_features(self.model, list(ids), self.processes), pairs)
-        return {**recalls(ranks), **self._about(len(images)), "captions": len(pairs)}
+        counts = {"captions": len(self.gallery.pairs)}
+        return self._about(len(self.gallery.rows)) | counts | score_retrieval(self.gallery, self.config.seed)
 
     @cached_property
-    def _train(self) -> Features:
-        return image_features(self.model, self.train, self.processes, self.config.data.max_bad_share)
-
-    @cached_property
-    def _val(self) -> Features:
+    def val_features(self) -> Features:
         return image_features(self.model, self.val, self.processes, self.config.data.max_bad_share)
 
-    def _labelled(self, features: Features, classes: list[str], exclusive: bool) -> tuple[torch.Tensor, np.ndarray]:
+    @cached_property
+    def gallery(self) -> Gallery:
+        records, z, _ = self.val_features
+        counts, ids = records.caption_counts(), dict[str, int]()
+        self._note_left_out(counts > 0, records, "caption")
+        rows = np.flatnonzero(counts).tolist()
+        if not rows:
+            raise InputError(f"No image of {records.source} that has a caption could be read.")
+        text_of = [ids.setdefault(caption, len(ids)) for caption in records.captions]
+        pairs = torch.from_numpy(np.stack([np.repeat(np.arange(len(rows)), counts[rows]), text_of], axis=1))
+        images, texts = self.model.project(z[rows]), text_features(self.model, list(ids), self.processes)
+        return Gallery(rows, images, list(ids), texts, pairs, retrieval_ranks(images, texts, pairs))
+
+    @cached_property
+    def _classes(self) -> list[str]:
+        return list(dict.fromkeys([*self.splits.train.classes, *self.val.classes]))
+
+    @cached_property
+    def _exclusive(self) -> bool:
+        return not (self.splits.train.multi_label or self.val.multi_label)
+
+    @cached_property
+    def _train_features(self) -> Features:
+        self.splits.warn_of_overlap(self.processes.warn)
+        train = self.splits.train.select(self._has_an_answer(self.splits.train))
+        labels, share = train.label_matrix(self._classes), self.config.probe.label_share
+        train = train.select(classification.labelled_share(labels, share, self.config.seed))
+        return image_features(self.model, train, self.processes, self.config.data.max_bad_share)
+
+    @cached_property
+    def _labelled_train(self) -> Labelled:
+        records, z, _ = self._train_features
+        return Labelled(z, records.label_matrix(self._classes))
+
+    @cached_property
+    def _labelled_val(self) -> Labelled:
+        records, z, _ = self.val_features
+        keep = self._has_an_answer(records)
+        if not keep.any():
+            raise InputError(f"No image of {records.source} that has a label could be read.")
+        return Labelled(z[torch.from_numpy(keep)], records.label_matrix(self._classes)[keep])
+
+    def _has_an_answer(self, records: Records) -> np.ndarray:
         """Among several labels, none is an answer too. Where each image has one, none means unknown."""
-        labels = features.records.label_matrix(classes)
-        keep = features.records.label_counts() > 0
-        if not exclusive or keep.all():
-            return features.z, labels
-        self._note_left_out(keep, features.records, "label")
-        return features.z[torch.from_numpy(keep)], labels[keep]
+        keep = (records.label_counts() > 0) | (not self._exclusive)
+        self._note_left_out(keep, records, "label")
+        return keep
 
     def _note_left_out(self, keep: np.ndarray, records: Records, what: str) -> None:
         if not keep.all():
             self.processes.warn(f"{np.sum(~keep)} images of {records.source} have no {what} and are left out.")
 
     def _about(self, images: int) -> Result:
+        unreadable = self.val_features.unreadable
+        return {"split": "val", "data": self.val.source, "images": images, "unreadable_images": unreadable}
+
+    def _about_train(self) -> Result:
         return {
-            "split": "val",
-            "data": self.val.source,
-            "images": images,
-            "unreadable_images": self._val.unreadable,
+            "train_images": len(self._train_features.z),
+            "unreadable_train_images": self._train_features.unreadable,
+            "label_share": self.config.probe.label_share,
         }

@@ -1,11 +1,50 @@
 """Finding an image by its caption, and a caption by its image."""
 
+from typing import NamedTuple
+
 import torch
 from torch import Tensor
+
+from vtssl.evaluation import bootstrap
 
 RECALL_AT = (1, 5, 10)
 
 _SCORES_AT_ONCE = 2**24
+
+
+class Gallery(NamedTuple):
+    """The captioned images of a split, and its distinct texts, as G(Z) at unit length."""
+
+    rows: list[int]
+    images: Tensor
+    texts: list[str]
+    text_features: Tensor
+    pairs: Tensor
+    ranks: dict[str, Tensor]
+
+
+def score_retrieval(gallery: Gallery, seed: int) -> dict[str, float]:
+    """The intervals draw the queries again, and keep the answers that they search among."""
+    images, pairs = len(gallery.rows), gallery.pairs
+    image_of = {"text_to_image": pairs[:, 0].numpy(), "image_to_text": torch.arange(images).numpy()}
+    statistics = {
+        f"{way}_r{k}": bootstrap.mean((found < k).numpy(), image_of[way])
+        for way, found in gallery.ranks.items()
+        for k in RECALL_AT
+    }
+    texts_of_image, images_of_text = (side.bincount() for side in pairs.unique(dim=0).T)
+    odds = {
+        "text_to_image": (images_of_text[pairs[:, 1]], images),
+        "image_to_text": (texts_of_image, len(gallery.texts)),
+    }
+    chance = {f"baseline_{way}_r{k}": _chance(*odds[way], k) for way in odds for k in RECALL_AT}
+    return recalls(gallery.ranks) | bootstrap.intervals(statistics, images, seed) | chance
+
+
+def _chance(right: Tensor, answers: int, k: int) -> float:
+    """The recall of a random order, for queries that each have `right` of the answers."""
+    left = answers - torch.arange(min(k, answers), dtype=torch.float64)
+    return 1 - (1 - right[:, None] / left).clamp(min=0).prod(dim=1).mean().item()
 
 
 def retrieval_ranks(images: Tensor, texts: Tensor, pairs: Tensor) -> dict[str, Tensor]:

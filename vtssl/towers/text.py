@@ -18,6 +18,7 @@ from vtssl.towers.base import Tower, given
 from vtssl.towers.hub import check_reachable, explained
 from vtssl.towers.tokenizer import Tokenizer, learn_vocabulary, load_vocabulary
 
+_REMEDY = "Name a transformers text model or its folder, and check text.options."
 _DROPOUT = re.compile(r"dropout|pdrop|layerdrop")
 # Through these keys a configuration can name code to download and run.
 _NAMES_CODE = re.compile(r"implementation|auto_map|quantization|kernel_config|use_kernels")
@@ -36,31 +37,18 @@ class TextTower(Tower):
 
     @classmethod
     def build(cls, settings: config.Text, captions: Iterable[str]) -> Self:
-        name = settings.name
-        remedy = "Name a transformers text model or its folder, and check text.options."
-        with explained("text.name", name, remedy), _quiet():
-            if settings.vocabulary_size and name in CONFIG_MAPPING and not Path(name).is_dir():
-                shape = AutoConfig.for_model(name)
-            else:
-                if not Path(name).is_dir():
-                    check_reachable("text.name", name)
-                shape = AutoConfig.from_pretrained(name, trust_remote_code=False)
-            _apply_options(shape, settings)
-            if settings.vocabulary_size:
-                vocabulary = learn_vocabulary(captions, settings.vocabulary_size)
-                shape.update({"vocab_size": len(vocabulary), "pad_token_id": vocabulary.pad_token_id})
-            else:
-                vocabulary = load_vocabulary(name)
-            network = _pretrained(name, shape) if settings.pretrained else _untrained(shape)
+        with explained("text.name", settings.name, _REMEDY), quiet():
+            shape, vocabulary = _shape_and_vocabulary(settings, captions)
+            network = _pretrained(settings.name, shape) if settings.pretrained else untrained(shape)
             return cls(network, vocabulary, settings.max_length, settings.pooling)
 
     @classmethod
     def restore(cls, description: dict[str, Any], folder: Path) -> Self:
         stored = json.loads((folder / "config.json").read_bytes())
-        with _quiet():
+        with quiet():
             shape = AutoConfig.for_model(**{k: v for k, v in stored.items() if not _NAMES_CODE.search(k)})
             vocabulary = load_vocabulary(str(folder), local_files_only=True)
-            return cls(_untrained(shape), vocabulary, description["max_length"], description["pooling"])
+            return cls(untrained(shape), vocabulary, description["max_length"], description["pooling"])
 
     def describe(self, folder: Path) -> dict[str, Any]:
         self.network_config.save_pretrained(folder)
@@ -80,6 +68,30 @@ class TextTower(Tower):
         return (states * weights).sum(dim=1) / weights.sum(dim=1).clamp(min=1)
 
 
+def build_tokenizer(settings: config.Text, captions: Iterable[str]) -> Tokenizer:
+    """The one that the tower would have, without fetching its weights."""
+    with explained("text.name", settings.name, _REMEDY), quiet():
+        shape, vocabulary = _shape_and_vocabulary(settings, captions)
+        with torch.device("meta"):
+            return Tokenizer(vocabulary, min(settings.max_length, _positions(untrained(shape))))
+
+
+def _shape_and_vocabulary(settings: config.Text, captions: Iterable[str]) -> tuple[Any, Any]:
+    name, is_folder = settings.name, Path(settings.name).is_dir()
+    if settings.vocabulary_size and name in CONFIG_MAPPING and not is_folder:
+        shape = AutoConfig.for_model(name)
+    else:
+        if not is_folder:
+            check_reachable("text.name", name)
+        shape = AutoConfig.from_pretrained(name, trust_remote_code=False)
+    _apply_options(shape, settings)
+    if not settings.vocabulary_size:
+        return shape, load_vocabulary(name)
+    vocabulary = learn_vocabulary(captions, settings.vocabulary_size)
+    shape.update({"vocab_size": len(vocabulary), "pad_token_id": vocabulary.pad_token_id})
+    return shape, vocabulary
+
+
 def _apply_options(shape: Any, settings: config.Text) -> None:
     options = given(settings.options)
     for name in options:
@@ -92,7 +104,7 @@ def _apply_options(shape: Any, settings: config.Text) -> None:
     shape.update(options)
 
 
-def _untrained(shape: Any) -> Any:
+def untrained(shape: Any) -> Any:
     return AutoModel.from_config(shape, dtype=torch.float32, trust_remote_code=False)
 
 
@@ -118,7 +130,7 @@ def _positions(network: Any) -> int:
 
 
 @contextmanager
-def _quiet() -> Iterator[None]:
+def quiet() -> Iterator[None]:
     """transformers prints a bar, and a table of the pretraining heads that an encoder does not load."""
     logging = transformers.utils.logging
     verbosity = logging.get_verbosity()

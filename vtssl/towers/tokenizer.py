@@ -34,6 +34,10 @@ class Tokenizer:
         )
         return {name: tokens[name] for name in ("input_ids", "attention_mask")}
 
+    def count_cut(self, texts: Sequence[str]) -> int:
+        rows = self.inner(list(map(_encodable, texts)), truncation=True, max_length=self.max_length + 1)["input_ids"]
+        return sum(len(row) > self.max_length for row in rows)
+
 
 def load_vocabulary(name: str, **where: Any) -> Any:
     inner = AutoTokenizer.from_pretrained(name, trust_remote_code=False, **where)

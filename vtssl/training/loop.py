@@ -3,7 +3,7 @@
 import math
 import time
 from collections import Counter
-from contextlib import closing
+from contextlib import closing, nullcontext
 from dataclasses import dataclass, field
 
 from vtssl.config import Config
@@ -17,6 +17,7 @@ from vtssl.training.checkpoints import Progress, save_checkpoint
 from vtssl.training.metrics_log import MetricsLog
 from vtssl.training.optimizer import learning_rate
 from vtssl.training.step import Step
+from vtssl.training.trackers import open_trackers
 
 
 @dataclass
@@ -33,12 +34,13 @@ class Trainer:
     def train(self) -> None:
         settings, progress, is_main = self.config.train, self.progress, self.step.processes.is_main
         epoch_size = self.train_data.sampler.epoch_size
-        metrics = MetricsLog(self.run, progress.step) if is_main else None
         with (
+            open_trackers(self.run, self.config, progress.step) if is_main else nullcontext([]) as trackers,
             guards.stop_requests() as stop_requested,
             closing(self.train_data.batches(range(progress.step, self.steps))) as batches,
             Bar("Pretraining", self.steps, done=progress.step, show=is_main) as bar,
         ):
+            metrics = MetricsLog(self.run, progress.step, trackers) if is_main else None
             while progress.step < self.steps:
                 started = time.perf_counter()
                 batch = self._to_device(*(loaded := next(batches)))

@@ -21,6 +21,8 @@ _FREE = (
     "data.max_bad_share",
     "train.checkpoint_every",
     "train.keep_checkpoints",
+    "log.tensorboard",
+    "log.wandb",
 )
 _CHECKED_APART = ("train.epochs", "train.steps", "train.precision", "train.micro_batch_size", "probe.")
 

@@ -7,6 +7,7 @@ from vtssl.config import Config
 from vtssl.data.scenes import draw_scenes
 from vtssl.distributed import join_launch
 from vtssl.evaluation.evaluator import Result
+from vtssl.runs import UNTRAINED
 from vtssl.workflows.evaluate import evaluate
 from vtssl.workflows.pretrain import pretrain
 
@@ -19,5 +20,5 @@ def demo(config: Config, train: int = 4000, val: int = 1000) -> dict[str, dict[s
     processes.on_main(lambda: None if scenes.exists() else draw_scenes(scenes, train, val))
     config = replace(config, data=replace(config.data, root=str(scenes)))
     trained = pretrain(config)
-    untrained = pretrain(replace(config, out=str(out / "untrained"), train=replace(config.train, steps=0)))
-    return {"untrained": evaluate(untrained), "trained": evaluate(trained)}
+    untrained = pretrain(replace(config, out=str(out / UNTRAINED), train=replace(config.train, steps=0)))
+    return {"untrained": evaluate(untrained, report=False), "trained": evaluate(trained)}

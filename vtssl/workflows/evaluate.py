@@ -5,12 +5,15 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from vtssl.console import log
 from vtssl.data.sources import Splits
 from vtssl.distributed import join_launch
 from vtssl.errors import InputError
+from vtssl.evaluation import examples
 from vtssl.evaluation.evaluator import Evaluator, Result
 from vtssl.model import load
-from vtssl.runs import Run, write_json
+from vtssl.reporting.report import write_report
+from vtssl.runs import EXAMPLES, FORMAT_VERSION, Run, write_json, write_versioned
 
 _OTHER_DATA = "Name other data with --data.train or --data.root."
 
@@ -19,7 +22,7 @@ def linear_eval(run: str | os.PathLike[str], overrides: Mapping[str, Any] | None
     """Fits the linear probe, and writes and returns eval/linear.json. `overrides` set data.* and probe.*."""
     folder = Run(Path(run).expanduser())
     evaluator = _evaluator(folder, overrides)
-    if not evaluator.has_labels():
+    if "linear" not in evaluator.possible():
         raise InputError(
             f"The probe needs labels for {evaluator.val.source} and for the training set. COCO's are in "
             f"annotations/instances_*.json, and a manifest's in data.label_column. {_OTHER_DATA}"
@@ -27,17 +30,18 @@ def linear_eval(run: str | os.PathLike[str], overrides: Mapping[str, Any] | None
     return _store(folder, "linear", evaluator.linear(), evaluator)
 
 
-def evaluate(run: str | os.PathLike[str], overrides: Mapping[str, Any] | None = None) -> dict[str, Result]:
-    """Every evaluation that the data allows, each under the name of its file in eval/."""
+def evaluate(
+    run: str | os.PathLike[str], overrides: Mapping[str, Any] | None = None, *, report: bool = True
+) -> dict[str, Result]:
+    """Every evaluation that the data allows, each under the name of its file in eval/, and report.html."""
     folder = Run(Path(run).expanduser())
     evaluator = _evaluator(folder, overrides)
-    possible = {
-        "retrieval": evaluator.retrieval if evaluator.has_captions() else None,
-        "linear": evaluator.linear if evaluator.has_labels() else None,
-    }
-    if not any(possible.values()):
+    if not (possible := evaluator.possible()):
         raise InputError(f"{evaluator.val.source} has neither captions nor labels. {_OTHER_DATA}")
-    return {name: _store(folder, name, measure(), evaluator) for name, measure in possible.items() if measure}
+    results = {name: _store(folder, name, measure(), evaluator) for name, measure in possible.items()}
+    if report:
+        evaluator.processes.on_main(lambda: _report(folder, evaluator, with_searches="retrieval" in results))
+    return results
 
 
 def _evaluator(run: Run, overrides: Mapping[str, Any] | None) -> Evaluator:
@@ -51,6 +55,13 @@ def _evaluator(run: Run, overrides: Mapping[str, Any] | None) -> Evaluator:
 
 
 def _store(run: Run, name: str, result: Result, evaluator: Evaluator) -> Result:
-    result = {"step": run.model_step(), **result}
+    result = {"format_version": FORMAT_VERSION, "step": run.model_step(), **result}
     evaluator.processes.on_main(lambda: write_json(run.result(name), result))
     return result
+
+
+def _report(run: Run, evaluator: Evaluator, with_searches: bool) -> None:
+    features, seed = evaluator.val_features, evaluator.config.seed
+    searches = examples.searches(features.records, evaluator.gallery, seed) if with_searches else None
+    write_versioned(run.result(EXAMPLES), {"map": examples.embedding_map(features, seed), "searches": searches})
+    log.info(f"The report is in {write_report(run)}")

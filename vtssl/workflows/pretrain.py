@@ -19,7 +19,7 @@ from vtssl.distributed import Processes, cores_per_process, join_launch
 from vtssl.errors import InputError
 from vtssl.model import Model
 from vtssl.runs import Run
-from vtssl.training import checkpoints, resume
+from vtssl.training import checkpoints, resume, trackers
 from vtssl.training.guards import explaining_failures
 from vtssl.training.learner import Learner
 from vtssl.training.loop import Trainer
@@ -31,6 +31,7 @@ def pretrain(config: Config) -> Path:
     """Trains, resumes or extends the run that `config` describes, and returns its folder."""
     config = config.resolved()
     run = Run(Path(str(config.out)))
+    trackers.check_installed(config)
     accelerator, processes = join_launch()
     precision = choose_precision(config.train.precision, accelerator.device)
     sampler, val = _read_data(config, processes)

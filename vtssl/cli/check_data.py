@@ -1,0 +1,46 @@
+import json
+from argparse import ArgumentParser
+from collections import Counter
+from typing import Any
+
+from vtssl.cli import settings
+from vtssl.config import SCHEMA, names_data
+from vtssl.config_files import DEFAULT_PRESET
+
+# More than this is nearly always one mistake, a wrong folder.
+_MOST_MISSING_LISTED = 100
+
+
+def run(parser: ArgumentParser, argv: list[str]) -> int:
+    parser.epilog = "Exits 1 if there are problems."
+    parser.add_argument("--json", action="store_true", help="print the counts and every problem as JSON")
+    settings.add_config_flag(parser, DEFAULT_PRESET)
+    arguments, given = settings.parse(
+        parser, argv, lambda key: names_data(key) or key in ("text.name", "text.max_length")
+    )
+    config = SCHEMA.build(given).resolved()
+    from vtssl.workflows.check_data import check_data
+
+    found = check_data(config)
+    print(json.dumps(found, indent=2) if arguments.json else "\n".join(map(_printable, _lines(found))))
+    return 1 if found["problems"] else 0
+
+
+def _lines(found: dict[str, Any]) -> list[str]:
+    kinds = Counter(problem["kind"] for problem in found["problems"])
+    missing = [problem for problem in found["problems"] if problem["kind"] == "missing_image"]
+    summarised = len(missing) > _MOST_MISSING_LISTED
+    others = [problem for problem in found["problems"] if problem["kind"] != "missing_image"]
+    lines = [f"{p['file']}, {p['row']}: {p['message']}" for p in (missing[:3] if summarised else missing) + others]
+    if summarised:
+        lines.append(f"{len(missing):,} images are missing in all; --json lists each. Is data.images their folder?")
+    lines += [f"{split}: {c['images']:,} images, {c['captions']:,} captions" for split, c in found["splits"].items()]
+    if found["max_tokens"]:
+        lines.append(f"{found['cut_captions']:,} captions will be cut to {found['max_tokens']} tokens.")
+    summary = ", ".join(f"{count:,} {kind.replace('_', ' ')}" for kind, count in kinds.items())
+    return [*lines, f"Problems: {summary or 'none'}."]
+
+
+def _printable(line: str) -> str:
+    """A file name can hold a terminal's escape codes, or bytes of no encoding."""
+    return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in line)

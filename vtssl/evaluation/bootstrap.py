@@ -1,0 +1,62 @@
+"""95% intervals, from drawing the validation images again with replacement.
+
+A statistic takes how often each image was drawn. The ranking ones sort once, where scikit-learn's would
+sort for every draw.
+"""
+
+from collections.abc import Callable, Mapping
+
+import numpy as np
+
+RESAMPLES = 500
+
+Statistic = Callable[[np.ndarray], float]
+
+
+def intervals(statistics: Mapping[str, Statistic], images: int, seed: int) -> dict[str, float]:
+    """`<name>_low` and `<name>_high` for each."""
+    dice = np.random.default_rng(seed)
+    draws = (np.bincount(dice.integers(images, size=images), minlength=images) for _ in range(RESAMPLES))
+    # A draw with no positive at all has no ranking figure.
+    with np.errstate(invalid="ignore", divide="ignore"):
+        values = np.array([[statistic(counts) for statistic in statistics.values()] for counts in draws])
+    ends = dict(zip(("low", "high"), np.nanpercentile(values, [2.5, 97.5], axis=0), strict=True))
+    return {f"{name}_{end}": float(ends[end][column]) for column, name in enumerate(statistics) for end in ends}
+
+
+def mean(values: np.ndarray, image_of: np.ndarray | slice = slice(None)) -> Statistic:
+    """Values that belong to one image, as its captions' do, are drawn together."""
+    return lambda counts: counts[image_of] @ values.astype(float) / counts[image_of].sum()
+
+
+def micro_roc_auc(labels: np.ndarray, logits: np.ndarray) -> Statistic:
+    order = logits[~labels].argsort()
+    negatives, negative_images = logits[~labels][order], np.nonzero(~labels)[0][order]
+    below, up_to = (negatives.searchsorted(logits[labels], side) for side in ("left", "right"))
+    positive_images = np.nonzero(labels)[0]
+
+    def statistic(counts: np.ndarray) -> float:
+        passed = np.concatenate([[0], counts[negative_images].cumsum()])
+        return mean((passed[below] + passed[up_to]) / 2 / passed[-1], positive_images)(counts)
+
+    return statistic
+
+
+def mean_average_precision(labels: np.ndarray, logits: np.ndarray) -> Statistic:
+    classes = []
+    for truth, scores in zip(labels.T, -logits.T, strict=True):
+        order = scores.argsort()
+        positives = order[truth[order]]
+        # Tied images are all counted at the last of them.
+        last = [scores[among].searchsorted(scores[positives], "right") - 1 for among in (positives, order)]
+        classes.append((order, positives, *last))
+
+    def statistic(counts: np.ndarray) -> float:
+        precisions = [
+            drawn @ (drawn.cumsum()[among_positives] / counts[order].cumsum()[among_all].clip(1)) / drawn.sum()
+            for order, positives, among_positives, among_all in classes
+            if (drawn := counts[positives]).any()
+        ]
+        return np.sum(precisions) / len(precisions)
+
+    return statistic

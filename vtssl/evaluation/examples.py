@@ -1,0 +1,90 @@
+"""What the report shows of the data. The pictures are kept, so that the report can be written again without it."""
+
+import base64
+import io
+import math
+from typing import Any
+
+import numpy as np
+import torch
+from PIL import Image, ImageOps
+from scipy.optimize import linear_sum_assignment
+from scipy.spatial.distance import cdist
+from sklearn.manifold import TSNE
+from torch.nn import functional as F
+
+from vtssl.data.images import decode
+from vtssl.data.records import Records
+from vtssl.evaluation.classification import rarest_labels
+from vtssl.evaluation.features import Features
+from vtssl.evaluation.retrieval import Gallery
+
+QUERIES, RETRIEVED = 5, 5
+
+_MOST_POINTS, _FEWEST_POINTS = 1000, 8
+_TILES_ACROSS, _TILE, _THUMBNAIL = 16, 64, 192
+
+
+def embedding_map(features: Features, seed: int) -> dict[str, Any] | None:
+    """t-SNE of Z_X, as points in the unit square, and as a mosaic of images that keeps their neighbourhoods."""
+    records = features.records
+    rows = np.random.default_rng(seed).permutation(len(records))[:_MOST_POINTS]
+    z = F.normalize(features.z[rows.tolist()]).numpy()
+    if len(rows) < _FEWEST_POINTS or z.shape[1] < 2 or not np.ptp(z, axis=0).any():
+        return None
+    places = TSNE(perplexity=min(30, len(rows) / 4), max_iter=500, random_state=seed).fit_transform(z)
+    places = (places - places.min(axis=0)) / np.ptp(places, axis=0).clip(1e-12)
+    labels = rarest_labels(records.label_matrix(records.classes)) if records.classes else np.full(len(records), -1)
+    names = [*records.classes, None]
+    points = [
+        {"x": round(x, 4), "y": round(y, 4), "name": records.names[row], "label": names[labels[row]]}
+        for row, (x, y) in zip(rows, places.tolist(), strict=True)
+    ]
+    return {"points": points, "mosaic": _mosaic(records, rows, places), "multi_label": records.multi_label}
+
+
+def searches(records: Records, gallery: Gallery, seed: int) -> dict[str, Any]:
+    """Captions drawn at random, and those whose image ranks lowest, each with the images that it retrieves."""
+    ranks = gallery.ranks["text_to_image"]
+    drawn = torch.randperm(len(ranks), generator=torch.Generator().manual_seed(seed))
+    failures = ranks.argsort(descending=True, stable=True)[: int((ranks >= RETRIEVED).sum())]
+    pictures: dict[str, Any] = {}
+
+    def picture(image: int) -> str:
+        stored = records.image(gallery.rows[image])
+        pictures[str(image)] = {"name": stored.name, "jpeg": _jpeg(_thumbnail(decode(stored)))}
+        return str(image)
+
+    def search(pair: int) -> dict[str, Any]:
+        image, text = gallery.pairs[pair].tolist()
+        best = (gallery.images @ gallery.text_features[text]).argsort(descending=True, stable=True)[:RETRIEVED]
+        right = gallery.pairs[gallery.pairs[:, 1] == text, 0]
+        found = [{"picture": picture(other), "right": other in right} for other in best.tolist()]
+        return {"caption": gallery.texts[text], "rank": int(ranks[pair]) + 1, "own": picture(image), "found": found}
+
+    def of_different_images(order: torch.Tensor) -> list[dict[str, Any]]:
+        _, first = np.unique(gallery.pairs[order, 0].numpy(), return_index=True)
+        return [search(int(order[place])) for place in np.sort(first)[:QUERIES]]
+
+    return {"random": of_different_images(drawn), "worst": of_different_images(failures), "pictures": pictures}
+
+
+def _mosaic(records: Records, rows: np.ndarray, places: np.ndarray) -> str:
+    across = min(_TILES_ACROSS, math.isqrt(len(rows)))
+    cells = np.indices((across, across)).reshape(2, -1).T
+    mosaic = Image.new("RGB", (across * _TILE,) * 2)
+    costs = cdist(places[: len(cells)], (cells + 0.5) / across, "sqeuclidean")
+    for point, cell in zip(*linear_sum_assignment(costs), strict=True):
+        mosaic.paste(ImageOps.fit(decode(records.image(rows[point])), (_TILE,) * 2), tuple(cells[cell] * _TILE))
+    return _jpeg(mosaic)
+
+
+def _thumbnail(image: Image.Image) -> Image.Image:
+    image.thumbnail((_THUMBNAIL, _THUMBNAIL))
+    return image
+
+
+def _jpeg(image: Image.Image) -> str:
+    file = io.BytesIO()
+    image.save(file, "JPEG", quality=80, comment=b"")
+    return base64.b64encode(file.getvalue()).decode()

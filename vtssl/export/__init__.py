@@ -1,0 +1,1 @@
+"""Towers for use without vtssl."""

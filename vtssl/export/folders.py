@@ -1,0 +1,46 @@
+"""A tower as a folder that its own library loads, with the maps that follow it."""
+
+from pathlib import Path
+
+import safetensors.torch
+
+from vtssl.model import Model
+from vtssl.runs import write_json
+from vtssl.towers.text import quiet, untrained
+
+
+def save_for_timm(model: Model, folder: Path) -> None:
+    tower = model.image_tower
+    about, size = tower.description, tower.resize.size
+    preprocessing = {key: about[key] for key in ("mean", "std", "interpolation")}
+    # "squash" with no crop is how timm says that the whole image is resized.
+    preprocessing |= {"input_size": [3, size, size], "crop_pct": 1.0, "crop_mode": "squash"}
+    inherited = {key: tower.backbone.pretrained_cfg.get(key) for key in ("first_conv", "classifier")}
+    config = {
+        "architecture": about["architecture"].partition(".")[0],
+        "num_classes": 0,
+        "model_args": about["options"],
+        "pretrained_cfg": preprocessing | inherited | {"num_classes": 0},
+    }
+    write_json(folder / "config.json", config)
+    weights = {name: tensor.contiguous().clone() for name, tensor in tower.backbone.state_dict().items()}
+    safetensors.torch.save_file(weights, folder / "model.safetensors")
+    _save_maps(model, folder, "head.")
+
+
+def save_for_transformers(model: Model, folder: Path) -> None:
+    tower = model.text_tower
+    network = tower.backbone
+    with quiet():
+        if tower.network_config.is_encoder_decoder:
+            # AutoModel builds the decoder too, which a run does not keep.
+            network = untrained(tower.network_config)
+            network.get_encoder().load_state_dict(tower.backbone.state_dict())
+        network.save_pretrained(folder)
+        tower.tokenizer.inner.save_pretrained(folder)
+    _save_maps(model, folder, "head.", "text_map.")
+
+
+def _save_maps(model: Model, folder: Path, *prefixes: str) -> None:
+    maps = {name: tensor for name, tensor in model.state_dict().items() if name.startswith(prefixes)}
+    safetensors.torch.save_file(maps, folder / "maps.safetensors")

@@ -1,0 +1,88 @@
+"""Both towers as ONNX graphs, with the normalisation, the pooling and the maps inside."""
+
+import logging
+import warnings
+from pathlib import Path
+
+import numpy as np
+import tokenizers
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from vtssl.errors import Error, first_line, needs_extra
+from vtssl.model import Model
+from vtssl.runs import write_json
+
+
+class _Side(nn.Module):
+    def __init__(self, model: Model) -> None:
+        super().__init__()
+        self.model = model
+
+    def outputs(self, z: Tensor) -> tuple[Tensor, Tensor]:
+        return z, F.normalize(self.model.head(z), dim=1)
+
+
+class _Images(_Side):
+    def forward(self, pixels: Tensor) -> tuple[Tensor, Tensor]:
+        tower = self.model.image_tower
+        return self.outputs(tower.backbone(tower.normalize(pixels)))
+
+
+class _Texts(_Side):
+    def forward(self, input_ids: Tensor, attention_mask: Tensor) -> tuple[Tensor, Tensor]:
+        return self.outputs(self.model.represent("text", {"input_ids": input_ids, "attention_mask": attention_mask}))
+
+
+def save_as_onnx(model: Model, folder: Path) -> None:
+    with needs_extra("onnx"):
+        import onnxruntime  # noqa: F401
+        import onnxscript  # noqa: F401
+    # A channels-last weight would fix the batch size in the traced strides.
+    model.to(memory_format=torch.contiguous_format)  # type: ignore[call-overload]
+    resize, tokenizer = model.image_tower.resize, model.text_tower.tokenizer
+    dice, free = torch.Generator().manual_seed(0), torch.export.Dim.DYNAMIC
+    pixels = torch.randint(256, (3, 3, resize.size, resize.size), dtype=torch.uint8, generator=dice)
+    _export(_Images(model), {"pixels": pixels[:2]}, {"pixels": pixels}, {0: free}, folder / "image.onnx")
+    longer = tokenizer(["a", "a dog and a cat that sit on a long, sunny beach", "two dogs"])
+    _export(_Texts(model), model.text_tower.example(), longer, {0: free, 1: free}, folder / "text.onnx")
+
+    plain = tokenizers.Tokenizer.from_str(tokenizer.inner.backend_tokenizer.to_str())
+    plain.enable_truncation(tokenizer.max_length)
+    plain.enable_padding(pad_id=tokenizer.inner.pad_token_id, pad_token=tokenizer.inner.pad_token)
+    plain.save(str(folder / "tokenizer.json"))
+    write_json(folder / "preprocessing.json", resize._asdict() | {"max_length": tokenizer.max_length})
+
+
+def _export(side: _Side, example: dict[str, Tensor], other: dict[str, Tensor], free: dict, path: Path) -> None:
+    """Checked on `other`, of another shape: a trace can fix a size without a word."""
+    import onnxruntime
+
+    # The exporter logs every optional operator that it does not find.
+    logging.disable(logging.WARNING)
+    try:
+        with warnings.catch_warnings(action="ignore"), torch.no_grad():
+            shapes = dict.fromkeys(example, free)
+            graph = torch.onnx.export(
+                side.eval(),
+                kwargs=example,
+                dynamic_shapes=shapes,
+                output_names=["features", "projected"],
+                verbose=False,
+            )
+            assert graph is not None
+            graph.save(path)
+            expected = side(**other)[0].numpy()
+        found = onnxruntime.InferenceSession(path).run(["features"], {k: v.numpy() for k, v in other.items()})[0]
+    except OSError:
+        raise
+    except Exception as error:
+        raise Error(f"torch cannot export {path.name} ({first_line(error)}). {_OTHERWISE}") from None
+    finally:
+        logging.disable(logging.NOTSET)
+    if not np.allclose(found, expected, rtol=0, atol=1e-3 * np.abs(expected).max()):
+        raise Error(f"{path.name} does not reproduce the tower's features. {_OTHERWISE}")
+
+
+_OTHERWISE = "Use --format timm or transformers."

@@ -1,0 +1,70 @@
+"""The figures of each result, with the words that the terminal and the report both use for them."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+Result = Mapping[str, Any]
+
+
+class Kind(NamedTuple):
+    title: str
+    baseline: str
+    counts: str
+    """A sentence, to be filled from the result."""
+
+
+KINDS = {
+    "retrieval": Kind("Retrieval", "Chance", "Among {images:,} validation images and their {captions:,} captions."),
+    "zero_shot": Kind(
+        "Zero-shot", "Chance", "{images:,} validation images and {classes:,} classes, each as “{prompt}”."
+    ),
+    "neighbours": Kind(
+        "Nearest neighbour", "Commonest class", "{images:,} validation images, among {train_images:,} training images."
+    ),
+    "linear": Kind(
+        "Linear probe",
+        "Class frequencies",
+        "Fitted on {train_images:,} images with penalty {penalty:.2g}; scored on {images:,} validation images.",
+    ),
+}
+_TITLES = {
+    **{f"text_to_image_r{k}": f"Text to image, recall at {k}" for k in (1, 5, 10)},
+    **{f"image_to_text_r{k}": f"Image to text, recall at {k}" for k in (1, 5, 10)},
+    "top1": "Top-1 accuracy",
+    "micro_roc_auc": "Micro ROC-AUC",
+    "micro_roc_auc_thresholded": "Micro ROC-AUC, thresholded",
+    "hamming_loss": "Hamming loss",
+    "subset_accuracy": "Subset accuracy",
+    "mean_average_precision": "Mean average precision",
+}
+
+
+class Figure(NamedTuple):
+    key: str
+    title: str
+    value: float
+    low: float | None
+    high: float | None
+    baseline: float
+
+
+def figures(result: Result) -> list[Figure]:
+    return [
+        Figure(key, title, result[key], result.get(f"{key}_low"), result.get(f"{key}_high"), result[f"baseline_{key}"])
+        for key, title in _TITLES.items()
+        if key in result
+    ]
+
+
+def counts(name: str, result: Result) -> str:
+    unreadable = result["unreadable_images"] + result.get("unreadable_train_images", 0)
+    return KINDS[name].counts.format_map(result) + (
+        f" {unreadable} unreadable images were left out." if unreadable else ""
+    )
+
+
+def class_precisions(linear: Result) -> dict[str, float]:
+    """The classes that have a positive, best first."""
+    prefix = "average_precision/"
+    found = {key.removeprefix(prefix): ap for key, ap in linear.items() if key.startswith(prefix) and ap is not None}
+    return dict(sorted(found.items(), key=lambda item: -item[1]))

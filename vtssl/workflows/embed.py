@@ -1,0 +1,116 @@
+"""`vtssl embed`. Rows go to disk as they come, so the input can be of any size."""
+
+import json
+import shutil
+import tempfile
+import zipfile
+from collections.abc import Iterable, Iterator
+from itertools import tee
+from pathlib import Path
+from typing import IO
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from vtssl.console import log, track
+from vtssl.data.images import BadImage
+from vtssl.data.readers.folders import image_files
+from vtssl.data.readers.text import read_lines
+from vtssl.data.threads import batched
+from vtssl.errors import InputError
+from vtssl.evaluation.features import encode_readable
+from vtssl.model import Model, load
+from vtssl.runs import atomic
+
+_ROWS_AT_ONCE = 1024
+
+Rows = Iterable[tuple[str, Tensor | BadImage]]
+
+
+def embed_images(run: Path, images: Path, out: Path, projected: bool) -> None:
+    """`images` is a folder, with all that are below it, or one image."""
+    if not images.exists():
+        raise InputError(f"--images is {images}, which does not exist.")
+
+    def paths() -> Iterable[str]:
+        return (str(images / name) for name, _ in image_files(images)) if images.is_dir() else [str(images)]
+
+    model, (ids, files) = _model(run, out), tee(paths())
+    rows = track(zip(ids, encode_readable(model, files), strict=True), "Encoding images", sum(1 for _ in paths()))
+    _write(rows, model, projected, out, f"{images} holds no image that can be read.")
+
+
+def embed_texts(run: Path, texts: Path, encoding: str, out: Path, projected: bool) -> None:
+    """`texts` has one a line. Empty lines are passed over."""
+    model = _model(run, out)
+    lines = filter(None, map(str.strip, read_lines(texts, encoding)))
+    rows = (
+        row for batch in batched(lines, _ROWS_AT_ONCE) for row in zip(batch, model.encode_texts(batch), strict=True)
+    )
+    _write(track(rows, "Encoding texts", None), model, projected, out, f"{texts} holds no text.")
+
+
+def _model(run: Path, out: Path) -> Model:
+    if out.exists():
+        raise InputError(f"{out} exists. Delete it, or choose another --out.")
+    return load(run, torch.accelerator.current_accelerator(check_available=True) or "cpu")
+
+
+def _write(rows: Rows, model: Model, projected: bool, out: Path, if_empty: str) -> None:
+    """An array's header needs its shape, so the rows wait in files beside `out` until the last has come."""
+    with atomic(out) as partial, tempfile.TemporaryDirectory(dir=out.parent, prefix=".vtssl-") as folder:
+        ids, unreadable, features = _Texts(Path(folder, "ids")), _Texts(Path(folder, "unreadable")), Path(folder, "z")
+        for batch in batched(_readable(rows, unreadable), _ROWS_AT_ONCE):
+            z = torch.stack([row for _, row in batch])
+            z = model.project(z) if projected else z
+            ids.extend([name for name, _ in batch])
+            with features.open("ab") as file:
+                file.write(z.numpy().astype("<f4").tobytes())
+        if not ids.count:
+            raise InputError(if_empty)
+        with zipfile.ZipFile(partial, "w") as archive:
+            with _array(archive, "features", "<f4", (ids.count, z.shape[1])) as member, features.open("rb") as file:
+                shutil.copyfileobj(file, member)
+            ids.copy_to(archive)
+            unreadable.copy_to(archive)
+    left_out = f" {unreadable.count:,} unreadable files are left out, and listed in its `unreadable`."
+    log.info(f"Wrote {ids.count:,} rows of {z.shape[1]} features to {out}.{left_out if unreadable.count else ''}")
+
+
+class _Texts:
+    """Becomes an array of fixed width, the only kind of text that NumPy stores without a pickle."""
+
+    def __init__(self, path: Path) -> None:
+        self.count, self._width, self._path = 0, 1, path
+        path.touch()
+
+    def extend(self, texts: list[str]) -> None:
+        self.count += len(texts)
+        self._width = max(self._width, *map(len, texts))
+        with self._path.open("a") as file:
+            file.writelines(f"{json.dumps(text)}\n" for text in texts)
+
+    def copy_to(self, archive: zipfile.ZipFile) -> None:
+        kind = f"<U{self._width}"
+        with _array(archive, self._path.name, kind, (self.count,)) as member, self._path.open() as lines:
+            for line in lines:
+                member.write(np.array(json.loads(line), kind).tobytes())
+
+
+def _readable(rows: Rows, unreadable: _Texts) -> Iterator[tuple[str, Tensor]]:
+    for name, row in rows:
+        if isinstance(row, BadImage):
+            log.warning(str(row))
+            unreadable.extend([name])
+        else:
+            yield name, row
+
+
+def _array(archive: zipfile.ZipFile, name: str, kind: str, shape: tuple[int, ...]) -> IO[bytes]:
+    entry = zipfile.ZipInfo(f"{name}.npy")
+    # Text of fixed width is mostly padding.
+    entry.compress_type = zipfile.ZIP_DEFLATED if "U" in kind else zipfile.ZIP_STORED
+    member = archive.open(entry, "w", force_zip64=True)
+    np.lib.format.write_array_header_1_0(member, {"descr": kind, "fortran_order": False, "shape": shape})
+    return member
