@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
+from matplotlib import rc_context
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
@@ -33,5 +34,7 @@ def loss_curve(rows: Sequence[Mapping[str, Any]], term: str) -> bytes:
     axes.grid(axis="y", color="#e4e7ec")
     axes.spines[:].set_visible(False)
     file = io.BytesIO()
-    figure.savefig(file, format="svg", transparent=True, metadata={"Date": None})
+    # With a fixed salt and no date, the same run gives the same bytes.
+    with rc_context({"svg.hashsalt": "vtssl"}):
+        figure.savefig(file, format="svg", transparent=True, metadata={"Date": None})
     return file.getvalue()

@@ -3,7 +3,7 @@
 import math
 import time
 from collections import Counter
-from contextlib import closing, nullcontext
+from contextlib import closing
 from dataclasses import dataclass, field
 
 from vtssl.config import Config
@@ -35,7 +35,7 @@ class Trainer:
         settings, progress, is_main = self.config.train, self.progress, self.step.processes.is_main
         epoch_size = self.train_data.sampler.epoch_size
         with (
-            open_trackers(self.run, self.config, progress.step) if is_main else nullcontext([]) as trackers,
+            open_trackers(self.run, self.config, progress.step, is_main) as trackers,
             guards.stop_requests() as stop_requested,
             closing(self.train_data.batches(range(progress.step, self.steps))) as batches,
             Bar("Pretraining", self.steps, done=progress.step, show=is_main) as bar,

@@ -21,10 +21,10 @@ def check_installed(config: Config) -> None:
 
 
 @contextmanager
-def open_trackers(run: Run, config: Config, step: int) -> Iterator[list[Any]]:
-    """For a run that goes on from `step`."""
+def open_trackers(run: Run, config: Config, step: int, is_main: bool) -> Iterator[list[Any]]:
+    """For a run that goes on from `step`. Only the main process has any."""
     with ExitStack() as stack:
-        trackers = [_TRACKERS[name](run, config, step) for name in _asked(config)]
+        trackers = [_TRACKERS[name](run, config, step) for name in _asked(config) if is_main]
         for tracker in trackers:
             try:
                 tracker.start()
