@@ -20,7 +20,10 @@ def intervals(statistics: Mapping[str, Statistic], images: int, seed: int) -> di
     # A draw with no positive at all has no ranking figure.
     with np.errstate(invalid="ignore", divide="ignore"):
         values = np.array([[statistic(counts) for statistic in statistics.values()] for counts in draws])
-    ends = dict(zip(("low", "high"), np.nanpercentile(values, [2.5, 97.5], axis=0), strict=True))
+    low, middle, high = np.nanpercentile(values, [2.5, 50, 97.5], axis=0)
+    # Centred on the figure itself: repeated images push up the average precision of rare classes.
+    shift = [statistic(np.ones(images)) for statistic in statistics.values()] - middle
+    ends = {"low": (low + shift).clip(0, 1), "high": (high + shift).clip(0, 1)}
     return {f"{name}_{end}": float(ends[end][column]) for column, name in enumerate(statistics) for end in ends}
 
 
