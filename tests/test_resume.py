@@ -12,7 +12,7 @@ from launching import PRETRAIN, finish, started, steps_logged, wait_until
 from support import assert_same_weights, column, edit_json, settings_file, tiny
 
 import vtssl
-from vtssl.data import pairs
+from vtssl.data import augment
 from vtssl.training.step import Step
 
 # Everything that draws or keeps state is on.
@@ -76,8 +76,8 @@ def test_a_run_that_is_killed_at_random_moments_ends_bit_for_bit_as_the_unbroken
 
 
 def test_resuming_within_an_epoch_decodes_nothing_that_it_skips(crashed, unbroken, monkeypatch):
-    decoded, decode = [], pairs.decode
-    monkeypatch.setattr(pairs, "decode", lambda image: decoded.append(image.container) or decode(image))
+    decoded, decode = [], augment.decode
+    monkeypatch.setattr(augment, "decode", lambda image, _: decoded.append(image.container) or decode(image))
     run = vtssl.pretrain(crashed)
     assert sum(folder.endswith("train2017") for folder in decoded) == (10 - 6) * 16
     assert_same_run(run, unbroken)

@@ -53,7 +53,7 @@ def test_a_file_as_people_save_it_reads_as_a_clean_one(tmp_path, text):
         ("train:\n  epochs: true", "train.epochs is True"),
         ("train:\n  lr: .nan", "train.lr is nan"),
         ("train:\n  batch_size: 1", "must be at least 2"),
-        ("train:\n  precision: fp8", "auto or fp32 or fp16 or bf16"),
+        ("train:\n  precision: fp8", "auto or fp32 or tf32 or fp16 or bf16"),
         ("train:\n  lr: 1\ntrain:\n  epochs: 2", "train appears again on line 3"),
         ("train:\n\tlr: 1", "line 2"),
         ("- seed", "expected settings"),

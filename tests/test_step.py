@@ -9,8 +9,8 @@ from torch.nn import functional as F
 
 import vtssl
 from vtssl.seeds import stable_hash
+from vtssl.towers.precision import choose_precision
 from vtssl.training.learner import Learner
-from vtssl.training.precision import choose_precision
 
 
 def eq_4(model, zx, zs, keys, both_ways=True):

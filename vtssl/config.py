@@ -50,6 +50,10 @@ class Data:
     """The side, in pixels, of the square that the image tower sees."""
     workers: int | None = None
     """Processes that decode images for each training process; by the number of cores if unset."""
+    reduced_decoding: bool = True
+    """With augmentation, decode a large JPEG at 1/2, 1/4 or 1/8 size, if its crop keeps enough pixels."""
+    cache: str | None = None
+    """The folder for the features of frozen and finished towers, which runs may share; cache/ in the run if unset."""
     max_bad_share: float = 0.05
     """Training skips unreadable images, and stops when more than this share of an epoch is unreadable."""
 
@@ -160,8 +164,12 @@ class Train:
     """AdamW's decay. Norms, biases and the temperature have none."""
     clip_norm: float | None = 5.0
     """Longer gradients are scaled down to this norm."""
-    precision: Literal["auto", "fp32", "fp16", "bf16"] = "auto"
+    precision: Literal["auto", "fp32", "tf32", "fp16", "bf16"] = "auto"
     """The towers' arithmetic. auto is bf16 where the hardware has it, else fp16 on a GPU, else fp32."""
+    compile: bool = False
+    """Compile the towers that train, with torch.compile. The first steps then take minutes."""
+    checkpoint_activations: bool = False
+    """Compute activations again in the backward pass. Saves memory, and BatchNorm still sees the whole batch."""
     checkpoint_every: int = 500
     """Steps between checkpoints. The last step is always saved."""
     keep_checkpoints: int = 2
@@ -222,7 +230,7 @@ _RANGES: dict[str, tuple[float, float]] = {
     "probe.penalty": (1e-9, math.inf),
     "probe.label_share": (1e-6, 1),
 }
-_PATHS = ("data.root", "data.train", "data.val", "data.images")
+_PATHS = ("data.root", "data.train", "data.val", "data.images", "data.cache")
 _NAMES_OR_FOLDERS = ("image.name", "text.name")
 
 
@@ -298,7 +306,7 @@ class Config:
                 raise InputError(f"{key} was fixed when the run was trained; evaluation cannot change it.")
         base = self
         if changes.keys() & {"data.root", "data.train"}:
-            kept = Data(pairs=self.data.pairs, image_size=self.data.image_size)
+            kept = Data(pairs=self.data.pairs, image_size=self.data.image_size, cache=self.data.cache)
             base = replace(self, data=kept)
         return SCHEMA.instantiate(base.flat() | changes).resolved()
 
@@ -309,7 +317,7 @@ class Config:
 
 
 def names_data(key: str) -> bool:
-    return key.startswith("data.") and key not in ("data.image_size", "data.pairs")
+    return key.startswith("data.") and key not in ("data.image_size", "data.pairs", "data.reduced_decoding")
 
 
 def open_to_evaluation(key: str) -> bool:

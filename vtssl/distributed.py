@@ -99,7 +99,7 @@ def join_launch() -> tuple["Accelerator", Processes]:
         accelerator = Accelerator(
             # With no GPU, processes meet only if they are told that they are on the CPU.
             cpu=not torch.accelerator.is_available(),
-            # The step applies the precision itself; see training/precision.py.
+            # The step applies the precision itself; see towers/precision.py.
             mixed_precision="no",
             kwargs_handlers=[DistributedDataParallelKwargs(broadcast_buffers=False, gradient_as_bucket_view=True)],
         )

@@ -51,6 +51,9 @@ class Run:
     def report(self) -> Path:
         return self.path / "report.html"
 
+    def cache(self, config: Config) -> Path:
+        return Path(config.data.cache or self.path / "cache")
+
     def read_results(self) -> dict[str, dict[str, Any]]:
         return {name: read_versioned(self.result(name)) for name in RESULTS if self.result(name).exists()}
 

@@ -1,32 +1,38 @@
 """Random changes to a training image. They draw from torch's global generator, which the loader seeds."""
 
+import math
+
 import torch
-from PIL import Image
 from torch import Tensor
 from torchvision.transforms import v2
 
 from vtssl.config import Augment
-from vtssl.data.images import Resize
+from vtssl.data.images import ImageInput, Resize, decode
 
 NO_AUGMENTATION = Augment(min_crop=1.0, flip=False, color_jitter=0.0)
 
+_MOST_STRETCH = 4 / 3
+
 
 class Augmentation:
-    def __init__(self, settings: Augment, resize: Resize) -> None:
+    def __init__(self, settings: Augment, resize: Resize, reduced_decoding: bool = False) -> None:
+        self.resize = resize
         self._settings = settings
-        self._resize = resize
+        self._reduced_decoding = reduced_decoding
         self._jitter = v2.ColorJitter(*[settings.color_jitter] * 3)
 
-    def __call__(self, image: Image.Image, may_flip: bool = True) -> Tensor:
-        pixels = self._resize(image, self._crop(image) if self._settings.min_crop < 1 else None)
-        if self._settings.flip and torch.rand(()) < 0.5 and may_flip:
+    def __call__(self, source: ImageInput, may_flip: bool = True) -> Tensor:
+        size, shape, across, down, mirror = torch.rand(5, dtype=torch.float64).tolist()
+        # The crop is in shares of the sides. So it is known before decoding, and squashed as the whole image is.
+        area = 1 - size * (1 - self._settings.min_crop)
+        stretch = min(_MOST_STRETCH, 1 / area) ** (2 * shape - 1)
+        width, height = min(1, math.sqrt(area * stretch)), min(1, math.sqrt(area / stretch))
+        left, top = across * (1 - width), down * (1 - height)
+        image = decode(source, self.resize.size**2 / area if self._reduced_decoding else None)
+        right, bottom = min(1, left + width), min(1, top + height)
+        pixels = self.resize(
+            image, (left * image.width, top * image.height, right * image.width, bottom * image.height)
+        )
+        if self._settings.flip and mirror < 0.5 and may_flip:
             pixels = pixels.flip(-1)
         return self._jitter(pixels) if self._settings.color_jitter else pixels
-
-    def _crop(self, image: Image.Image) -> tuple[int, int, int, int]:
-        # Around the image's own shape, so that crops are squashed as evaluation squashes the whole.
-        shape = image.width / image.height
-        top, left, height, width = v2.RandomResizedCrop.get_params(
-            image, scale=[self._settings.min_crop, 1.0], ratio=[shape * 3 / 4, shape * 4 / 3]
-        )
-        return left, top, left + width, top + height

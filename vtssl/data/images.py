@@ -1,7 +1,10 @@
 """Decoding. Training, evaluation and `encode_images` all see an image through `decode`."""
 
 import io
+import math
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
@@ -51,14 +54,14 @@ class StoredImage(NamedTuple):
 
 
 class HeldImage(NamedTuple):
-    """The bytes of an image that came in a stream."""
+    """The bytes of an image. `origin` says where they came from."""
 
     name: str
     origin: str
     data: bytes
 
     def __str__(self) -> str:
-        return f"{self.name} in {self.origin}"
+        return self.origin
 
     def read(self) -> bytes:
         return self.data
@@ -80,26 +83,42 @@ class BadImage(InputError):
         return f"The image {self.args[0]} {self.reason}."
 
 
-def decode(source: ImageInput) -> Image.Image:
-    """An upright 8-bit RGB image, as a viewer shows it."""
+def held(image: StoredImage | HeldImage) -> HeldImage:
+    with _explained(image):
+        return HeldImage(image.name, str(image), image.read())
+
+
+def decode(source: ImageInput, enough_pixels: float | None = None) -> Image.Image:
+    """An upright 8-bit RGB image, as a viewer shows it. A JPEG may come reduced, to no fewer than `enough_pixels`."""
     if isinstance(source, str | os.PathLike):
         source = StoredImage(os.fspath(source), "")
     if not isinstance(source, StoredImage | HeldImage | Image.Image):
         raise InputError(f"An image must be a path or a PIL image, not {type(source).__name__}.")
-    try:
+    with _explained(source):
         image = source if isinstance(source, Image.Image) else Image.open(io.BytesIO(source.read()), "r", _FORMATS)
         if image.width * image.height > MAX_PIXELS:
             raise Image.DecompressionBombError
-        return _to_rgb(ImageOps.exif_transpose(image))
+        if enough_pixels:
+            reduction = max(1, math.isqrt(int(image.width * image.height / enough_pixels)))
+            image.draft(None, (max(1, image.width // reduction), max(1, image.height // reduction)))
+        if image is source:
+            return _to_rgb(ImageOps.exif_transpose(image))
+        ImageOps.exif_transpose(image, in_place=True)
+        return _to_rgb(image)
+
+
+@contextmanager
+def _explained(source: object) -> Iterator[None]:
+    try:
+        yield
     except FileNotFoundError:
-        reason = "is missing"
+        raise BadImage(str(source), "is missing") from None
     except UnidentifiedImageError:
-        reason = "is not in a known image format"
+        raise BadImage(str(source), "is not in a known image format") from None
     except Image.DecompressionBombError:
-        reason = f"has more than {MAX_PIXELS:,} pixels"
+        raise BadImage(str(source), f"has more than {MAX_PIXELS:,} pixels") from None
     except Exception as error:  # Damaged files make Pillow raise nearly any type.
-        reason = f"cannot be read ({first_line(error)})"
-    raise BadImage(str(source), reason)
+        raise BadImage(str(source), f"cannot be read ({first_line(error)})") from None
 
 
 def _to_rgb(image: Image.Image) -> Image.Image:
@@ -122,6 +141,6 @@ class Resize(NamedTuple):
     size: int
     interpolation: str
 
-    def __call__(self, image: Image.Image, box: tuple[int, int, int, int] | None = None) -> Tensor:
+    def __call__(self, image: Image.Image, box: tuple[float, float, float, float] | None = None) -> Tensor:
         square = image.resize((self.size, self.size), Image.Resampling[self.interpolation.upper()], box)
         return torch.from_numpy(np.array(square)).permute(2, 0, 1)

@@ -1,20 +1,20 @@
 """How a record becomes an input X and its signal S. `data.pairs` picks a line of PAIRS."""
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from vtssl.data.augment import Augmentation
-from vtssl.data.images import decode
+from vtssl.data.feature_cache import Entry, FeatureCache
 from vtssl.data.records import Record, Records
 from vtssl.data.sampler import Draw
 from vtssl.seeds import stable_hash
 
-# What a tower takes: pixels, or named tensors of tokens. Rows are the first dimension.
-Inputs = Tensor | dict[str, Tensor]
+# Pixels or named tensors of tokens, with rows first; or a cache's entries, which become features before the step.
+Inputs = Tensor | dict[str, Tensor] | list[Entry]
 
 
 class Pair(NamedTuple):
@@ -48,7 +48,15 @@ class CaptionPairs:
 
     _NAMES_A_SIDE = re.compile(r"\b(left|right)", re.IGNORECASE)
 
-    def __init__(self, augment: Augmentation, tokenize: Callable[[Sequence[str]], Inputs], seed: int) -> None:
+    def __init__(
+        self,
+        augment: Augmentation,
+        tokenize: Callable[[Sequence[str]], Inputs],
+        seed: int,
+        caches: Mapping[str, FeatureCache] | None = None,
+    ) -> None:
+        """`caches` has one for each modality whose features never change."""
+        self._images, self._texts = map((caches or {}).get, self.modalities)
         self._augment = augment
         self._tokenize = tokenize
         self._seed = seed
@@ -68,14 +76,17 @@ class CaptionPairs:
     def make(self, draw: Draw) -> Pair:
         image, captions, epoch = draw
         caption = captions[(stable_hash(self._seed, "caption", image.name) + epoch) % len(captions)]
-        pixels = self._augment(decode(image), may_flip=not self._NAMES_A_SIDE.search(caption))
+        may_flip = not self._NAMES_A_SIDE.search(caption)
+        x = self._images.image(image, self._augment.resize) if self._images else self._augment(image, may_flip)
         # Names can repeat across shards, so an image is known by its name and its captions.
         keys = (stable_hash(image.name, *captions), stable_hash(*caption.casefold().split()))
-        return Pair(pixels, caption, keys)
+        return Pair(x, self._texts.text(caption) if self._texts else caption, keys)
 
     def collate(self, pairs: Sequence[Pair]) -> Batch:
-        pixels, captions, keys = zip(*pairs, strict=True)
-        return Batch(torch.stack(pixels), self._tokenize(captions), torch.tensor(keys))
+        x, s, keys = map(list, zip(*pairs, strict=True))
+        # Stacked in the layout that they were decoded in, which is the tower's.
+        images = x if self._images else torch.stack([pixels.permute(1, 2, 0) for pixels in x]).permute(0, 3, 1, 2)
+        return Batch(images, s if self._texts else self._tokenize(s), torch.tensor(keys))
 
 
 PAIRS = {"caption": CaptionPairs}

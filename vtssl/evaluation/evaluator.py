@@ -14,6 +14,7 @@ from vtssl.data.sources import Splits
 from vtssl.distributed import Processes
 from vtssl.errors import InputError
 from vtssl.evaluation import classification
+from vtssl.evaluation.cached import CachedTower
 from vtssl.evaluation.classification import Labelled
 from vtssl.evaluation.features import Features, image_features, text_features
 from vtssl.evaluation.probe import fit_probe
@@ -28,6 +29,7 @@ class Evaluator:
     """Encodes each split once. Every process computes every result, so that none waits and times out."""
 
     model: Model
+    cached: CachedTower
     config: Config
     splits: Splits
     val: Records
@@ -72,7 +74,7 @@ class Evaluator:
 
     @cached_property
     def val_features(self) -> Features:
-        return image_features(self.model, self.val, self.processes, self.config.data.max_bad_share)
+        return image_features(self.model, self.cached, self.val, self.processes, self.config.data.max_bad_share)
 
     @cached_property
     def gallery(self) -> Gallery:
@@ -101,7 +103,7 @@ class Evaluator:
         train = self.splits.train.select(self._has_an_answer(self.splits.train))
         labels, share = train.label_matrix(self._classes), self.config.probe.label_share
         train = train.select(classification.labelled_share(labels, share, self.config.seed))
-        return image_features(self.model, train, self.processes, self.config.data.max_bad_share)
+        return image_features(self.model, self.cached, train, self.processes, self.config.data.max_bad_share)
 
     @cached_property
     def _labelled_train(self) -> Labelled:

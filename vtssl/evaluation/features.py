@@ -1,19 +1,20 @@
 """The features of a whole split. Each process encodes its share, and all get every row once."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from vtssl.console import Bar, log
-from vtssl.data.images import BadImage, ImageInput, decode
+from vtssl.data.images import BadImage, decode
 from vtssl.data.records import Records
 from vtssl.data.threads import batched, in_threads
 from vtssl.distributed import Processes
 from vtssl.errors import InputError
-from vtssl.model import IMAGES_AT_ONCE, Model
+from vtssl.evaluation.cached import CachedTower
+from vtssl.model import Model
 
 
 class Features(NamedTuple):
@@ -23,27 +24,35 @@ class Features(NamedTuple):
     unreadable: int
 
 
-def encode_readable(model: Model, images: Iterable[ImageInput]) -> Iterator[Tensor | BadImage]:
+def encode_readable(
+    model: Model, images: Iterable[Any], cached: CachedTower | None = None
+) -> Iterator[Tensor | BadImage]:
     """For each image in turn, its Z_X or the reason that it has none."""
+    resize, size = model.image_tower.resize, model.at_once("image")
 
-    def pixels(image: ImageInput) -> Tensor | BadImage:
+    def prepare(image: Any) -> Any:
         try:
-            return model.image_tower.resize(decode(image))
+            return cached.cache.image(image, resize) if cached else resize(decode(image))
         except BadImage as error:
             return error
 
-    for batch in batched(in_threads(pixels, images, ahead=IMAGES_AT_ONCE), IMAGES_AT_ONCE):
-        good = [item for item in batch if isinstance(item, Tensor)]
-        rows = iter(model.encode("image", [torch.stack(good).to(model.device)] if good else []))
-        yield from (next(rows) if isinstance(item, Tensor) else item for item in batch)
+    def encode(prepared: list[Any]) -> Tensor:
+        return cached(prepared) if cached else model.encode("image", [torch.stack(prepared).to(model.device)])
+
+    for batch in batched(in_threads(prepare, images, ahead=size), size):
+        good = [item for item in batch if not isinstance(item, BadImage)]
+        rows = iter(encode(good).unbind() if good else ())
+        yield from (item if isinstance(item, BadImage) else next(rows) for item in batch)
 
 
-def image_features(model: Model, records: Records, processes: Processes, max_bad_share: float) -> Features:
+def image_features(
+    model: Model, cached: CachedTower, records: Records, processes: Processes, max_bad_share: float
+) -> Features:
     share = processes.share(len(records))
     z = torch.zeros(len(share), model.image_tower.width)
     readable = torch.ones(len(share), dtype=torch.uint8)
     with Bar("Encoding images", len(share), show=processes.is_main) as bar:
-        for row, encoded in enumerate(encode_readable(model, map(records.image, share))):
+        for row, encoded in enumerate(encode_readable(model, map(records.image, share), cached)):
             if isinstance(encoded, BadImage):
                 log.warning(f"{encoded} It is left out.")
                 readable[row] = 0

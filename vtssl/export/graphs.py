@@ -41,6 +41,7 @@ def save_as_onnx(model: Model, folder: Path) -> None:
         import onnxscript  # noqa: F401
     # A channels-last weight would fix the batch size in the traced strides.
     model.to(memory_format=torch.contiguous_format)
+    model.text_tower.packs = False  # A graph cannot count tokens on the host.
     resize, tokenizer = model.image_tower.resize, model.text_tower.tokenizer
     dice, free = torch.Generator().manual_seed(0), torch.export.Dim.DYNAMIC
     pixels = torch.randint(256, (3, 3, resize.size, resize.size), dtype=torch.uint8, generator=dice)

@@ -24,6 +24,17 @@ class Tower(nn.Module, ABC):
     def describe(self, folder: Path) -> dict[str, Any]:
         """What `restore` needs to rebuild the tower without its weights. Files go in `folder`."""
 
+    @abstractmethod
+    def identity(self) -> list[object]:
+        """All that its features depend on, apart from the weights and the input."""
+
+    @abstractmethod
+    def checkpoint_activations(self) -> None:
+        """From now on the backward pass computes activations again, which saves keeping them."""
+
+    def compile_backbone(self) -> None:
+        self.backbone.compile()
+
     def freeze(self) -> None:
         self.frozen = True
         self.requires_grad_(False).eval()

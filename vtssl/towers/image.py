@@ -1,5 +1,6 @@
 """The image tower: any timm model."""
 
+import json
 from pathlib import Path
 from typing import Any, Self
 
@@ -61,6 +62,13 @@ class ImageTower(Tower):
 
     def describe(self, folder: Path) -> dict[str, Any]:
         return self.description
+
+    def identity(self) -> list[object]:
+        return [json.dumps(self.description, sort_keys=True)]
+
+    def checkpoint_activations(self) -> None:
+        with explained("image.name", self.description["architecture"], "Turn train.checkpoint_activations off."):
+            self.backbone.set_grad_checkpointing()
 
     def example(self) -> Tensor:
         return torch.zeros(2, 3, self.resize.size, self.resize.size, dtype=torch.uint8, device=self.mean.device)

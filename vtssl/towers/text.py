@@ -16,16 +16,18 @@ from vtssl import config
 from vtssl.errors import InputError, did_you_mean
 from vtssl.towers.base import Tower, given
 from vtssl.towers.hub import check_reachable, explained
+from vtssl.towers.packing import Packing, allow_packing, encode_packed
 from vtssl.towers.tokenizer import Tokenizer, learn_vocabulary, load_vocabulary
 
 _REMEDY = "Name a transformers text model or its folder, and check text.options."
+_PROVENANCE = ("_name_or_path", "architectures", "dtype")
 _DROPOUT = re.compile(r"dropout|pdrop|layerdrop")
 # Through these keys a configuration can name code to download and run.
 _NAMES_CODE = re.compile(r"implementation|auto_map|quantization|kernel_config|use_kernels")
 
 
 class TextTower(Tower):
-    """Takes what its `tokenizer` returns: input_ids and attention_mask, each (n, length)."""
+    """Takes what its `tokenizer` returns: input_ids and attention_mask, each (n, length), on any device."""
 
     def __init__(self, network: Any, vocabulary: Any, max_length: int, pooling: str) -> None:
         super().__init__()
@@ -33,6 +35,7 @@ class TextTower(Tower):
         self.backbone = network.get_encoder() if network.config.is_encoder_decoder else network
         self.tokenizer = Tokenizer(vocabulary, min(max_length, _positions(network)))
         self.pooling = pooling
+        self.packs = allow_packing(self.backbone)
         self._measure()
 
     @classmethod
@@ -56,12 +59,32 @@ class TextTower(Tower):
         return {"max_length": self.tokenizer.max_length, "pooling": self.pooling}
 
     def example(self) -> dict[str, Tensor]:
-        tokens = self.tokenizer(["a dog", "two dogs on a beach"])
-        return {name: rows.to(self.backbone.device) for name, rows in tokens.items()}
+        return self.tokenizer(["a dog", "two dogs on a beach"])
+
+    def checkpoint_activations(self) -> None:
+        with explained("text.name", self.network_config.model_type, "Turn train.checkpoint_activations off."):
+            self.backbone.gradient_checkpointing_enable({"use_reentrant": False})
+
+    def compile_backbone(self) -> None:
+        # Every batch has its own number of tokens, and a graph for each would never stop compiling.
+        self.backbone.compile(dynamic=True)
+
+    def identity(self) -> list[object]:
+        vocabulary = self.tokenizer.inner.get_vocab()
+        sample = self.tokenizer(["Ünïcode, CASE and [SEP]"])["input_ids"].tolist()
+        shape = {key: value for key, value in self.network_config.to_dict().items() if key not in _PROVENANCE}
+        return [sorted(shape.items()), sorted(vocabulary.items()), sample, self.tokenizer.max_length, self.pooling]
 
     def forward(self, tokens: Mapping[str, Tensor]) -> Tensor:
-        mask = tokens["attention_mask"]
-        states = self.backbone(input_ids=tokens["input_ids"], attention_mask=mask).last_hidden_state
+        def on_device(tensor: Tensor) -> Tensor:
+            return tensor.to(self.backbone.device, non_blocking=True)
+
+        ids, mask = on_device(tokens["input_ids"]), on_device(tokens["attention_mask"])
+        if self.packs:
+            packing = Packing(*map(on_device, Packing.of(tokens["attention_mask"].cpu())))
+            states = encode_packed(self.backbone, ids, mask, packing, _first_position(self.backbone))
+        else:
+            states = self.backbone(input_ids=ids, attention_mask=mask).last_hidden_state
         if self.pooling == "first":
             return states[:, 0]
         weights = mask[..., None].to(torch.promote_types(states.dtype, torch.float32))
@@ -123,10 +146,14 @@ def _pretrained(name: str, shape: Any) -> Any:
 
 def _positions(network: Any) -> int:
     declared = getattr(network.config, "max_position_embeddings", None) or -1
+    return 2**31 if declared < 0 else declared - _first_position(network)
+
+
+def _first_position(network: Any) -> int:
+    """RoBERTa and its kin number their positions from after the padding index."""
     table = getattr(getattr(network, "embeddings", None), "position_embeddings", None)
-    # RoBERTa and its kin number their positions from after the padding index.
     padding = getattr(table, "padding_idx", None)
-    return 2**31 if declared < 0 else declared - (0 if padding is None else padding + 1)
+    return 0 if padding is None else padding + 1
 
 
 @contextmanager

@@ -1,4 +1,4 @@
-"""What ends a run early: signals, memory, unreadable images, and steps that are not finite."""
+"""What a run watches for: signals, memory, unreadable images, steps that are not finite, and slow data."""
 
 import math
 import os
@@ -11,12 +11,13 @@ from contextlib import contextmanager
 import torch
 
 from vtssl.console import log
-from vtssl.distributed import has_launcher
+from vtssl.distributed import Processes, has_launcher
 from vtssl.errors import Error, InputError, first_line
 from vtssl.training.checkpoints import Progress
 from vtssl.training.step import Outcome
 
 MAX_SKIPPED_IN_A_ROW = 8
+WAIT_WORTH_A_WARNING = 10  # seconds
 
 # gloo raises a plain RuntimeError, which names its source file.
 _LOST_PEER = re.compile(r"gloo/transport")
@@ -88,3 +89,23 @@ def check_bad_images(progress: Progress, epoch_size: int, batch_size: int, max_s
             f"{progress.bad_images} of {progress.step * batch_size} images so far were unreadable, which is more "
             f"than data.max_bad_share ({max_share}) of an epoch. Mend the images named above, or raise it."
         )
+
+
+class Waiting:
+    """Says once that most of the time goes to waiting for data."""
+
+    def __init__(self, workers: int, processes: Processes) -> None:
+        self._workers, self._processes = workers, processes
+        self._steps, self._waited, self._seconds, self._said = 0, 0.0, 0.0, False
+
+    def note(self, waited: float, seconds: float) -> None:
+        self._steps += 1
+        if self._steps == 1 or self._said:  # The first step waits for the workers to start.
+            return
+        self._waited, self._seconds = self._waited + waited, self._seconds + seconds
+        if self._steps > 10 and self._waited > max(self._seconds / 2, WAIT_WORTH_A_WARNING):
+            self._said = True
+            self._processes.warn(
+                f"{self._waited / self._seconds:.0%} of the time goes to waiting for data. Raise data.workers "
+                f"(now {self._workers}) if there are idle cores, store smaller images, or move them to a local disk."
+            )

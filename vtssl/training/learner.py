@@ -13,7 +13,7 @@ from vtssl.model import Model
 from vtssl.objectives.contrastive import cpc_sum
 from vtssl.objectives.inputs import widen
 from vtssl.objectives.predictive import inverse_predictive
-from vtssl.training.precision import DTYPES
+from vtssl.towers.precision import computing_in
 
 
 class Encoded(NamedTuple):
@@ -42,10 +42,15 @@ class Learner(nn.Module):
         model.image_tower.frozen_batch_norm = config.image.frozen_batch_norm
         model.log_temperature.requires_grad_(objective.learn_temperature)
         self._freeze_unused()
+        for tower in (tower for tower in (model.image_tower, model.text_tower) if not tower.frozen):
+            if config.train.checkpoint_activations:
+                tower.checkpoint_activations()
+            if config.train.compile:
+                tower.compile_backbone()
 
     def forward(self, chunk: Batch) -> Encoded:
-        objective, dtype = self._objective, DTYPES[self.precision]
-        with torch.autocast(self.model.device.type, dtype, enabled=dtype is not None):
+        objective = self._objective
+        with computing_in(self.precision, self.model.device):
             sides = [self.model.represent(*side) for side in zip(self._modalities, (chunk.x, chunk.s), strict=True)]
         z = torch.stack([widen(side) for side in sides], dim=1)
         projected = self.model.head(z.flatten(0, 1)).unflatten(0, (-1, 2))
@@ -67,8 +72,7 @@ class Learner(nn.Module):
 
     def _freeze_unused(self) -> None:
         """DDP would wait for the gradient of a parameter that the loss never reaches, such as BERT's pooler."""
-        towers = {"image": self.model.image_tower, "text": self.model.text_tower}
-        x, s = (towers[modality].example() for modality in self._modalities)
+        x, s = (self.model.tower(modality).example() for modality in self._modalities)
         # In fp32, since an emulated precision is slow.
         precision, self.precision = self.precision, "fp32"
         joint, sums = self.eval()(Batch(x, s, torch.empty(2, 0)))

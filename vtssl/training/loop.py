@@ -4,16 +4,15 @@ import math
 import time
 from collections import Counter
 from contextlib import closing
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from vtssl.config import Config
 from vtssl.console import Bar, log
-from vtssl.data.loader import Loader
-from vtssl.data.pairs import Batch
 from vtssl.errors import Interrupted
 from vtssl.runs import Run
 from vtssl.training import guards
 from vtssl.training.checkpoints import Progress, save_checkpoint
+from vtssl.training.feed import Feed
 from vtssl.training.metrics_log import MetricsLog
 from vtssl.training.optimizer import learning_rate
 from vtssl.training.step import Step
@@ -26,10 +25,9 @@ class Trainer:
     config: Config
     step: Step
     steps: int
-    train_data: Loader
-    val_data: Loader | None
+    train_data: Feed
+    val_data: Feed | None
     progress: Progress
-    _named: set[str] = field(default_factory=set)
 
     def train(self) -> None:
         settings, progress, is_main = self.config.train, self.progress, self.step.processes.is_main
@@ -41,16 +39,18 @@ class Trainer:
             Bar("Pretraining", self.steps, done=progress.step, show=is_main) as bar,
         ):
             metrics = MetricsLog(self.run, progress.step, trackers) if is_main else None
+            waiting = guards.Waiting(self.train_data.workers, self.step.processes)
             while progress.step < self.steps:
                 started = time.perf_counter()
-                batch = self._to_device(*(loaded := next(batches)))
-                waited = time.perf_counter() - started
+                batch, replaced = next(batches)
+                waited = time.perf_counter() - started - self.train_data.encoding_seconds
                 lr = learning_rate(progress.step, self.steps, settings.lr, settings.warmup)
-                outcome = self.step(batch, progress.step, lr, [len(loaded[1]), stop_requested()])
+                outcome = self.step(batch, progress.step, lr, [replaced, stop_requested()])
                 seconds = time.perf_counter() - started
                 bad_images, stopping = outcome.counts
                 progress.step += 1
                 progress.bad_images += bad_images
+                waiting.note(waited, seconds)
                 guards.check_finite(outcome, progress, self.step.scaler, report=is_main)
                 guards.check_bad_images(progress, epoch_size, settings.batch_size, self.config.data.max_bad_share)
 
@@ -62,7 +62,7 @@ class Trainer:
                         {"step": progress.step, "epoch": round(epochs + into_epoch / epoch_size, 4)}
                         | outcome.terms
                         | {"lr": lr, "gradient_norm": outcome.gradient_norm, "skipped": not outcome.applied}
-                        | {"temperature": self.step.learner.model.log_temperature.exp().item()}
+                        | {"temperature": outcome.temperature}
                         | {"pairs_per_second": settings.batch_size / seconds, "data_seconds": waited}
                         | validation
                     )
@@ -72,21 +72,14 @@ class Trainer:
                 if stopping and not last:
                     raise Interrupted(f"Stopped and saved at step {progress.step}. Repeat the command to resume.")
 
-    def _to_device(self, batch: Batch, skipped: list[str]) -> Batch:
-        for message in skipped:
-            if message not in self._named:
-                self._named.add(message)
-                log.warning(f"{message} Another takes its place.")
-        return batch.map(lambda rows: rows.to(self.step.learner.model.device, non_blocking=True))
-
     def _validate(self) -> dict[str, float]:
         if self.val_data is None:
             return {}
         rows = self.val_data.sampler.batch_size
         count = math.ceil(self.val_data.sampler.epoch_size / rows)
         totals: Counter[str] = Counter()
-        for loaded in self.val_data.batches(range(count)):
-            totals.update(self.step.measure(self._to_device(*loaded), rows))
+        for batch, _ in self.val_data.batches(range(count)):
+            totals.update(self.step.measure(batch, rows))
         means = {f"val_{name}": total / count for name, total in totals.items()}
         if self.step.processes.is_main:
             log.info(f"Step {self.progress.step} of {self.steps}: validation loss {means['val_loss']:.3f}")

@@ -17,14 +17,16 @@ from vtssl.training.checkpoints import list_checkpoints, newest_whole_checkpoint
 _FREE = (
     "out",
     "preset",
+    "data.cache",
     "data.workers",
+    "train.checkpoint_activations",
     "data.max_bad_share",
     "train.checkpoint_every",
     "train.keep_checkpoints",
     "log.tensorboard",
     "log.wandb",
 )
-_CHECKED_APART = ("train.epochs", "train.steps", "train.precision", "train.micro_batch_size", "probe.")
+_CHECKED_APART = ("train.epochs", "train.steps", "train.precision", "train.micro_batch_size", "train.compile", "probe.")
 
 
 @dataclass(frozen=True)
@@ -113,6 +115,7 @@ def _refuse_other_run(run: Run, before: Config, config: Config, earlier: Launch,
 def _warn_of_changes(before: Config, config: Config, earlier: Launch, launch: Launch) -> None:
     for what, old, new in (
         ("train.micro_batch_size", before.train.micro_batch_size, config.train.micro_batch_size),
+        ("train.compile", before.train.compile, config.train.compile),
         ("train.precision", earlier.precision, launch.precision),
         ("The number of processes", earlier.processes, launch.processes),
     ):

@@ -14,12 +14,14 @@ from vtssl.distributed import ALONE, Processes
 from vtssl.seeds import stable_hash
 from vtssl.training.learner import Encoded, Learner
 from vtssl.training.optimizer import build_optimizer
+from vtssl.training.statistics import Statistics
 
 
 class Outcome(NamedTuple):
     terms: dict[str, float]
     """`loss`, and each term before its weight, as means over the whole batch."""
     gradient_norm: float
+    temperature: float
     applied: bool
     counts: list[int]
 
@@ -36,26 +38,28 @@ class Step:
         self._train = config.train
         self._seed = config.seed
         self._parameters = [parameter for parameter in learner.parameters() if parameter.requires_grad]
-        self._statistics = _Statistics(learner.train())
+        self._statistics = Statistics(learner.train())
 
     def __call__(self, batch: Batch, step: int, lr: float, counts: list[int]) -> Outcome:
         """Updates the weights, unless anything is not finite. `counts` come back summed over processes."""
         terms = self.backward(batch, step)
         self.scaler.unscale_(self.optimizer)
-        norm = nn.utils.clip_grad_norm_(self._parameters, self._train.clip_norm or math.inf)
+        norm = nn.utils.get_total_norm([p.grad for p in self._parameters if p.grad is not None])
+        shared = torch.stack([norm, self.learner.model.log_temperature.detach().exp()]) / self.processes.count
         # One exchange and one wait for the device, after which all processes take the same decision.
-        report = [norm / self.processes.count, self._statistics.largest(), *terms.values()]
-        report += [norm.new_tensor(count) for count in counts]
-        gradient_norm, largest, *rest = self.processes.sum(torch.stack(report)).tolist()
+        report = [*shared, self._statistics.largest(), *terms.values(), *(norm.new_full((), count) for count in counts)]
+        gradient_norm, temperature, largest, *rest = self.processes.sum(torch.stack(report)).tolist()
         applied = all(map(math.isfinite, (gradient_norm, largest, *rest)))
         if applied:
+            if self._train.clip_norm and gradient_norm > self._train.clip_norm:
+                nn.utils.clip_grads_with_norm_(self._parameters, self._train.clip_norm, norm)
             self._update(lr)
         else:
             self._statistics.restore()
         self.scaler.update()
         self.optimizer.zero_grad()
         means = dict(zip(terms, rest, strict=False))
-        return Outcome(means, gradient_norm, applied, [round(count) for count in rest[len(terms) :]])
+        return Outcome(means, gradient_norm, temperature, applied, [round(count) for count in rest[len(terms) :]])
 
     def backward(self, batch: Batch, step: int) -> dict[str, Tensor]:
         """Leaves the whole batch's gradient in the parameters, and returns this process's part of each term.
@@ -84,7 +88,9 @@ class Step:
                 target = self.scaler.scale(terms["loss"] * self.processes.count)
                 if joint is not None and index > 0:
                     target = target + (joint * cast(Tensor, leaves[index - 1].grad)).sum()
-                target.backward()
+                # Computing activations again would count the chunk twice in BatchNorm's statistics.
+                with self._statistics.kept() if self._train.checkpoint_activations else nullcontext():
+                    target.backward()
             parts.append({name: value.detach() for name, value in terms.items()})
         return {name: torch.stack([part[name] for part in parts if name in part]).sum() for name in parts[0]}
 
@@ -134,31 +140,3 @@ class Step:
         self.optimizer.step()
         with torch.no_grad():
             self.learner.model.log_temperature.clamp_(min=math.log(MIN_TEMPERATURE))
-
-
-class _Statistics:
-    """BatchNorm's running statistics, which change in the forward pass and so need their own undoing."""
-
-    def __init__(self, learner: Learner) -> None:
-        changing = [m for m in learner.modules() if m.training and getattr(m, "track_running_stats", False)]
-        self._buffers = [buffer for module in changing for buffer in module.buffers(recurse=False)]
-        self._before = [buffer.clone() for buffer in self._buffers]
-        self._zero = learner.model.log_temperature.new_zeros(())
-
-    def remember(self) -> None:
-        if self._buffers:
-            torch._foreach_copy_(self._before, self._buffers)
-
-    def restore(self) -> None:
-        if self._buffers:
-            torch._foreach_copy_(self._buffers, self._before)
-
-    def largest(self) -> Tensor:
-        """A variance can overflow while the loss stays finite."""
-        floats = [buffer for buffer in self._buffers if buffer.is_floating_point()]
-        return nn.utils.get_total_norm([self._zero, *floats], math.inf)
-
-    def copy_from_main(self, processes: Processes) -> None:
-        """On a CPU each process gathers its own. The main one's are the ones that are saved."""
-        for buffer in self._buffers:
-            processes.copy_from_main(buffer)

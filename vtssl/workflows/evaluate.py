@@ -10,6 +10,7 @@ from vtssl.data.sources import Splits
 from vtssl.distributed import join_launch
 from vtssl.errors import InputError
 from vtssl.evaluation import examples
+from vtssl.evaluation.cached import CachedTower
 from vtssl.evaluation.evaluator import Evaluator, Result
 from vtssl.model import load
 from vtssl.reporting.report import write_report
@@ -51,7 +52,7 @@ def _evaluator(run: Run, overrides: Mapping[str, Any] | None) -> Evaluator:
     splits = Splits(config.data, labels=True)
     if splits.val is None:
         raise InputError("There is no validation set. Name one with --data.val.")
-    return Evaluator(model, config, splits, splits.val, processes)
+    return Evaluator(model, CachedTower(model, "image", run.cache(config)), config, splits, splits.val, processes)
 
 
 def _store(run: Run, name: str, result: Result, evaluator: Evaluator) -> Result:

@@ -6,24 +6,25 @@ from pathlib import Path
 
 from timm.layers import convert_sync_batchnorm
 
-from vtssl.config import Augment, Config
+from vtssl.config import Config
 from vtssl.console import log
-from vtssl.data.augment import NO_AUGMENTATION, Augmentation
-from vtssl.data.loader import Loader
+from vtssl.data.augment import NO_AUGMENTATION
 from vtssl.data.pairs import PAIRS
 from vtssl.data.records import Records
 from vtssl.data.sampler import IndexSampler, Sampler
 from vtssl.data.shards.stream import StreamSampler
 from vtssl.data.sources import Splits, manifest_hint
-from vtssl.distributed import Processes, cores_per_process, join_launch
+from vtssl.distributed import Processes, join_launch
 from vtssl.errors import InputError
+from vtssl.evaluation.cached import CachedTower
 from vtssl.model import Model
 from vtssl.runs import Run
+from vtssl.towers.precision import choose_precision, gpu_kernels
 from vtssl.training import checkpoints, resume, trackers
+from vtssl.training.feed import Feed
 from vtssl.training.guards import explaining_failures
 from vtssl.training.learner import Learner
 from vtssl.training.loop import Trainer
-from vtssl.training.precision import choose_precision
 from vtssl.training.step import Step
 
 
@@ -54,13 +55,18 @@ def pretrain(config: Config) -> Path:
             f"from {sampler.epoch_size} images, on {processes.count} x {model.device.type} in {precision}."
         )
 
+        frozen = {
+            modality: CachedTower(model, modality, run.cache(config), precision, config.train.micro_batch_size)
+            for modality in PAIRS[config.data.pairs].modalities
+            if model.tower(modality).frozen
+        }
         val_data = None
         if val and len(val) >= max(2, processes.count):
             val_sampler = IndexSampler(val, min(sampler.batch_size, len(val)), config.seed)
-            val_data = _loader(val_sampler, NO_AUGMENTATION, model, config, processes)
-        train_data = _loader(sampler, config.augment, model, config, processes)
+            val_data = Feed(val_sampler, NO_AUGMENTATION, model, frozen, config, processes)
+        train_data = Feed(sampler, config.augment, model, frozen, config, processes)
         share = math.ceil(sampler.batch_size / processes.count)
-        with explaining_failures(min(share, config.train.micro_batch_size or share)):
+        with explaining_failures(min(share, config.train.micro_batch_size or share)), gpu_kernels(precision):
             Trainer(run, config, step, launch.steps, train_data, val_data, progress).train()
         processes.on_main(lambda: checkpoints.save_model(run, model, launch.steps))
     return run.path
@@ -111,14 +117,3 @@ def _restore(step: Step, checkpoint: Path | None) -> checkpoints.Progress:
     if progress.scaler:
         step.scaler.load_state_dict(progress.scaler)
     return progress
-
-
-def _loader(sampler: Sampler, augment: Augment, model: Model, config: Config, processes: Processes) -> Loader:
-    augmentation = Augmentation(augment, model.image_tower.resize)
-    pairs = PAIRS[config.data.pairs](augmentation, model.text_tower.tokenizer, config.seed)
-    workers = config.data.workers
-    if workers is None:
-        # On a CPU the towers need the cores, and are far slower than decoding.
-        workers = 1 if model.device.type == "cpu" else min(12, cores_per_process())
-    slots = processes.share(sampler.batch_size)
-    return Loader(sampler, pairs, slots, config.seed, workers, pin=model.device.type == "cuda")

@@ -90,7 +90,7 @@ class StreamSampler:
                 for _, _, member, content in (member for member in members if member[1] == "image"):
                     name, listed, _ = describe(member, beside, shard.address, self._data)
                     if captions := [caption.strip() for caption in listed if caption.strip()]:
-                        yield Draw(HeldImage(name, shard.address, content), captions, epoch)
+                        yield Draw(HeldImage(name, f"{name} in {shard.address}", content), captions, epoch)
 
 
 def _members(shard: Shard) -> Iterator[tuple[str, str, str, bytes]]:

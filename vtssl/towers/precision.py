@@ -5,20 +5,39 @@ precision cannot change within a process.
 """
 
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import torch
 
 from vtssl.console import log
 from vtssl.errors import InputError
 
-DTYPES = {"fp32": None, "fp16": torch.float16, "bf16": torch.bfloat16}
+_HALVES = {"fp16": torch.float16, "bf16": torch.bfloat16}
+
+
+def computing_in(precision: str, device: torch.device) -> torch.autocast:
+    return torch.autocast(device.type, _HALVES.get(precision), enabled=precision in _HALVES)
+
+
+@contextmanager
+def gpu_kernels(precision: str) -> Iterator[None]:
+    """torch's own default is TF32 in convolutions alone. Images have one shape, so cuDNN may time its kernels."""
+    matmul, cudnn = torch.backends.cuda.matmul, torch.backends.cudnn
+    before = matmul.allow_tf32, cudnn.allow_tf32, cudnn.benchmark
+    matmul.allow_tf32 = cudnn.allow_tf32 = precision == "tf32"
+    cudnn.benchmark = not cudnn.deterministic
+    try:
+        yield
+    finally:
+        matmul.allow_tf32, cudnn.allow_tf32, cudnn.benchmark = before
 
 
 def choose_precision(asked: str, device: torch.device) -> str:
     launched = os.environ.get("ACCELERATE_MIXED_PRECISION", "no")
-    if launched != "no" and (launched not in DTYPES or asked not in ("auto", launched)):
+    if launched != "no" and (launched not in _HALVES or asked not in ("auto", launched)):
         raise InputError(
-            f"Accelerate is set to {launched}, and train.precision is {asked}, of auto, fp32, fp16 and bf16. "
+            f"Accelerate is set to {launched}, and train.precision is {asked}. "
             "Launch with --mixed_precision no, so that train.precision decides."
         )
     if asked == "auto" and launched == "no":
@@ -26,6 +45,9 @@ def choose_precision(asked: str, device: torch.device) -> str:
     precision = launched if asked == "auto" else asked
     if precision == "bf16" and device.type == "cuda" and not _has_bf16(device):
         raise InputError("train.precision is bf16, which this GPU does not have. Use fp16 or auto.")
+    # The GPUs that have bf16 are those that have TF32.
+    if precision == "tf32" and not (device.type == "cuda" and _has_bf16(device)):
+        raise InputError("train.precision is tf32, which this device does not have. Use fp32 or auto.")
     if device.type == "cpu" and (precision == "fp16" or (precision == "bf16" and not _has_bf16(device))):
         log.warning(f"This processor may emulate {precision}, many times slower than train.precision auto.")
     return precision

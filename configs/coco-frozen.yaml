@@ -1,0 +1,9 @@
+# Aligns two pretrained towers that stay as they are. With no augmentation, each sees each input once.
+preset: coco
+augment:
+  min_crop: 1.0
+  flip: false
+image:
+  frozen: true
+text:
+  frozen: true
