@@ -102,7 +102,9 @@ def test_the_validation_labels_have_no_say_in_the_penalty(own_run, own_scenes):
 def test_without_labels_there_is_retrieval_and_no_probe(command, own_run, own_scenes):
     for path in own_scenes.glob("annotations/instances_*"):
         path.unlink()
+    vtssl.linear_eval(own_run)
     assert list(vtssl.evaluate(own_run, {"data.root": own_scenes})) == ["retrieval"]
+    assert [path.parent.name for path in own_run.rglob("linear.json")] == ["earlier"]
     done = command("linear-eval", own_run, "--data.root", own_scenes)
     assert (done.code, "instances_" in done.err) == (2, True)
 

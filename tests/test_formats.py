@@ -4,6 +4,7 @@ import tempfile
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+import pyarrow.parquet
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -105,7 +106,7 @@ ROWS = 'a.jpg,a dog\na.jpg,NA\nb.PNG,"a ""big"" cat, asleep"\n'
     [
         f"\ufeffimage,caption\n{ROWS}".replace("\n", "\r\n"),
         f"image,caption\n{ROWS}".replace("\n", "\r"),
-        f"Images,\nsep=,\n\n File Name , TEXT \n,\n{ROWS}\n\n",
+        f"Images,\nFile,old.xlsx,Title,Pets\nsep=,\n\n File Name , TEXT \n,\n{ROWS}\n\n",
         'image;caption;;\na.jpg;a dog;;\n.\\b.PNG; "a ""big"" cat, asleep" ;;\nimage;caption;;\n./a.jpg;NA',
         '\ttitle\tfilepath\n0\ta dog\ta.jpg\n1\tNA\ta.jpg\n2\ta "big" cat, asleep\tb.PNG\n',
         'image_id,caption,image\n1,a dog,a.jpg\n1,NA,a.jpg\n2,"a ""big"" cat, asleep",b.PNG',
@@ -139,6 +140,10 @@ def test_a_quote_in_a_tsv_does_not_swallow_the_rows_after_it(folder):
         ("a.json", "[" * 100_000, "nested"),
         ("a.json", '[{"image": "a.jpg", "caption": {"en": "x"}}]', "entry 1: expected text"),
         ("a.jsonl", '{"image": "a.jpg"}\n{"image": ', "line 2 is not valid JSON"),
+        ("a.csv", "image,caption,caption.1\na.jpg,x,y", "caption and caption.1"),
+        ("a.csv", "image,labels\na.jpg,[0 1 0]", "row 2: the labels are a row of 0 and 1"),
+        ("a.json", '{"image": {"0": "a.jpg"}, "caption": {"0": "x"}}', "columns, not rows"),
+        ("a.json", '[{"bild": "a.jpg"}]', "data.image_column"),
         ("a.xlsx", "", "Save it as CSV"),
     ],
     ids=lambda value: value[:25] if isinstance(value, str) else "",
@@ -158,7 +163,9 @@ def test_an_extension_in_another_case_finds_its_file(folder):
     assert splits(table(folder / "a.csv", {"b.png": ["x"]})).train.image(0).read() == b"b.PNG"
 
 
-@pytest.mark.parametrize("cell", ["dog;sea", '"dog, sea"', "dog|sea", "\"['dog', 'sea']\"", "['dog' 'sea']"])
+@pytest.mark.parametrize(
+    "cell", ["dog;sea", '"dog, sea"', "dog|sea", "\"['dog', 'sea']\"", "['dog' 'sea']", '"[dog, sea]"', "{'dog' 'sea'}"]
+)
 def test_a_cell_holds_one_label_or_several(folder, cell):
     records = splits(saved(folder, "a.csv", f"image,text,labels\na.jpg,x,{cell}\nb.PNG,y,sea\n")).train
     assert ([labels for _, _, labels in records], records.multi_label) == ([["dog", "sea"], ["sea"]], True)
@@ -200,3 +207,50 @@ def test_an_image_in_both_splits_is_warned_of(folder):
     warnings, val = [], table(folder / "val.csv", {str(folder / "a.jpg"): ["other"], "c d.jpg": ["x"]})
     splits(table(folder / "train.csv", CLEAN), val=str(val)).warn_of_overlap(warnings.append)
     assert [warning[:19] for warning in warnings] == ["1 validation images"]
+
+
+def test_captions_that_pandas_printed_as_a_list_are_several(folder):
+    cells = {"a.jpg": [str(["a cat", "a dog's bone"])], "b.PNG": ["['a cat' \"a dog's bone\"]"], "c d.jpg": ["[sic]"]}
+    assert list(captions_of(table(folder / "a.csv", cells)).values()) == [["a cat", "a dog's bone"]] * 2 + [["[sic]"]]
+
+
+def test_parquet_rows_with_the_same_bytes_are_one_image(tmp_path):
+    rows = [
+        {"image": {"bytes": content, "path": None}, "text": text}
+        for content, text in zip([b"1", b"2", b"1"], "abc", strict=True)
+    ]
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), tmp_path / "a.parquet")
+    assert list(captions_of(tmp_path / "a.parquet").values()) == [["a", "c"], ["b"]]
+
+
+@pytest.mark.parametrize(
+    ("files", "message"),
+    [
+        (["cat/a.jpg", "dog/a.jpg", "preview.jpg"], "preview.jpg is in none"),
+        (["cat/a.jpg", "cat/a.txt", "dog/a.jpg", "dog/b.jpg"], "Only 1 of the 3"),
+        (["train/a.jpg", "val/a.jpg", "unlabelled/a.jpg"], "Name the two that you mean"),
+    ],
+)
+def test_a_folder_that_could_mean_two_things_is_refused(tmp_path, files, message):
+    for name in files:
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).touch()
+    with pytest.raises(vtssl.Error, match=message):
+        captions_of(tmp_path)
+
+
+def test_files_that_a_folder_passes_over_are_counted(folder, caplog):
+    for name in ("A.TXT", "gone.txt", "phone.heic"):
+        saved(folder, name, "a dog")
+    assert captions_of(folder)["a.jpg"] == ["a dog"]
+    assert "1 .txt" in caplog.text and "1 .heic" in caplog.text
+
+
+def test_evaluation_warns_of_another_held_out_set_and_outlasts_a_probe_that_cannot_fit(scenes, tmp_path, caplog):
+    entries = [{"image": name, "caption": own, "label": "same"} for name, own in captions_of(scenes).items()]
+    data = {"data.train": dump(tmp_path / "pairs.json", entries), "data.images": scenes / "train2017"}
+    run = vtssl.pretrain(tiny(None, tmp_path / "run", data))
+    assert "linear" not in vtssl.evaluate(run)
+    assert (run / "report.html").exists() and "trained on" not in caplog.text
+    vtssl.evaluate(run, {"data.val_share": 0.5}, report=False)
+    assert "may have been trained on" in caplog.text

@@ -10,7 +10,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from manifests import captions_of, table
-from PIL import Image
+from PIL import Image, ImageOps
 from support import column, tiny
 
 import vtssl
@@ -35,6 +35,9 @@ def decoded(content):
         (Image.new("I;16", (4, 4), 90 * 257), "PNG", {}, (90, 90, 90)),
         (Image.new("I;16", (4, 4), 90 * 257), "TIFF", {}, (90, 90, 90)),
         (Image.new("CMYK", (4, 4), (0, 255, 255, 0)), "JPEG", {}, (255, 0, 0)),
+        (Image.new("CMYK", (4, 4), (0, 255, 255, 0)), "JPEG", {"icc_profile": b"junk"}, (255, 0, 0)),
+        (Image.new("L", (4, 4), 90), "PNG", {"exif": b"junk"}, (90, 90, 90)),
+        (Image.new("I;16", (4, 4), 7), "PNG", {"transparency": 7}, (255, 255, 255)),
         (Image.new("RGB", (4, 4), (9, 80, 200)).quantize(), "GIF", {}, (9, 80, 200)),
         (Image.new("RGB", (4, 4), "red").quantize(), "PNG", {"transparency": 0}, (255, 255, 255)),
         (Image.new("RGBA", (4, 4), (0, 0, 255, 128)), "PNG", {}, (127, 127, 255)),
@@ -119,3 +122,12 @@ def test_flickr8k_is_counted_as_listed_and_its_absent_images_are_summed_up(real_
     assert "8,092 images, 40,460 captions" in done.out
     assert "8,092 images are missing in all" in done.out
     assert done.out.count("is missing") == 3
+
+
+@pytest.mark.parametrize("kind", ["JPEG", "TIFF", "WEBP"])
+@pytest.mark.parametrize("orientation", range(1, 9))
+def test_every_orientation_is_turned_as_pillow_turns_it(kind, orientation):
+    exif = Image.Exif()
+    exif[0x0112] = orientation
+    content = encoded(NOISE.crop((0, 0, 24, 16)), kind, exif=exif)
+    assert decoded(content).tobytes() == ImageOps.exif_transpose(Image.open(io.BytesIO(content))).tobytes()

@@ -187,3 +187,17 @@ def test_uneven_shards_fewer_than_the_workers_give_the_losses_of_one_process(sha
 def test_shards_behind_a_url_are_evaluated_as_their_source(own_run, server):
     expected, found = vtssl.linear_eval(own_run), vtssl.linear_eval(own_run, {"data.train": server.url})
     assert found == expected | {"data": f"{server.url} (val)"}
+
+
+def test_a_stream_that_fails_ends_the_command_and_its_workers(shards, tmp_path):
+    (shards / "shards.json").unlink()
+    with serving(shards) as server:
+        settings = {"data.train": f"{server.url}/train-000000.tar", "data.samples": 99, "data.workers": 1}
+        done = python(PRETRAIN, "--config", settings_file(tiny(None, tmp_path / "run", settings), tmp_path / "t.yaml"))
+    assert (done.returncode, "--data.samples 31" in done.stderr) == (2, True)
+
+
+def test_a_stream_with_no_captions_is_refused(shards, server):
+    write_tar(shards / "bare.tar", {"a.jpg": b"1", "a.json": b'{"text": "a dog"}'})
+    with pytest.raises(vtssl.Error, match=r"data\.caption_column"):
+        streamed(f"{server.url}/bare.tar", 1)

@@ -88,3 +88,8 @@ def test_a_timm_folder_gives_its_weights(tmp_path):
     tower = ImageTower.build(ImageSettings(name=str(tmp_path)), size=32)
     pixels = torch.randn(2, 3, 32, 32)
     torch.testing.assert_close(tower(pixels), saved.forward_head(saved.forward_features(pixels), pre_logits=True))
+
+
+def test_what_follows_from_an_option_is_derived_again(scenes, tmp_path):
+    run = vtssl.pretrain(tiny(scenes, tmp_path, {"text.name": "modernbert", "train.steps": 1}))
+    assert len(vtssl.load(run).text_tower.backbone.layers) == 1

@@ -105,7 +105,8 @@ def join_launch() -> tuple["Accelerator", Processes]:
         )
     except (ValueError, dist.DistError) as error:
         raise InputError(f"The processes cannot meet ({first_line(error)}). {_START_THEM}") from None
-    if started_here and dist.is_initialized():
+    # NCCL's shutdown waits for the other processes, so one that has failed alone would never exit.
+    if started_here and dist.is_initialized() and accelerator.device.type == "cpu":
         atexit.register(dist.destroy_process_group)
     kind = accelerator.distributed_type.value
     if kind != "NO" and not kind.startswith("MULTI_"):

@@ -22,6 +22,7 @@ from vtssl.runs import MODEL_DESCRIPTION, Run, read_versioned, write_versioned
 from vtssl.towers.base import Tower
 from vtssl.towers.heads import HEADS
 from vtssl.towers.image import ImageTower
+from vtssl.towers.precision import computing_in, gpu_kernels
 from vtssl.towers.text import TextTower
 
 WEIGHTS = "model.safetensors"
@@ -118,7 +119,7 @@ class Model(nn.Module):
         modes = [(module, module.training) for module in self.modules()]
         self.eval()
         try:
-            with torch.no_grad(), torch.autocast(self.device.type, enabled=False):
+            with torch.no_grad(), computing_in("fp32", self.device), gpu_kernels("fp32"):
                 yield
         finally:
             for module, training in modes:
@@ -146,7 +147,9 @@ class Model(nn.Module):
                 text_tower = TextTower.restore(description["text"], folder / "text")
                 model = cls(image_tower, text_tower, Head(**description["head"]))
             safetensors.torch.load_model(model, folder / WEIGHTS)
-        except (OSError, ValueError, KeyError, TypeError, RuntimeError, safetensors.SafetensorError) as error:
+        except (InputError, MemoryError):
+            raise
+        except Exception as error:  # tokenizers raises a bare Exception.
             raise InputError(f"The model in {folder} is damaged ({first_line(error)}). Copy it again.") from None
         return model
 
@@ -154,6 +157,10 @@ class Model(nn.Module):
 def load(path: str | os.PathLike[str], device: str | torch.device = "cpu") -> Model:
     """The model of a run, in eval mode. `path` is a run folder, its model/ alone, or a checkpoint."""
     run = Run(Path(path).expanduser())
+    try:
+        torch.empty(0, device=device)
+    except (RuntimeError, AssertionError) as error:
+        raise InputError(f"The device {device} cannot be used ({first_line(error)}).") from None
     for folder in (run.model, run.path):
         if (folder / MODEL_DESCRIPTION).exists():
             return Model.restore(folder).to(device).eval()

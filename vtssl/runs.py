@@ -3,7 +3,7 @@
 import json
 import os
 import shutil
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -62,11 +62,14 @@ class Run:
 
     def set_results_aside(self) -> None:
         """Moves the results of model/ into a folder named for its step, before another model replaces it."""
-        if (step := self.model_step()) is None:
-            return
-        aside = self.path / "eval" / f"step-{step:08d}"
-        for file in filter(Path.exists, [*map(self.result, (*RESULTS, EXAMPLES)), self.report]):
-            aside.mkdir(parents=True, exist_ok=True)
+        if (step := self.model_step()) is not None:
+            self.move_results((*RESULTS, EXAMPLES), f"step-{step:08d}")
+
+    def move_results(self, names: Iterable[str], folder: str) -> None:
+        """Into a folder of eval/, together with the report that shows them."""
+        files = [file for file in map(self.result, names) if file.exists()]
+        for file in filter(Path.exists, [*files, self.report] if files else []):
+            (aside := self.path / "eval" / folder).mkdir(exist_ok=True)
             file.replace(aside / file.name)
 
     def model_step(self) -> int | None:

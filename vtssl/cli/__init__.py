@@ -7,6 +7,7 @@ import sys
 from collections.abc import Sequence
 from importlib import import_module, metadata
 
+from vtssl.cli.allocator import keep_freed_memory
 from vtssl.console import log
 from vtssl.errors import Error
 
@@ -35,6 +36,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser.add_argument("command", choices=COMMANDS, metavar="COMMAND", help="each has its own --help")
     command = parser.parse_args(argv[:1] or ["--help"]).command
     own = argparse.ArgumentParser(f"vtssl {command}", description=f"{COMMANDS[command]}.", allow_abbrev=False)
+    keep_freed_memory()
     handler = _Messages()
     log.addHandler(handler)
     log.setLevel(logging.INFO)

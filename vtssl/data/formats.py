@@ -7,6 +7,7 @@ from pathlib import Path
 from vtssl.config import Data
 from vtssl.data.listing import Parts
 from vtssl.data.readers import coco, flickr, folders, json_files, parquet, table
+from vtssl.data.readers.columns import preview
 from vtssl.data.shards import local
 from vtssl.data.shards.catalogue import is_url, names_shards
 from vtssl.errors import InputError
@@ -58,7 +59,9 @@ def _open_folder(folder: Path, data: Data, key: str) -> Parts:
         if coco.official_year(folder, data):
             return coco.read_official(folder, data)
         # Hugging Face's image folders.
-        metadata = [path for suffix in SUFFIXES if (path := folder / f"metadata{suffix}").exists()]
+        metadata = [
+            p for p in sorted(folder.iterdir()) if p.stem.lower() == "metadata" and p.suffix.lower() in SUFFIXES
+        ]
         if len(metadata) > 1:
             raise InputError(f"{folder} has both {metadata[0].name} and {metadata[1].name}. Name one as {key}.")
         if metadata:
@@ -66,8 +69,11 @@ def _open_folder(folder: Path, data: Data, key: str) -> Parts:
     inner = [path for path in sorted(folder.iterdir()) if path.is_dir() and folders.is_visible(path.name)]
     splits = {_SPLIT_FOLDERS.get(path.name.lower()): path for path in inner}
     # "train" beside "bus" and "car" is a class.
-    if "train" not in splits or None in splits:
+    if "train" not in splits or (None in splits and "val" not in splits):
         return folders.read(folder, data)
+    if None in splits or len(splits) < len(inner):
+        names = preview(path.name for path in inner)
+        raise InputError(f"{folder} holds {names}. Name the two that you mean as data.train and data.val.")
 
     def part(path: Path) -> Callable:
         return lambda: only_part(open_source(str(path), replace(data, images=None), key), "train")()

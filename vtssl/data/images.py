@@ -1,16 +1,18 @@
 """Decoding. Training, evaluation and `encode_images` all see an image through `decode`."""
 
 import io
+import itertools
 import math
 import os
+import unicodedata
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
 import torch
-from PIL import Image, ImageCms, ImageOps, UnidentifiedImageError
+from PIL import ExifTags, Image, ImageCms, UnidentifiedImageError
 from torch import Tensor
 
 from vtssl.errors import InputError, first_line
@@ -20,6 +22,16 @@ MAX_PIXELS = 150_000_000
 SUFFIXES = (".jpg", ".jpeg", ".jfif", ".png", ".webp", ".avif", ".gif", ".bmp", ".tif", ".tiff", ".ppm", ".pgm", ".jp2")
 # A fixed list, since Pillow would hand a PostScript file to Ghostscript, whatever its name.
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "PPM", "JPEG2000", "AVIF")
+_UNICODE_FORMS: tuple[Literal["NFC", "NFD"], ...] = ("NFC", "NFD")
+_UPRIGHT = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
 
 
 class StoredImage(NamedTuple):
@@ -46,9 +58,12 @@ class StoredImage(NamedTuple):
 
     def _file(self) -> Path:
         path = Path(self.container, self.name)
-        # A manifest that was made where case does not matter may call a.JPG a.jpg.
-        for suffix in (path.suffix, path.suffix.lower(), path.suffix.upper()):
-            if (file := path.parent / f"{path.stem}{suffix}").is_file():
+        if path.is_file():
+            return path
+        # A manifest from a Mac or Windows may call a.JPG a.jpg, or spell é another way than this disk does.
+        for form, suffix in itertools.product(_UNICODE_FORMS, (path.suffix, path.suffix.lower(), path.suffix.upper())):
+            name = unicodedata.normalize(form, self.name.removesuffix(path.suffix) + suffix)
+            if (file := Path(self.container, name)).is_file():
                 return file
         raise FileNotFoundError(f"{path} is missing")
 
@@ -101,10 +116,12 @@ def decode(source: ImageInput, enough_pixels: float | None = None) -> Image.Imag
         if enough_pixels:
             reduction = max(1, math.isqrt(int(image.width * image.height / enough_pixels)))
             image.draft(None, (max(1, image.width // reduction), max(1, image.height // reduction)))
-        if image is source:
-            return _to_rgb(ImageOps.exif_transpose(image))
-        ImageOps.exif_transpose(image, in_place=True)
-        return _to_rgb(image)
+        image.load()
+        turn = None
+        # Not exif_transpose, which writes all the tags again and so fails on any odd one.
+        with suppress(Exception):
+            turn = _UPRIGHT.get(image.getexif()[ExifTags.Base.Orientation])
+        return _to_rgb(image) if turn is None else _to_rgb(image).transpose(turn)
 
 
 @contextmanager
@@ -123,16 +140,28 @@ def _explained(source: object) -> Iterator[None]:
 
 def _to_rgb(image: Image.Image) -> Image.Image:
     if image.mode.startswith("I") or image.mode == "F":
-        # `convert` would clip at 255, which turns nearly all of a 16-bit image white.
-        white = 1.0 if image.mode == "F" else 65535.0
-        levels = np.nan_to_num(np.asarray(image, dtype=np.float32)) * (255 / white)
-        image = Image.fromarray(levels.round().clip(0, 255).astype(np.uint8))
+        image = _to_eight_bits(image)
     elif image.mode == "CMYK" and image.info.get("icc_profile"):
-        inks = io.BytesIO(image.info["icc_profile"])
-        image = ImageCms.profileToProfile(image, inks, ImageCms.createProfile("sRGB"), outputMode="RGB") or image
+        with suppress(ImageCms.PyCMSError, OSError):
+            inks = io.BytesIO(image.info["icc_profile"])
+            image = ImageCms.profileToProfile(image, inks, ImageCms.createProfile("sRGB"), outputMode="RGB") or image
     elif image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
     return image if image.mode == "RGB" else image.convert("RGB")
+
+
+def _to_eight_bits(image: Image.Image) -> Image.Image:
+    """`convert` would clip at 255, which turns nearly all of a 16-bit image white."""
+    values, white = np.nan_to_num(np.asarray(image, dtype=np.float32)), 1 if image.mode == "F" else 65535
+    if values.max() > 1.5 * white or values.min() < -0.5 * white:
+        raise ValueError(f"its values run from {values.min():g} to {values.max():g}, and white is {white}")
+    levels = (values * (255 / white)).round().clip(0, 255).astype(np.uint8)
+    # A TIFF, as radiographs often do, may say that 0 is white.
+    if getattr(image, "tag_v2", {}).get(ExifTags.Base.PhotometricInterpretation) == 0:
+        levels = 255 - levels
+    if "transparency" in image.info:
+        levels[values == image.info["transparency"]] = 255
+    return Image.fromarray(levels)
 
 
 class Resize(NamedTuple):

@@ -1,7 +1,7 @@
 """Decodes this process's share of each batch, in worker processes."""
 
 import signal
-from collections.abc import Generator
+from collections.abc import Generator, Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -34,10 +34,19 @@ class Loader(Dataset[Loaded]):
 
     def batches(self, steps: range) -> Generator[tuple[Batch, list[str]], None, None]:
         """A batch for each of `steps`. Earlier steps are passed over without decoding."""
+        failures: list[Exception] = []
+
+        def plans() -> Iterator[tuple[int, Any]]:
+            """An error waits until the batches before it are taken and the workers have ended."""
+            try:
+                yield from zip(steps, self.sampler.plans(steps.start, self._slots), strict=False)
+            except Exception as error:
+                failures.append(error)
+
         loader = DataLoader(
             self,
             batch_size=None,
-            sampler=zip(steps, self.sampler.plans(steps.start, self._slots), strict=False),
+            sampler=plans(),
             collate_fn=_as_it_is,
             num_workers=self._workers,
             # Each item is a whole batch, which may be huge.
@@ -47,10 +56,18 @@ class Loader(Dataset[Loaded]):
             # Without a generator of its own, starting a loader draws from the global one.
             generator=torch.Generator(),
         )
-        for batch, skipped in loader:
-            if batch is None:
-                raise InputError(f"{skipped[-1]} So are all that were tried in its place. Check the image folder.")
-            yield batch, skipped
+        iterator: Any = iter(loader)
+        try:
+            for batch, skipped in iterator:
+                if batch is None:
+                    raise InputError(f"{skipped[-1]} So are all that were tried in its place. Check the image folder.")
+                yield batch, skipped
+        finally:
+            # A traceback would keep the workers alive, and Python would wait for them at exit.
+            if self._workers:
+                iterator._shutdown_workers()
+        if failures:
+            raise failures[0]
 
     def __getitem__(self, item: tuple[int, Any]) -> Loaded:
         step, plan = item

@@ -43,6 +43,10 @@ class Splits:
         """The training shards, if they are behind URLs."""
         return catalogues(self._data.train).get("train") if self._data.train and is_url(self._data.train) else None
 
+    @property
+    def is_held_out(self) -> bool:
+        return not self._has_own_val
+
     def listings(self) -> dict[str, Listing]:
         """The splits as their files list them, with nothing held out."""
         return {split: self._listing(split) for split in ("train", "val")[: 1 + self._has_own_val]}

@@ -24,7 +24,9 @@ def intervals(statistics: Mapping[str, Statistic], images: int, seed: int) -> di
     # Centred on the figure itself: repeated images push up the average precision of rare classes.
     shift = [statistic(np.ones(images)) for statistic in statistics.values()] - middle
     ends = {"low": (low + shift).clip(0, 1), "high": (high + shift).clip(0, 1)}
-    return {f"{name}_{end}": float(ends[end][column]) for column, name in enumerate(statistics) for end in ends}
+    # Where every draw agrees, as when all of five images are right, the bootstrap knows nothing.
+    varying = [(column, name) for column, name in enumerate(statistics) if low[column] < high[column]]
+    return {f"{name}_{end}": float(ends[end][column]) for column, name in varying for end in ends}
 
 
 def mean(values: np.ndarray, image_of: np.ndarray | slice = slice(None)) -> Statistic:

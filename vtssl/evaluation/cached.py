@@ -14,7 +14,7 @@ from vtssl.data.feature_cache import Entry, FeatureCache
 from vtssl.data.threads import batched
 from vtssl.model import Model
 from vtssl.towers.base import Tower
-from vtssl.towers.precision import computing_in
+from vtssl.towers.precision import computing_in, gpu_kernels
 
 # Raise it when vtssl's decoding or pooling changes, or the layout of the file.
 _CACHE_VERSION = 1
@@ -41,7 +41,7 @@ class CachedTower:
     @torch.no_grad()
     def _encode(self, needs: list[Any]) -> Tensor:
         tower = self._model.tower(self._modality)
-        with computing_in(self._precision, self._model.device):
+        with computing_in(self._precision, self._model.device), gpu_kernels(self._precision):
             return torch.cat([tower(self._collate(batch)).float() for batch in batched(needs, self._at_once)]).cpu()
 
     def _collate(self, needs: list[Any]) -> Any:

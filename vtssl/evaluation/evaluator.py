@@ -1,5 +1,6 @@
 """A model's results on a data set, as the flat dictionaries that go into eval/."""
 
+import unicodedata
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
@@ -17,7 +18,7 @@ from vtssl.evaluation import classification
 from vtssl.evaluation.cached import CachedTower
 from vtssl.evaluation.classification import Labelled
 from vtssl.evaluation.features import Features, image_features, text_features
-from vtssl.evaluation.probe import fit_probe
+from vtssl.evaluation.probe import CannotFit, fit_probe
 from vtssl.evaluation.retrieval import Gallery, retrieval_ranks, score_retrieval
 from vtssl.model import Model
 
@@ -51,7 +52,7 @@ class Evaluator:
     def linear(self) -> Result:
         train, val, seed = self._labelled_train, self._labelled_val, self.config.seed
         if val.labels.all() or not val.labels.any():
-            raise InputError(f"The labels of {self.val.source} do not vary, so a probe cannot be scored on them.")
+            raise CannotFit(f"The labels of {self.val.source} do not vary, so a probe cannot be scored on them.")
         z, labels = train.z.to(self.model.device), torch.from_numpy(train.labels)
         probe = fit_probe(z, labels, self._exclusive, self.config.probe.penalty, seed, self.processes.is_main)
         scores = classification.score_probe(probe, train.labels, val, self._classes, self._exclusive, seed)
@@ -91,7 +92,17 @@ class Evaluator:
 
     @cached_property
     def _classes(self) -> list[str]:
-        return list(dict.fromkeys([*self.splits.train.classes, *self.val.classes]))
+        known, spellings = self.splits.train.classes, dict[str, str]()
+        classes = list(dict.fromkeys([*known, *self.val.classes]))
+        for name in classes:
+            plain = unicodedata.normalize("NFKC", name).casefold().removesuffix(".0").rstrip(".")
+            if (other := spellings.setdefault(plain, name)) != name:
+                self.processes.warn(
+                    f"The labels {other!r} and {name!r} count as two classes. Spell them alike if they are one."
+                )
+        if known and (unseen := classes[len(known) :]):
+            self.processes.warn(f"{len(unseen)} classes, such as {unseen[0]!r}, are in no training image.")
+        return classes
 
     @cached_property
     def _exclusive(self) -> bool:

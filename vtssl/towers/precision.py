@@ -21,12 +21,12 @@ def computing_in(precision: str, device: torch.device) -> torch.autocast:
 
 
 @contextmanager
-def gpu_kernels(precision: str) -> Iterator[None]:
-    """torch's own default is TF32 in convolutions alone. Images have one shape, so cuDNN may time its kernels."""
+def gpu_kernels(precision: str, tune: bool = False) -> Iterator[None]:
+    """torch's own default is TF32 in convolutions alone. `tune` lets cuDNN time its kernels."""
     matmul, cudnn = torch.backends.cuda.matmul, torch.backends.cudnn
     before = matmul.allow_tf32, cudnn.allow_tf32, cudnn.benchmark
     matmul.allow_tf32 = cudnn.allow_tf32 = precision == "tf32"
-    cudnn.benchmark = not cudnn.deterministic
+    cudnn.benchmark = tune and not cudnn.deterministic
     try:
         yield
     finally:

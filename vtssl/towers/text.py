@@ -107,7 +107,7 @@ def _shape_and_vocabulary(settings: config.Text, captions: Iterable[str]) -> tup
         if not is_folder:
             check_reachable("text.name", name)
         shape = AutoConfig.from_pretrained(name, trust_remote_code=False)
-    _apply_options(shape, settings)
+    shape = _with_options(shape, settings)
     if not settings.vocabulary_size:
         return shape, load_vocabulary(name)
     vocabulary = learn_vocabulary(captions, settings.vocabulary_size)
@@ -115,7 +115,7 @@ def _shape_and_vocabulary(settings: config.Text, captions: Iterable[str]) -> tup
     return shape, vocabulary
 
 
-def _apply_options(shape: Any, settings: config.Text) -> None:
+def _with_options(shape: Any, settings: config.Text) -> Any:
     options = given(settings.options)
     for name in options:
         if not hasattr(shape, name):
@@ -124,7 +124,13 @@ def _apply_options(shape: Any, settings: config.Text) -> None:
     if settings.dropout is not None:
         rates = [k for k, v in shape.to_dict().items() if _DROPOUT.search(k) and type(v) in (int, float)]
         options = dict.fromkeys(rates, settings.dropout) | options
-    shape.update(options)
+    # Built anew, so that what follows from an option is derived again and checked now, not at the first save.
+    kept = {
+        key: value
+        for key, value in shape.to_dict().items()
+        if key != "layer_types" or "num_hidden_layers" not in options
+    }
+    return type(shape).from_dict(kept | options) if options else shape
 
 
 def untrained(shape: Any) -> Any:

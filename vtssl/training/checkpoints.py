@@ -137,7 +137,10 @@ def _staged(partial: Path) -> Iterator[Path]:
     shutil.rmtree(partial, ignore_errors=True)
     try:
         yield partial
-    except Exception as error:  # tokenizers reports a full disk as a bare Exception.
+    except Exception as error:
+        # tokenizers and safetensors report a full disk with types of their own.
+        if not isinstance(error, OSError) and "os error" not in str(error):
+            raise
         raise Error(
             f"Could not write to {partial.parent} ({first_line(error)}). Earlier checkpoints are untouched: "
             "make room, and repeat the command to resume."

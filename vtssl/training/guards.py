@@ -5,6 +5,7 @@ import os
 import re
 import signal
 import threading
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
@@ -26,13 +27,20 @@ _LOST_PEER = re.compile(r"gloo/transport")
 @contextmanager
 def stop_requests() -> Iterator[Callable[[], bool]]:
     """Says whether SIGTERM or Ctrl-C has come, which then do not end the process in the middle of a step."""
-    requested, parent = threading.Event(), os.getppid()
+    times, parent = list[float](), os.getppid()
     # Python lets only the main thread handle signals.
     numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
-    before = {number: signal.signal(number, lambda *_: requested.set()) for number in numbers}
+
+    def on_signal(number: int, _frame: object) -> None:
+        # A launcher repeats its signal at once. Ctrl-C a while later is someone who will not wait.
+        if number == signal.SIGINT and times and time.monotonic() - times[0] > 3:
+            raise KeyboardInterrupt
+        times.append(time.monotonic())
+
+    before = {number: signal.signal(number, on_signal) for number in numbers}
     try:
         # A launcher that is killed leaves its processes running, where nobody would stop them.
-        yield lambda: requested.is_set() or (has_launcher() and os.getppid() != parent)
+        yield lambda: bool(times) or (has_launcher() and os.getppid() != parent)
     finally:
         for number, handler in before.items():
             signal.signal(number, handler)
@@ -76,7 +84,7 @@ def check_finite(outcome: Outcome, progress: Progress, scaler: torch.amp.GradSca
     if progress.skipped_in_a_row >= MAX_SKIPPED_IN_A_ROW:
         raise Error(
             f"Stopped at step {progress.step}: {cause} was not finite, and {progress.skipped_in_a_row} steps "
-            "in a row were skipped. Lower train.lr, or set train.precision to bf16 or fp32."
+            "in a row were skipped. Lower train.lr, with a new --out, or set train.precision to bf16 or fp32."
         )
     if report:
         log.warning(f"Step {progress.step} changed nothing, since {cause} was not finite.")

@@ -3,6 +3,7 @@
 import math
 import time
 from collections import Counter
+from collections.abc import Callable
 from contextlib import closing
 from dataclasses import dataclass
 
@@ -56,7 +57,8 @@ class Trainer:
 
                 epochs, into_epoch = divmod(progress.step * settings.batch_size, epoch_size)
                 last = progress.step == self.steps
-                validation = self._validate() if into_epoch < settings.batch_size or last else {}
+                validating = last or (into_epoch < settings.batch_size and not stopping)
+                validation = self._validate(stop_requested) if validating else {}
                 if metrics:
                     metrics.write(
                         {"step": progress.step, "epoch": round(epochs + into_epoch / epoch_size, 4)}
@@ -72,13 +74,16 @@ class Trainer:
                 if stopping and not last:
                     raise Interrupted(f"Stopped and saved at step {progress.step}. Repeat the command to resume.")
 
-    def _validate(self) -> dict[str, float]:
+    def _validate(self, stop_requested: Callable[[], bool]) -> dict[str, float]:
+        """Given up at a signal, since a launcher leaves only seconds to save."""
         if self.val_data is None:
             return {}
         rows = self.val_data.sampler.batch_size
         count = math.ceil(self.val_data.sampler.epoch_size / rows)
         totals: Counter[str] = Counter()
         for batch, _ in self.val_data.batches(range(count)):
+            if self.step.processes.sum(batch.keys.new_full((), stop_requested())):
+                return {}
             totals.update(self.step.measure(batch, rows))
         means = {f"val_{name}": total / count for name, total in totals.items()}
         if self.step.processes.is_main:

@@ -108,7 +108,7 @@ def _refuse_other_run(run: Run, before: Config, config: Config, earlier: Launch,
     if differences:
         raise InputError(
             f"{run.path} holds another run:{''.join(differences)}\n"
-            f"Choose another --out, or continue that run with --config {run.config}"
+            f"Choose another --out, or continue that run with --config {run.config} --out {run.path}"
         )
 
 

@@ -33,11 +33,13 @@ def embed_images(run: Path, images: Path, out: Path, projected: bool) -> None:
     if not images.exists():
         raise InputError(f"--images is {images}, which does not exist.")
 
-    def paths() -> Iterable[str]:
-        return (str(images / name) for name, _ in image_files(images)) if images.is_dir() else [str(images)]
+    def paths(warn: bool) -> Iterable[str]:
+        return (str(images / name) for name, _ in image_files(images, warn)) if images.is_dir() else [str(images)]
 
-    model, (ids, files) = _model(run, out), tee(paths())
-    rows = track(zip(ids, encode_readable(model, files), strict=True), "Encoding images", sum(1 for _ in paths()))
+    model, (ids, files) = _model(run, out), tee(paths(warn=True))
+    rows = track(
+        zip(ids, encode_readable(model, files), strict=True), "Encoding images", sum(1 for _ in paths(warn=False))
+    )
     _write(rows, model, projected, out, f"{images} holds no image that can be read.")
 
 

@@ -6,15 +6,17 @@ from pathlib import Path
 from typing import Any
 
 from vtssl.console import log
+from vtssl.data.pairs import PAIRS
 from vtssl.data.sources import Splits
 from vtssl.distributed import join_launch
 from vtssl.errors import InputError
 from vtssl.evaluation import examples
 from vtssl.evaluation.cached import CachedTower
 from vtssl.evaluation.evaluator import Evaluator, Result
+from vtssl.evaluation.probe import CannotFit
 from vtssl.model import load
 from vtssl.reporting.report import write_report
-from vtssl.runs import EXAMPLES, FORMAT_VERSION, Run, write_json, write_versioned
+from vtssl.runs import EXAMPLES, FORMAT_VERSION, RESULTS, Run, read_versioned, write_json, write_versioned
 
 _OTHER_DATA = "Name other data with --data.train or --data.root."
 
@@ -39,19 +41,34 @@ def evaluate(
     evaluator = _evaluator(folder, overrides)
     if not (possible := evaluator.possible()):
         raise InputError(f"{evaluator.val.source} has neither captions nor labels. {_OTHER_DATA}")
-    results = {name: _store(folder, name, measure(), evaluator) for name, measure in possible.items()}
+    results = {}
+    for name, measure in possible.items():
+        try:
+            results[name] = _store(folder, name, measure(), evaluator)
+        except CannotFit as error:
+            evaluator.processes.warn(f"There is no linear probe. {error}")
+    # They are of other data, and the report would show them beside these.
+    evaluator.processes.on_main(lambda: folder.move_results(set(RESULTS) - results.keys(), "earlier"))
     if report:
         evaluator.processes.on_main(lambda: _report(folder, evaluator, with_searches="retrieval" in results))
     return results
 
 
 def _evaluator(run: Run, overrides: Mapping[str, Any] | None) -> Evaluator:
-    config = run.read_config().for_evaluation(overrides or {})
+    trained = run.read_config()
+    config = trained.for_evaluation(overrides or {})
     accelerator, processes = join_launch()
     model = load(run.path, accelerator.device)
     splits = Splits(config.data, labels=True)
     if splits.val is None:
-        raise InputError("There is no validation set. Name one with --data.val.")
+        raise InputError("There is no validation set. Name one with --data.val, or train with a higher data.val_share.")
+    if splits.is_held_out and (config.data.root, config.data.train) == (trained.data.root, trained.data.train):
+        usable = PAIRS[config.data.pairs].usable(splits.train, lambda _: None)
+        if usable.fingerprint() != read_versioned(run.description)["data_fingerprint"]:
+            processes.warn(
+                "The data or data.val_share has changed since training, so the images that are held out now "
+                "may have been trained on. Name others with --data.val."
+            )
     return Evaluator(model, CachedTower(model, "image", run.cache(config)), config, splits, splits.val, processes)
 
 

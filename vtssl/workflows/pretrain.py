@@ -41,7 +41,8 @@ def pretrain(config: Config) -> Path:
     with resume.holding(run, processes):
         start = processes.on_main(lambda: resume.find_start(run, config, launch))
         if start.finished:
-            log.info(f"The run in {run.path} is finished. A greater train.epochs would extend it.")
+            length = "train.epochs" if config.train.steps is None else "train.steps"
+            log.info(f"The run in {run.path} is finished. A greater {length} would extend it.")
             return run.path
         model = _starting_model(config, start.checkpoint, sampler.captions()).to(accelerator.device)
         if processes.count > 1 and model.device.type != "cpu" and not config.image.frozen_batch_norm:
@@ -66,7 +67,7 @@ def pretrain(config: Config) -> Path:
             val_data = Feed(val_sampler, NO_AUGMENTATION, model, frozen, config, processes)
         train_data = Feed(sampler, config.augment, model, frozen, config, processes)
         share = math.ceil(sampler.batch_size / processes.count)
-        with explaining_failures(min(share, config.train.micro_batch_size or share)), gpu_kernels(precision):
+        with explaining_failures(min(share, config.train.micro_batch_size or share)), gpu_kernels(precision, tune=True):
             Trainer(run, config, step, launch.steps, train_data, val_data, progress).train()
         processes.on_main(lambda: checkpoints.save_model(run, model, launch.steps))
     return run.path

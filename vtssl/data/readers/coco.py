@@ -49,9 +49,13 @@ def read_file(content: dict[str, Any], captions: Path, data: Data) -> Listing:
             coco = _index(content, captions, with_categories=False)
             for key, image in coco.imgs.items():
                 # Not loadAnns: where annotation ids repeat, it returns another image's.
-                listed = texts([annotation["caption"] for annotation in coco.imgToAnns[key]])
-                place = f"image id {key}"
-                yield Row(place, Record(named_image(image["file_name"], folder, place), listed, objects.get(key, ())))
+                annotations, place = coco.imgToAnns[key], f"image id {key}"
+                if not all("caption" in annotation for annotation in annotations):
+                    raise InputError(f"{captions}, {place}: an entry has no 'caption'. Is this the captions file?")
+                listed = texts([annotation["caption"] for annotation in annotations])
+                yield Row(
+                    place, Record(named_image(image["file_name"] or "", folder, place), listed, objects.get(key, ()))
+                )
 
     def with_labels() -> Listing:
         classes, objects = _read_labels(instances, data)

@@ -30,6 +30,10 @@ USUAL_NAMES = {
 }
 
 
+_QUOTED = r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*\""""
+_PRINTED_LIST = re.compile(rf"\[\s*(?:(?:{_QUOTED})[,\s]*)+\]")
+
+
 def plain(name: str) -> str:
     return re.sub(r"[\s_#-]", "", name.casefold())
 
@@ -53,8 +57,7 @@ class Columns:
         self._manifest = manifest
         self._folder = image_folder(manifest, data)
         self._separator = data.label_separator
-        self.image, self.caption, self.label = (self._find(role, data, strict) for role in USUAL_NAMES)
-        self._lists_captions = self.caption is not None and plain(names[self.caption]) in ("captions", "sentences")
+        self.image, self.caption, self.label = (self.find(role, data, strict) for role in USUAL_NAMES)
 
     def row(self, cells: Sequence[Any], place: str, image: StoredImage | None = None) -> Row:
         name, captions, labels = (
@@ -63,13 +66,17 @@ class Columns:
         )
         try:
             image = image or named_image(_text(name), self._folder, place)
-            captions = [] if self.caption is None else texts(_unwrapped(captions) if self._lists_captions else captions)
+            captions = [] if self.caption is None else _captions(captions)
             return Row(place, Record(image, captions, label_names(labels, self._separator)))
         except TypeError as error:
             raise InputError(f"{self._manifest}, {place}: {error}.") from None
 
-    def _find(self, role: str, data: Data, strict: bool) -> int | None:
+    def find(self, role: str, data: Data, strict: bool) -> int | None:
         found, given = matching(self.names, role, data), getattr(data, f"{role}_column")
+        if found and role == "caption" and not given:
+            # Such as caption2, or caption.1, as pandas renames a repeated column.
+            further = re.compile(rf"{plain(self.names[found[0]])}\.?\d+")
+            found += [position for position, name in enumerate(self.names) if further.fullmatch(plain(name))]
         if len(found) > 1:
             both = " and ".join(self.names[position].strip() for position in found)
             remedy = "Rename one." if given else f"Choose one with data.{role}_column."
@@ -101,9 +108,19 @@ def texts(cell: Any) -> list[str]:
 def label_names(cell: Any, separator: str | None) -> list[str]:
     if cell is None:
         return []
-    cell = _unwrapped(cell)
-    names = re.split(f"[{re.escape(separator)}]", cell) if separator and isinstance(cell, str) else texts(cell)
-    return [name.strip() for name in names if name.strip()]
+    if isinstance(cell, str) and separator:
+        if listed := re.fullmatch(r"\[(.*)\]|\{(.*)\}", cell.strip(), re.DOTALL):
+            inner = listed[1] or listed[2] or ""
+            if _PRINTED_LIST.fullmatch(f"[{inner}]"):
+                cell = _captions(f"[{inner}]")
+            else:
+                cell = inner.split("," if "," in inner or re.search(r"[^\d\s.]", inner) else None)
+        else:
+            cell = re.split(f"[{re.escape(separator)}]", cell)
+    names = [re.sub(r"^(\d+)\.0?$", r"\1", name.strip()) for name in texts(cell) if name.strip()]
+    if len(names) > 2 and set(names) <= {"0", "1"}:
+        raise TypeError("the labels are a row of 0 and 1. List the names of an image's classes instead")
+    return names
 
 
 def preview(names: Iterable[str]) -> str:
@@ -120,9 +137,9 @@ def _text(value: Any) -> str:
     raise TypeError(f"expected text, but found a {type(value).__name__}")
 
 
-def _unwrapped(cell: Any) -> Any:
-    """pandas writes a list into a cell as Python prints it."""
-    if isinstance(cell, str) and cell.startswith("[") and cell.endswith("]"):
-        with suppress(ValueError, SyntaxError, TypeError, MemoryError, RecursionError):
-            return ast.literal_eval(re.sub(r"(?<=[^\\]')\s+(?=')", ", ", cell))  # NumPy prints no commas.
-    return cell
+def _captions(cell: Any) -> list[str]:
+    """pandas writes a list into a cell as Python prints it, and an array as NumPy does, with no commas."""
+    if isinstance(cell, str) and cell.startswith("[") and _PRINTED_LIST.fullmatch(cell):
+        with suppress(ValueError, SyntaxError):
+            return [ast.literal_eval(item) for item in re.findall(_QUOTED, cell)]
+    return texts(cell)

@@ -1,10 +1,12 @@
 """Folders of images: plain, with a .txt of captions beside each, or in a folder for each class."""
 
 import os
+from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 
 from vtssl.config import Data
+from vtssl.console import log
 from vtssl.data.images import StoredImage, is_image_name
 from vtssl.data.listing import Listing, Parts, Row
 from vtssl.data.readers.text import read_lines
@@ -16,22 +18,34 @@ def read(folder: Path, data: Data) -> Parts:
     return {"train": lambda: _listing(folder, data)}
 
 
-def image_files(folder: Path) -> Iterator[tuple[str, str | None]]:
+def image_files(folder: Path, warn: bool = True) -> Iterator[tuple[str, str | None]]:
     """Each image below `folder` and its caption file, as relative paths, in an order that is the same anywhere."""
 
     def refuse(error: OSError) -> None:
         raise InputError(f"{error.filename} cannot be read ({error.strerror}).")
 
-    visited = set()
+    visited, endings = set(), Counter[str]()
     for parent, folders, files in os.walk(folder, onerror=refuse, followlinks=True):
         visited.add(Path(parent).resolve())
         folders[:] = sorted(
             name for name in folders if is_visible(name) and Path(parent, name).resolve() not in visited
         )
         above = "".join(f"{part}/" for part in Path(parent).relative_to(folder).parts)
+        files = sorted(filter(is_visible, files))
         texts = {name[:-4]: above + name for name in files if name.lower().endswith(".txt")}
-        for name in sorted(filter(is_image_name, filter(is_visible, files))):
-            yield above + name, texts.get(name) or texts.get(name.rpartition(".")[0])
+        texts = {stem.casefold(): text for stem, text in texts.items()} | texts
+        unused = {above + name for name in files if not is_image_name(name)}
+        for name in filter(is_image_name, files):
+            stem = name.rpartition(".")[0]
+            text = next(filter(None, map(texts.get, (name, stem, name.casefold(), stem.casefold()))), None)
+            unused.discard(text or "")
+            yield above + name, text
+        endings.update(Path(name).suffix.lower() or "with no ending" for name in unused)
+    if endings and warn:
+        listed = ", ".join(f"{count} {ending}" for ending, count in endings.most_common(8))
+        log.warning(
+            f"Files in {folder} that are neither images of a known ending nor their captions are passed over: {listed}."
+        )
 
 
 def is_visible(name: str) -> bool:
@@ -41,12 +55,7 @@ def is_visible(name: str) -> bool:
 
 def _listing(folder: Path, data: Data) -> Listing:
     files = list(image_files(folder))
-    subfolders = {name.partition("/")[0] if "/" in name else None for name, _ in files}
-    by_class = None not in subfolders and len(subfolders) > 1
-    if data.format == "classes" and not by_class:
-        raise InputError(f"data.format is classes, so every image of {folder} must be in one of two or more folders.")
-    # Captioned images are often split into folders that mean nothing.
-    labelled = data.format == "classes" or (data.format is None and by_class and not any(text for _, text in files))
+    labelled = _is_by_class(folder, files, data)
 
     def row(name: str, text: str | None) -> Row:
         lines = read_lines(folder / text, data.encoding) if text and data.format != "images" else ()
@@ -54,3 +63,25 @@ def _listing(folder: Path, data: Data) -> Listing:
         return Row(name, Record(StoredImage(name, str(folder)), [line for line in lines if line.strip()], labels))
 
     return Listing(str(folder), (row(name, text) for name, text in files))
+
+
+def _is_by_class(folder: Path, files: list[tuple[str, str | None]], data: Data) -> bool:
+    subfolders = {name.partition("/")[0] for name, _ in files if "/" in name}
+    strays = [name for name, _ in files if "/" not in name]
+    captioned = sum(text is not None for _, text in files)
+    # Captioned images are often split into folders that mean nothing.
+    if data.format != "classes" and (data.format or len(subfolders) < 2 or captioned > len(files) / 2):
+        return False
+    if strays:
+        raise InputError(
+            f"{folder} has a folder for each class, but {strays[0]} is in none. Move it; "
+            "or, if the folders are not classes, set data.format to sidecar or images."
+        )
+    if len(subfolders) < 2:
+        raise InputError(f"data.format is classes, so the images of {folder} must be in two or more folders.")
+    if captioned and data.format is None:
+        raise InputError(
+            f"Only {captioned} of the {len(files)} images of {folder} have a .txt. Set data.format to sidecar "
+            "to train on those, or remove them to train on the names of the folders."
+        )
+    return True

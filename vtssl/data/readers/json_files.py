@@ -10,7 +10,7 @@ from vtssl.config import Data
 from vtssl.data.images import is_image_name
 from vtssl.data.listing import Listing, Parts, Row
 from vtssl.data.readers import coco, karpathy
-from vtssl.data.readers.columns import Columns, preview
+from vtssl.data.readers.columns import USUAL_NAMES, Columns, preview
 from vtssl.data.readers.text import parse_json, read_lines, read_text
 from vtssl.errors import InputError
 
@@ -37,6 +37,8 @@ def read(path: Path, data: Data) -> Parts:
 
 
 def read_json_lines(path: Path, data: Data) -> Parts:
+    if next(read_lines(path, data.encoding), "").lstrip().startswith("["):
+        raise InputError(f"{path} begins a JSON list, where JSON Lines has an object a line. Set data.format to json.")
     lines = enumerate(read_lines(path, data.encoding), start=1)
     entries = ((f"line {n}", parse_json(line, f"{path}, line {n}")) for n, line in lines if line.strip())
     return {"train": lambda: Listing(str(path), _rows(entries, path, data))}
@@ -44,13 +46,15 @@ def read_json_lines(path: Path, data: Data) -> Parts:
 
 def _entries(content: dict[str, Any], text: str, path: Path) -> list[Any]:
     """Of an object that maps images to captions, wraps one list of entries, or is itself the only entry."""
-    if content and all(map(is_image_name, content)):
+    if any(map(is_image_name, content)):
         # Again, as pairs, since a dictionary keeps only the last of an image's several entries.
         pairs = parse_json(text, path, object_pairs_hook=tuple)
         return [{"image": name, **(dict(v) if isinstance(v, tuple) else {"caption": v})} for name, v in pairs]
     lists = [key for key, value in content.items() if isinstance(value, list) and value and isinstance(value[0], dict)]
     if len(lists) > 1:
         raise InputError(f"{path} holds several lists: {preview(lists)}. Save each in a file of its own.")
+    if not lists and content and all(isinstance(value, list | dict) for value in content.values()):
+        raise InputError(f'{path} holds columns, not rows. With pandas, save it by to_json(orient="records").')
     return content[lists[0]] if lists else [content]
 
 
@@ -61,6 +65,9 @@ def _rows(entries: Iterable[tuple[str, Any]], path: Path, data: Data) -> Iterato
             raise InputError(f'{path}, {place} should be an object, such as {{"image": "a.jpg", "caption": "a dog"}}.')
         if entry:
             if (keys := tuple(entry)) not in headers:
-                # Only the first entry must have every column: later ones may leave out what is empty.
-                headers[keys] = Columns(keys, path, data, strict=not headers)
+                headers[keys] = Columns(keys, path, data, strict=False)
             yield headers[keys].row(list(entry.values()), place)
+    # An entry may leave out what is empty, but some entry must have each column.
+    for role in USUAL_NAMES:
+        if headers and all(getattr(columns, role) is None for columns in headers.values()):
+            next(iter(headers.values())).find(role, data, strict=True)

@@ -1,5 +1,6 @@
 """Parquet, with image paths or, as Hugging Face datasets writes it, with the images inside."""
 
+import hashlib
 import itertools
 from collections.abc import Iterator
 from pathlib import Path
@@ -34,7 +35,7 @@ def _rows(path: Path, data: Data) -> Iterator[Row]:
 
 def _placed(rows: Iterator[list], columns: Columns, path: Path) -> Iterator[Row]:
     """Images that are inside the file are copied out, since Parquet cannot seek to one row."""
-    copy = scratch_file(path.name)
+    copy, copied = scratch_file(path.name), dict[tuple, StoredImage]()
     with copy.open("wb") as images:
         for number, (cell, *rest) in enumerate(rows, start=1):
             place, image = f"row {number}", None
@@ -42,7 +43,12 @@ def _placed(rows: Iterator[list], columns: Columns, path: Path) -> Iterator[Row]
             if isinstance(cell, bytes):
                 name, content = None, cell
             if isinstance(content, bytes):
-                image = StoredImage(str(name or place), str(copy), images.tell(), images.write(content))
-                images.flush()
+                # An image with several captions is repeated in each of its rows.
+                if (key := (name, hashlib.sha256(content).digest())) not in copied:
+                    copied[key] = StoredImage(
+                        str(name or key[1].hex()[:16]), str(copy), images.tell(), images.write(content)
+                    )
+                    images.flush()
+                image = copied[key]
             if cell is not None or any(rest):
                 yield columns.row([name, *rest], place, image)

@@ -50,17 +50,19 @@ def _rows(path: Path, data: Data) -> Iterator[Row]:
 
 
 def _find_header(top: list[str], path: Path, data: Data) -> tuple[int, str, list[str]]:
-    """The first line that names an image column and another that we know; failing that, an image column."""
-    found = []
-    for (above, line), delimiter in itertools.product(enumerate(top), DELIMITERS):
-        names = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
-        image, *others = (matching(names, role, data) for role in USUAL_NAMES)
-        if image and any(others):
-            return above, delimiter, names
-        if image:
-            found.append((above, delimiter, names))
+    """Of the lines above the data that name an image column, the last that names another known one too."""
+    found: list[tuple[bool, int, int, str, list[str]]] = []
+    for above, line in enumerate(top):
+        if found and any(is_image_name(cell.strip('" \n')) for cell in re.split(f"[{DELIMITERS}]", line)):
+            break
+        for delimiter in DELIMITERS:
+            names = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
+            image, *others = (matching(names, role, data) for role in USUAL_NAMES)
+            if image:
+                found.append((any(others), above, len(names), delimiter, names))
     if found:
-        return max(found, key=lambda header: len(header[2]))
+        _, above, _, delimiter, names = max(found)
+        return above, delimiter, names
     first = next((line.strip() for line in top if line.strip()), "")
     raise InputError(
         f"{path} has no header with {f'the column {data.image_column}' if data.image_column else 'an image column'} "

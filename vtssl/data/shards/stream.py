@@ -38,6 +38,11 @@ class StreamSampler:
         self._catalogue = catalogue
         self._data = data
         self._seed = seed
+        if not self._samples:
+            raise InputError(
+                f"No image of {catalogue.source} has a caption. "
+                "If the captions are a field of the .json files, name it with data.caption_column."
+            )
         self.epoch_size = self._samples // batch_size * batch_size or self._samples
 
     def plans(self, start: int, slots: range) -> Iterator[Plan]:
@@ -66,7 +71,8 @@ class StreamSampler:
         if all(shard.captioned is not None for shard in shards):
             return sum(shard.captioned or 0 for shard in shards)
         count = sum(1 for _ in self._read(track(shards, "Counting samples", len(shards))))
-        log.info(f"The shards hold {count} captioned images. --data.samples {count} would skip this pass.")
+        if count:
+            log.info(f"The shards hold {count} captioned images. --data.samples {count} would skip this pass.")
         return count
 
     def _epoch(self, epoch: int) -> Iterator[Draw]:
@@ -79,7 +85,7 @@ class StreamSampler:
         if given < self.epoch_size:
             raise InputError(
                 f"{self._catalogue.source} holds {given} captioned images, not {self._samples}. "
-                f"Set --data.samples {given}."
+                f"Set --data.samples {given}, with a new --out."
             )
 
     def _read(self, shards: Iterable[Shard], epoch: int = 0) -> Iterator[Draw]:

@@ -1,0 +1,35 @@
+"""The arithmetic that a pair needs, and the most that this machine can do."""
+
+import time
+
+import timm
+import torch
+from torch.nn import functional as F
+from torch.utils.flop_counter import FlopCounterMode
+from trainers import IMAGE_TOWER, TEXT_TOWER
+from transformers import AutoConfig, AutoModel, AutoTokenizer
+
+
+def gigaflop_a_pair(captions: list[str]) -> float:
+    """The towers' convolutions and linear layers, forward and backward, with no padding."""
+    with torch.device("meta"), FlopCounterMode(display=False) as image:
+        timm.create_model(IMAGE_TOWER, num_classes=0)(torch.empty(1, 3, 224, 224)).sum().backward()
+    with torch.device("meta"):
+        layers = AutoModel.from_config(AutoConfig.from_pretrained(TEXT_TOWER)).encoder
+    weights = sum(parameter.numel() for parameter in layers.parameters() if parameter.ndim == 2)
+    tokens = sum(map(len, AutoTokenizer.from_pretrained(TEXT_TOWER)(captions)["input_ids"])) / len(captions)
+    return (image.get_total_flops() + 6 * weights * tokens) / 1e9
+
+
+def best_gigaflops(precision: str, device: str) -> float:
+    """The best single product, at any of three sizes, by either library."""
+    dtype = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}[precision]
+    rates = []
+    for size in (512, 1024, 2048):
+        x, weight = (torch.randn(rows, size, dtype=dtype, device=device) for rows in (8192, size))
+        as_image = x.view(16, -1, 1, size).permute(0, 3, 1, 2)
+        for product, inputs in [(F.linear, (x, weight)), (F.conv2d, (as_image, weight[..., None, None]))] * 6:
+            started = time.perf_counter()
+            product(*inputs)[0, 0].flatten()[0].item()
+            rates.append(2 * len(x) * size**2 / (time.perf_counter() - started) / 1e9)
+    return max(rates)

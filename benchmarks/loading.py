@@ -1,0 +1,39 @@
+"""Images a second from one loader worker, on full-size JPEGs, each library with its default augmentation."""
+
+import time
+from collections.abc import Iterable
+from pathlib import Path
+
+import open_clip
+from open_clip_train.data import CsvDataset
+from torch.utils.data import DataLoader
+from trainers import TEXT_TOWER
+
+from vtssl.config import Augment, Data, Text
+from vtssl.data.augment import Augmentation
+from vtssl.data.images import Resize
+from vtssl.data.loader import Loader
+from vtssl.data.pairs import CaptionPairs
+from vtssl.data.sampler import IndexSampler
+from vtssl.data.sources import Splits
+from vtssl.towers.text import build_tokenizer
+
+_BATCH, _BATCHES = 32, 30
+
+
+def open_clip_rate(manifest: Path) -> float:
+    transform, tokenizer = open_clip.image_transform(224, is_train=True), open_clip.tokenizer.HFTokenizer(TEXT_TOWER)
+    rows = CsvDataset(manifest, transform, "filepath", "title", sep=",", tokenizer=tokenizer)
+    return _rate(DataLoader(rows, _BATCH, shuffle=True, num_workers=1))
+
+
+def vtssl_rate(manifest: Path, reduced_decoding: bool = True) -> float:
+    sampler = IndexSampler(Splits(Data(train=str(manifest), val_share=0)).train, _BATCH, seed=0)
+    augmentation = Augmentation(Augment(), Resize(224, "bicubic"), reduced_decoding)
+    pairs = CaptionPairs(augmentation, build_tokenizer(Text(name=TEXT_TOWER), []), seed=0)
+    return _rate(Loader(sampler, pairs, range(_BATCH), 0, workers=1).batches(range(_BATCHES)))
+
+
+def _rate(batches: Iterable) -> float:
+    ends = [time.perf_counter() for _ in zip(range(_BATCHES), batches, strict=False)]
+    return _BATCH * (len(ends) - 1) / (ends[-1] - ends[0])

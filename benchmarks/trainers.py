@@ -1,0 +1,105 @@
+"""Runs open_clip's trainer and vtssl's as their commands, and times their steps by one clock."""
+
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import NamedTuple
+
+import psutil
+from measure import megabytes
+
+IMAGE_TOWER, TEXT_TOWER = "resnet50.a1_in1k", "google-bert/bert-base-uncased"
+
+# What `vtssl` sets for itself, as the variables that do the same for any program.
+ALLOCATOR = {
+    "THP_MEM_ALLOC_ENABLE": "1",
+    "GLIBC_TUNABLES": "glibc.malloc.mmap_max=0:glibc.malloc.trim_threshold=99999999999",
+}
+
+_OPEN_CLIP = """
+import sys, open_clip
+from open_clip_train.main import main
+open_clip.add_model_config(sys.argv[1])
+main(sys.argv[2:])
+"""
+
+
+class Task(NamedTuple):
+    manifest: Path
+    precision: str
+    device: str
+    batch: int
+
+
+class Timing(NamedTuple):
+    ends: list[float]
+    """When each step ended, in seconds from the start of the command."""
+    megabytes: float
+
+
+def open_clip(task: Task, steps: int, best: bool, locked: bool = False, allocator: bool = False) -> Timing:
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        text = {"hf_model_name": TEXT_TOWER, "hf_tokenizer_name": TEXT_TOWER, "hf_pooler_type": "mean_pooler"}
+        model = {
+            "embed_dim": 512,
+            "vision_cfg": {
+                "timm_model_name": IMAGE_TOWER,
+                "timm_pool": "avg",
+                "timm_proj": "linear",
+                "image_size": 224,
+            },
+            "text_cfg": text
+            | {"hf_proj_type": "linear"}
+            | ({"variable_text": True, "context_length": 32} if best else {}),
+        }
+        (folder / "towers.json").write_text(json.dumps(model))
+        precision = {"fp32": "fp32", "bf16": "amp_bf16", "fp16": "amp"}[task.precision]
+        flags = f"--model towers --pretrained-image --batch-size {task.batch} --precision {precision} --device {task.device}"
+        flags += " --dataset-type csv --csv-separator , --log-every-n-steps 1 --save-frequency 0 --name run"
+        flags += " --opt-kwargs fused=True" * best + " --workers 0" * (best and task.device == "cpu")
+        flags += " --lock-image --lock-image-freeze-bn-stats --lock-text --lock-text-freeze-layer-norm" * locked
+        command = ["-c", _OPEN_CLIP, name, "--train-data", task.manifest, "--logs", name, *flags.split()]
+        return _watch(
+            command, folder / "run/out.log", lambda log: log.count("Train Epoch"), steps, ALLOCATOR if allocator else {}
+        )
+
+
+def vtssl(task: Task, steps: int, preset: str = "coco") -> Timing:
+    with tempfile.TemporaryDirectory() as out:
+        flags = f"--config {preset} --train.batch_size {task.batch} --train.precision {task.precision} --data.val_share 0 --train.epochs 1000"
+        command = ["-m", "vtssl", "pretrain", "--data.train", task.manifest, "--out", out, *flags.split()]
+        return _watch(command, Path(out, "metrics.jsonl"), lambda log: log.count("\n"), steps, {})
+
+
+def _watch(command: list, log: Path, count: Callable[[str], int], steps: int, env: dict[str, str]) -> Timing:
+    ends: list[float] = []
+    with tempfile.TemporaryFile("w+") as output:
+        started = time.perf_counter()
+        process = psutil.Popen(
+            [sys.executable, *command], env=os.environ | env, stdout=output, stderr=subprocess.STDOUT
+        )
+        try:
+            while len(ends) < steps:
+                if process.poll() is not None:
+                    output.seek(0)
+                    raise SystemExit(output.read())
+                time.sleep(0.02)
+                ends += [time.perf_counter() - started] * (count(log.read_text()) - len(ends) if log.exists() else 0)
+            return Timing(ends[:steps], _peak(process))
+        finally:
+            if process.poll() is None:
+                for member in [*process.children(recursive=True), process]:
+                    member.kill()
+                process.wait()
+
+
+def _peak(process: psutil.Process) -> float:
+    """The trainer's own peak, plus what its workers do not share with it."""
+    workers = sum(child.memory_full_info().uss for child in process.children(recursive=True))
+    return megabytes("VmHWM", f"/proc/{process.pid}/status") + workers / 1e6
