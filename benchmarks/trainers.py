@@ -60,7 +60,8 @@ def open_clip(task: Task, steps: int, best: bool, locked: bool = False, allocato
         }
         (folder / "towers.json").write_text(json.dumps(model))
         precision = {"fp32": "fp32", "bf16": "amp_bf16", "fp16": "amp"}[task.precision]
-        flags = f"--model towers --pretrained-image --batch-size {task.batch} --precision {precision} --device {task.device}"
+        flags = f"--model towers --pretrained-image --batch-size {task.batch} --precision {precision}"
+        flags += f" --device {task.device}"
         flags += " --dataset-type csv --csv-separator , --log-every-n-steps 1 --save-frequency 0 --name run"
         flags += " --opt-kwargs fused=True" * best + " --workers 0" * (best and task.device == "cpu")
         flags += " --lock-image --lock-image-freeze-bn-stats --lock-text --lock-text-freeze-layer-norm" * locked
@@ -72,7 +73,8 @@ def open_clip(task: Task, steps: int, best: bool, locked: bool = False, allocato
 
 def vtssl(task: Task, steps: int, preset: str = "coco") -> Timing:
     with tempfile.TemporaryDirectory() as out:
-        flags = f"--config {preset} --train.batch_size {task.batch} --train.precision {task.precision} --data.val_share 0 --train.epochs 1000"
+        flags = f"--config {preset} --train.batch_size {task.batch} --train.precision {task.precision}"
+        flags += " --data.val_share 0 --train.epochs 1000"
         command = ["-m", "vtssl", "pretrain", "--data.train", task.manifest, "--out", out, *flags.split()]
         return _watch(command, Path(out, "metrics.jsonl"), lambda log: log.count("\n"), steps, {})
 

@@ -7,3 +7,5 @@ image:
   frozen: true
 text:
   frozen: true
+train:
+  epochs: 20  # All but the first few cost next to nothing.

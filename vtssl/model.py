@@ -22,10 +22,12 @@ from vtssl.runs import MODEL_DESCRIPTION, Run, read_versioned, write_versioned
 from vtssl.towers.base import Tower
 from vtssl.towers.heads import HEADS
 from vtssl.towers.image import ImageTower
+from vtssl.towers.linear import use_fastest_kernel
 from vtssl.towers.precision import computing_in, gpu_kernels
 from vtssl.towers.text import TextTower
 
 WEIGHTS = "model.safetensors"
+AT_ONCE = {"image": 32, "text": 128}
 
 
 class Model(nn.Module):
@@ -39,6 +41,7 @@ class Model(nn.Module):
         self.head = HEADS[head.kind](image_tower.width, head.dim)
         self.log_temperature = nn.Parameter(torch.tensor(math.log(temperature)))
         self._head_settings = head
+        use_fastest_kernel(self)
 
     @classmethod
     def build(cls, config: Config, captions: Iterable[str]) -> Self:
@@ -60,12 +63,6 @@ class Model(nn.Module):
     def tower(self, modality: str) -> Tower:
         return self.text_tower if modality == "text" else self.image_tower
 
-    def at_once(self, modality: str) -> int:
-        """A good batch for inference. A CPU is fastest while an image's activations stay in its cache."""
-        if modality == "text":
-            return 128
-        return max(1, min(128, 8 * 224**2 // self.image_tower.resize.size**2)) if self.device.type == "cpu" else 64
-
     def preprocess(self, images: Iterable[ImageInput]) -> Tensor:
         """What `image_tower` takes: whole images, resized and normalised, on the model's device."""
         pixels = torch.stack([self._pixels(image) for image in _several(images)])
@@ -77,20 +74,19 @@ class Model(nn.Module):
         return {name: rows.to(self.device) for name, rows in tokens.items()}
 
     def encode_images(
-        self, images: Iterable[ImageInput], projected: bool = False, batch_size: int | None = None
+        self, images: Iterable[ImageInput], projected: bool = False, batch_size: int = AT_ONCE["image"]
     ) -> Tensor:
         """Z_X of paths or PIL images, as float32 (n, d) on the CPU. `projected` gives G(Z_X) at unit length."""
-        batch_size = self._batch_size("image", batch_size)
-        pixels = in_threads(self._pixels, map(_loaded, _several(images)), ahead=batch_size)
+        pixels = in_threads(self._pixels, map(_loaded, _several(images)), ahead=_checked(batch_size))
         batches = (torch.stack(batch).to(self.device) for batch in batched(pixels, batch_size))
         return self.encode("image", batches, projected)
 
-    def encode_texts(self, texts: Iterable[str], projected: bool = False, batch_size: int | None = None) -> Tensor:
+    def encode_texts(self, texts: Iterable[str], projected: bool = False, batch_size: int = AT_ONCE["text"]) -> Tensor:
         """Z_S, as float32 (n, d) on the CPU. `projected` gives G(Z_S) at unit length."""
         texts = _texts(texts)
         # Texts of like length go together, so that little of a batch is padding.
         order = torch.tensor([len(text) for text in texts]).argsort(stable=True)
-        batches = batched((texts[index] for index in order.tolist()), self._batch_size("text", batch_size))
+        batches = batched((texts[index] for index in order.tolist()), _checked(batch_size))
         return self.encode("text", map(self.text_tower.tokenizer, batches), projected)[order.argsort()]
 
     def project(self, z: Tensor) -> Tensor:
@@ -104,11 +100,6 @@ class Model(nn.Module):
             parts = [self.represent(modality, inputs).float().cpu() for inputs in batches]
         z = torch.cat(parts) if parts else torch.empty(0, self.image_tower.width)
         return self.project(z) if projected else z
-
-    def _batch_size(self, modality: str, asked: int | None) -> int:
-        if asked is not None and asked < 1:
-            raise InputError(f"batch_size is {asked}, but must be at least 1.")
-        return asked or self.at_once(modality)
 
     def _pixels(self, image: ImageInput) -> Tensor:
         return self.image_tower.resize(decode(image))
@@ -188,3 +179,9 @@ def _texts(texts: Iterable[str]) -> list[str]:
 def _loaded(image: ImageInput) -> ImageInput:
     """Pillow reads an opened file lazily, which is not safe from two threads."""
     return decode(image) if isinstance(image, Image.Image) else image
+
+
+def _checked(batch_size: int) -> int:
+    if batch_size < 1:
+        raise InputError(f"batch_size is {batch_size}, but must be at least 1.")
+    return batch_size

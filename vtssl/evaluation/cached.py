@@ -12,7 +12,7 @@ from torch import Tensor
 
 from vtssl.data.feature_cache import Entry, FeatureCache
 from vtssl.data.threads import batched
-from vtssl.model import Model
+from vtssl.model import AT_ONCE, Model
 from vtssl.towers.base import Tower
 from vtssl.towers.precision import computing_in, gpu_kernels
 
@@ -31,7 +31,7 @@ class CachedTower:
         self._model = model
         self._modality = modality
         self._precision = precision
-        self._at_once = min(model.at_once(modality), most or 2**31)
+        self._at_once = min(AT_ONCE[modality], most or 2**31)
         name = _fingerprint(model.tower(modality), precision, model.device.type)
         self.cache = FeatureCache(folder / f"{modality}-{name}.sqlite")
 

@@ -14,7 +14,7 @@ from vtssl.data.threads import batched, in_threads
 from vtssl.distributed import Processes
 from vtssl.errors import InputError
 from vtssl.evaluation.cached import CachedTower
-from vtssl.model import Model
+from vtssl.model import AT_ONCE, Model
 
 
 class Features(NamedTuple):
@@ -28,7 +28,7 @@ def encode_readable(
     model: Model, images: Iterable[Any], cached: CachedTower | None = None
 ) -> Iterator[Tensor | BadImage]:
     """For each image in turn, its Z_X or the reason that it has none."""
-    resize, size = model.image_tower.resize, model.at_once("image")
+    resize, size = model.image_tower.resize, AT_ONCE["image"]
 
     def prepare(image: Any) -> Any:
         try:

@@ -51,8 +51,10 @@ class Learner(nn.Module):
     def forward(self, chunk: Batch) -> Encoded:
         objective = self._objective
         with computing_in(self.precision, self.model.device):
-            sides = [self.model.represent(*side) for side in zip(self._modalities, (chunk.x, chunk.s), strict=True)]
-        z = torch.stack([widen(side) for side in sides], dim=1)
+            # X last, so that its backward pass frees the image's activations before S's gradients take room.
+            zs = self.model.represent(self._modalities[1], chunk.s)
+            zx = self.model.represent(self._modalities[0], chunk.x)
+        z = torch.stack([widen(zx), widen(zs)], dim=1)
         projected = self.model.head(z.flatten(0, 1)).unflatten(0, (-1, 2))
         joint, sums = None, {}
         if "contrastive" in self.weights:

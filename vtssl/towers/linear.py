@@ -1,0 +1,64 @@
+"""Linear layers through oneDNN, where torch's default leaves half of the processor idle.
+
+The default for float32 is MKL, which does not use AVX-512 on AMD's processors. With Intel's, or with AVX2
+alone, oneDNN is no faster. The choice follows from the processor and not from a timing, so that a
+resumed run rounds as the unbroken one does.
+"""
+
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+# Below this many multiplications, the call costs more than it saves.
+SMALLEST_PRODUCT = 2**24
+
+
+def use_fastest_kernel(model: nn.Module) -> None:
+    if _onednn_is_faster():
+        for module in model.modules():
+            if type(module) is nn.Linear:
+                module.__class__ = OneDnnLinear
+
+
+class OneDnnLinear(nn.Linear):
+    def forward(self, x: Tensor) -> Tensor:
+        transformed = (
+            torch.compiler.is_compiling() or torch.jit.is_tracing() or torch._C._are_functorch_transforms_active()
+        )
+        # Half precision goes through oneDNN already.
+        if transformed or not x.is_cpu or x.dtype != torch.float32 or torch.is_autocast_enabled("cpu"):
+            return super().forward(x)
+        if x.numel() * self.out_features < SMALLEST_PRODUCT:
+            return super().forward(x)
+        return _Product.apply(x.reshape(-1, self.in_features).contiguous(), self.weight, self.bias).reshape(
+            *x.shape[:-1], -1
+        )
+
+
+class _Product(torch.autograd.Function):
+    """x @ weight.T + bias. torch has this kernel for inference only, without a gradient."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+        ctx.save_for_backward(x, weight)
+        return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        x, weight = ctx.saved_tensors
+        # The kernel takes a matrix or its transpose, but not the repeated rows that a sum's gradient has.
+        gradient = gradient.contiguous()
+        return (
+            _Product.apply(gradient, weight.T, None) if ctx.needs_input_grad[0] else None,
+            _Product.apply(gradient.T, x.T, None) if ctx.needs_input_grad[1] else None,
+            gradient.sum(dim=0) if ctx.needs_input_grad[2] else None,
+        )
+
+
+@cache
+def _onednn_is_faster() -> bool:
+    processor = torch.cpu.get_capabilities()
+    has_both = torch.backends.mkl.is_available() and torch.backends.mkldnn.is_available()
+    return has_both and "AMD" in processor.get("cpu_name", "") and torch.backends.cpu.get_cpu_capability() == "AVX512"
