@@ -13,13 +13,11 @@ from typing import NamedTuple
 import psutil
 from measure import megabytes
 
+from vtssl.cli.allocator import TUNABLES
+
 IMAGE_TOWER, TEXT_TOWER = "resnet50.a1_in1k", "google-bert/bert-base-uncased"
 
-# What `vtssl` sets for itself, as the variables that do the same for any program.
-ALLOCATOR = {
-    "THP_MEM_ALLOC_ENABLE": "1",
-    "GLIBC_TUNABLES": "glibc.malloc.mmap_max=0:glibc.malloc.trim_threshold=99999999999",
-}
+ALLOCATOR = {"GLIBC_TUNABLES": TUNABLES}
 
 _OPEN_CLIP = """
 import sys, open_clip

@@ -2,7 +2,7 @@
 
 import sys
 
-from vtssl.cli import main
+from vtssl.cli import program
 
 if __name__ == "__main__":
-    sys.exit(main(["linear-eval", *sys.argv[1:]]))
+    sys.exit(program("linear-eval"))

@@ -1,6 +1,7 @@
 """pytest -m gpu"""
 
 import os
+import warnings
 
 import pytest
 import torch
@@ -69,6 +70,20 @@ def test_a_resumed_run_follows_the_unbroken_one(scenes, tmp_path, half, monkeypa
     crash(tiny(scenes, tmp_path / "run", settings), at=13)
     resumed, unbroken = (vtssl.pretrain(tiny(scenes, tmp_path / name, settings)) for name in ("run", "unbroken"))
     assert column(resumed, "loss") == pytest.approx(column(unbroken, "loss"), abs=0.02)
+
+
+def test_a_step_waits_for_the_gpu_once():
+    step, batch = prepared({}, torch.float32, "fp32", "cuda")
+    batch = batch._replace(s={name: rows.cpu() for name, rows in batch.s.items()})
+    step(batch, 0, 0.01, [])
+    torch.cuda.set_sync_debug_mode("warn")
+    try:
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            step(batch, 1, 0.01, [0])
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert sum("synchronizing CUDA operation" in str(warning.message) for warning in caught) == 1
 
 
 @two_gpus

@@ -1,4 +1,4 @@
-from vtssl.cli import main
+from vtssl.cli import program
 
 if __name__ == "__main__":
-    raise SystemExit(main())
+    raise SystemExit(program())

@@ -7,7 +7,7 @@ import sys
 from collections.abc import Sequence
 from importlib import import_module, metadata
 
-from vtssl.cli.allocator import keep_freed_memory
+from vtssl.cli.allocator import restart_keeping_freed_memory
 from vtssl.console import log
 from vtssl.errors import Error
 
@@ -24,8 +24,19 @@ COMMANDS = {
 }
 
 
-def main(argv: Sequence[str] | None = None) -> int:
-    argv = list(sys.argv[1:] if argv is None else argv)
+_RUN_TOWERS = ("demo", "pretrain", "linear-eval", "evaluate", "embed")
+
+
+def program(*words: str) -> int:
+    """`main` as the whole of a process. `words` come before the command line's."""
+    argv = [*words, *sys.argv[1:]]
+    if argv and argv[0] in _RUN_TOWERS:
+        restart_keeping_freed_memory()
+    return main(argv)
+
+
+def main(argv: Sequence[str]) -> int:
+    argv = list(argv)
     parser = argparse.ArgumentParser(
         "vtssl",
         description="Visual-textual self-supervised pretraining.",
@@ -36,7 +47,6 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser.add_argument("command", choices=COMMANDS, metavar="COMMAND", help="each has its own --help")
     command = parser.parse_args(argv[:1] or ["--help"]).command
     own = argparse.ArgumentParser(f"vtssl {command}", description=f"{COMMANDS[command]}.", allow_abbrev=False)
-    keep_freed_memory()
     handler = _Messages()
     log.addHandler(handler)
     log.setLevel(logging.INFO)

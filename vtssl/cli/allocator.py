@@ -3,18 +3,22 @@
 The command changes that for its own process. Importing the library changes nothing.
 """
 
-import ctypes
 import os
 import platform
+import sys
 
-_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
+# Keep what is freed, in huge pages. The last two stop small freed blocks from splitting the large ones,
+# which would cost a quarter more memory.
+TUNABLES = ":".join(
+    f"glibc.malloc.{tunable}"
+    for tunable in ("mmap_max=0", f"trim_threshold={2**46}", "hugetlb=1", "mxfast=0", "tcache_count=0")
+)
 
 
-def keep_freed_memory() -> None:
-    """Call it before torch is imported. Someone who tunes the allocator themselves is left alone."""
-    if platform.libc_ver()[0] != "glibc" or os.environ.keys() & {"GLIBC_TUNABLES", "LD_PRELOAD"}:
-        return
-    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
-    glibc = ctypes.CDLL(None)
-    glibc.mallopt(_M_MMAP_MAX, 0)
-    glibc.mallopt(_M_TRIM_THRESHOLD, -1)
+def restart_keeping_freed_memory() -> None:
+    """glibc reads its tunables only as a program starts, so this one starts again, under the same process id.
+
+    Someone who sets the allocator themselves is left alone.
+    """
+    if platform.libc_ver()[0] == "glibc" and not os.environ.keys() & {"GLIBC_TUNABLES", "LD_PRELOAD"}:
+        os.execve(sys.executable, [sys.executable, *sys.orig_argv[1:]], os.environ | {"GLIBC_TUNABLES": TUNABLES})

@@ -56,11 +56,7 @@ def pretrain(config: Config) -> Path:
             f"from {sampler.epoch_size} images, on {processes.count} x {model.device.type} in {precision}."
         )
 
-        frozen = {
-            modality: CachedTower(model, modality, run.cache(config), precision, config.train.micro_batch_size)
-            for modality in PAIRS[config.data.pairs].modalities
-            if model.tower(modality).frozen
-        }
+        frozen = _frozen_towers(model, run, config, precision)
         val_data = None
         if val and len(val) >= max(2, processes.count):
             val_sampler = IndexSampler(val, min(sampler.batch_size, len(val)), config.seed)
@@ -108,6 +104,14 @@ def _starting_model(config: Config, checkpoint: Path | None, captions: Iterable[
         raise InputError(f"This machine cannot see {checkpoint}. To resume, all machines must share the run folder.")
     log.info(f"Resuming from {checkpoint}")
     return Model.restore(checkpoint)
+
+
+def _frozen_towers(model: Model, run: Run, config: Config, precision: str) -> dict[str, CachedTower]:
+    return {
+        modality: CachedTower(model, modality, run.cache(config), precision, config.train.micro_batch_size)
+        for modality in PAIRS[config.data.pairs].modalities
+        if model.tower(modality).frozen
+    }
 
 
 def _restore(step: Step, checkpoint: Path | None) -> checkpoints.Progress:
