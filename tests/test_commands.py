@@ -1,12 +1,17 @@
 import json
+import os
+import pty
 import shutil
 import socket
+import subprocess
+import sys
 
 import pytest
 import yaml
 from support import ROOT, edit_json, python, serving, settings_file, tiny
 
 import vtssl
+from vtssl.data.images import Resize
 from vtssl.workflows.demo import demo
 
 
@@ -17,8 +22,13 @@ def small(scenes, tmp_path):
 
 def test_the_scripts_pretrain_and_probe(small, tmp_path):
     launch = ["-m", "accelerate.commands.launch", "--num_processes", "1", ROOT / "scripts/pretrain.py"]
-    done = python(*launch, *small, "--out", "runs/coco", cwd=tmp_path)
-    assert (done.returncode, done.stdout) == (0, "runs/coco\n"), done.stderr
+    screen, terminal = pty.openpty()
+    command, env = [sys.executable, *launch, *small, "--out", "runs/coco"], os.environ | {"TERM": "xterm"}
+    done = subprocess.run(command, cwd=tmp_path, env=env, stdout=terminal, stderr=subprocess.PIPE, text=True)
+    assert done.returncode == 0, done.stderr
+    assert (os.read(screen, 99), "Pretraining" in done.stderr) == (b"runs/coco\r\n", True)
+    os.close(screen)
+    os.close(terminal)
     done = python(ROOT / "scripts/linear_eval.py", cwd=tmp_path)
     result = json.loads((tmp_path / "runs/coco/eval/linear.json").read_text())
     assert f"{result['micro_roc_auc']:.4f}" in done.stdout
@@ -124,7 +134,9 @@ def test_the_demo_learns_the_shapes_and_their_words(tmp_path):
 
 
 @pytest.mark.real_data
-def test_imagenet_features_reach_the_reference_probe(real_data, tmp_path):
+def test_imagenet_features_reach_the_reference_probe(real_data, tmp_path, monkeypatch):
+    # The reference resized this way, where vtssl follows the model, to bicubic.
+    monkeypatch.setattr("vtssl.towers.image.Resize", lambda size, _: Resize(size, "bilinear"))
     towers = {"image.name": "resnet18.a1_in1k", "text.name": "google/bert_uncased_L-2_H-128_A-2"}
     config = vtssl.Config.load(
         "coco", towers | {"data.root": real_data / "coco-mini", "out": tmp_path, "train.steps": 0}
@@ -132,4 +144,4 @@ def test_imagenet_features_reach_the_reference_probe(real_data, tmp_path):
     result = vtssl.linear_eval(vtssl.pretrain(config), {"probe.penalty": 0.01})
     # Measured with another implementation.
     reference = {"micro_roc_auc": 0.936, "mean_average_precision": 0.542, "baseline_micro_roc_auc": 0.701}
-    assert {name: result[name] for name in reference} == pytest.approx(reference, abs=0.01)
+    assert {name: result[name] for name in reference} == pytest.approx(reference, abs=0.003)

@@ -112,7 +112,9 @@ def test_a_trainer_saves_and_stops_when_its_launcher_is_killed(scenes, tmp_path)
     with started(sys.executable, "-m", "accelerate.commands.launch", PRETRAIN, "--config", config) as launcher:
         wait_until(lambda: steps_logged(run) >= 2, launcher)
         launcher.kill()
-        assert "Stopped and saved" in finish(launcher, -signal.SIGKILL)
+        finish(launcher, -signal.SIGKILL)  # Waits for the trainer too, which shares its standard output.
+    assert saved(run) == [f"step-{steps_logged(run):08d}"]
+    assert steps_logged(run) < 500
 
 
 def test_workers_that_outlive_a_killed_run_do_not_hold_its_folder(scenes, tmp_path):

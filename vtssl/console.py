@@ -1,6 +1,8 @@
 """Progress and warnings. They go to standard error, which leaves standard output to results."""
 
 import logging
+import os
+import sys
 import time
 from collections.abc import Iterable, Iterator
 from datetime import timedelta
@@ -16,11 +18,19 @@ log = logging.getLogger("vtssl")
 _SECONDS_BETWEEN_LINES = 30
 
 
+class _Console(Console):
+    def on_broken_pipe(self) -> None:
+        """rich would exit, before a run whose launcher was killed has saved."""
+        self.quiet = True
+
+
 class Bar:
     """A progress bar on a terminal; elsewhere, as in a cluster's log, a line now and then."""
 
     def __init__(self, title: str, total: int | None, *, done: int = 0, show: bool = True) -> None:
-        console = Console(stderr=True)
+        # `accelerate launch` passes standard error on through a pipe, even on a terminal.
+        piped_to_a_terminal = "ACCELERATE_MIXED_PRECISION" in os.environ and sys.stdout.isatty()
+        console = _Console(stderr=True, force_terminal=piped_to_a_terminal or None)
         self._title = title
         self._lines = show and not console.is_terminal
         self._last_line = time.monotonic()

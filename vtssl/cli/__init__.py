@@ -5,6 +5,7 @@ import logging
 import os
 import sys
 from collections.abc import Sequence
+from contextlib import suppress
 from importlib import import_module, metadata
 
 from vtssl.cli.allocator import restart_keeping_freed_memory
@@ -71,7 +72,9 @@ def is_main_process() -> bool:
 class _Messages(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         # Not a StreamHandler: a progress bar swaps sys.stderr, to print above itself.
-        if record.levelno >= logging.WARNING:
-            print(f"Warning: {record.getMessage()}", file=sys.stderr)
-        elif is_main_process():
-            print(record.getMessage(), file=sys.stderr)
+        # The pipe breaks when a launcher is killed, and the run has yet to save.
+        with suppress(BrokenPipeError):
+            if record.levelno >= logging.WARNING:
+                print(f"Warning: {record.getMessage()}", file=sys.stderr)
+            elif is_main_process():
+                print(record.getMessage(), file=sys.stderr)

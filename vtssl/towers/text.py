@@ -63,7 +63,9 @@ class TextTower(Tower):
 
     def checkpoint_activations(self) -> None:
         with explained("text.name", self.network_config.model_type, "Turn train.checkpoint_activations off."):
-            self.backbone.gradient_checkpointing_enable({"use_reentrant": False})
+            # transformers renamed it.
+            enable = getattr(self.backbone, "activation_checkpointing_enable", None)
+            (enable or self.backbone.gradient_checkpointing_enable)({"use_reentrant": False})
 
     def compile_backbone(self) -> None:
         # Every batch has its own number of tokens, and a graph for each would never stop compiling.
