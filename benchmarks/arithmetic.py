@@ -22,13 +22,17 @@ def gigaflop_a_pair(captions: list[str]) -> float:
 
 
 def best_gigaflops(precision: str, device: str) -> float:
-    """The best single product, at any of three sizes, by either library."""
-    dtype = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}[precision]
+    """The best single product, at any of three sizes, by any kernel."""
+    torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = precision == "tf32"
+    dtype = {"bf16": torch.bfloat16, "fp16": torch.float16}.get(precision, torch.float32)
     rates = []
     for size in (512, 1024, 2048):
         x, weight = (torch.randn(rows, size, dtype=dtype, device=device) for rows in (8192, size))
         as_image = x.view(16, -1, 1, size).permute(0, 3, 1, 2)
-        for product, inputs in [(F.linear, (x, weight)), (F.conv2d, (as_image, weight[..., None, None]))] * 6:
+        kernels = [(F.linear, (x, weight)), (F.conv2d, (as_image, weight[..., None, None]))]
+        if x.is_cpu and precision == "fp32":
+            kernels.append((torch.ops.mkldnn._linear_pointwise, (x, weight, None, "none", [], "")))
+        for product, inputs in kernels * 4:
             started = time.perf_counter()
             product(*inputs)[0, 0].flatten()[0].item()
             rates.append(2 * len(x) * size**2 / (time.perf_counter() - started) / 1e9)

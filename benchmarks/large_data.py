@@ -4,6 +4,7 @@ The annotations are made up, with COCO's sizes. Every image is a link to one of 
 """
 
 import json
+import multiprocessing
 import pickle
 import random
 import subprocess
@@ -77,6 +78,7 @@ def index(source: Path, images: Path | None = None) -> str:
 
 
 def epoch_in_a_worker(root: Path) -> str:
+    multiprocessing.set_start_method("fork", force=True)  # As in a run; this process inherited "spawn".
     records = Splits(Data(root=str(root), val_share=0)).train
     held = len(pickle.dumps(records)) / len(records.captions)
     sampler = IndexSampler(records, 1000, seed=0)

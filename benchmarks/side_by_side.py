@@ -2,12 +2,14 @@
 
 import argparse
 import csv
+import os
 import statistics
 import tempfile
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import arithmetic
 import inference
@@ -45,7 +47,12 @@ def training(task: Task, captions: list[str], steps: int, rounds: int) -> None:
         "vtssl": partial(trainers.vtssl, task, steps),
     }
     needed = in_fresh_process(arithmetic.gigaflop_a_pair, captions)
-    best = partial(in_fresh_process, arithmetic.best_gigaflops, task.precision, task.device)
+
+    def best() -> float:
+        # With vtssl's allocator, or page faults would be timed too.
+        with mock.patch.dict(os.environ, trainers.ALLOCATOR):
+            return in_fresh_process(arithmetic.best_gigaflops, task.precision, task.device)
+
     timings = alternating(runs | {"best": best}, rounds)
     most = max(timings.pop("best"))
     rates = {name: [rate(timing, task) for timing in found] for name, found in timings.items()}
@@ -90,7 +97,8 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("root", help="COCO or a part of it; the first 1,000 training images are used")
     parser.add_argument("--only", choices=parts, nargs="+", default=parts)
-    parser.add_argument("--precision", choices=("fp32", "bf16", "fp16"), default="fp32")
+    full = "fp32" if device == "cpu" else "tf32"  # On a GPU, open_clip's fp32 is always TF32.
+    parser.add_argument("--precision", choices=(full, "bf16", "fp16"), default=full)
     parser.add_argument("--batch", type=int, default=32)
     parser.add_argument("--steps", type=int, default=4 if device == "cpu" else 30, help="timed, after two that are not")
     parser.add_argument("--rounds", type=int, default=3)

@@ -57,11 +57,12 @@ def open_clip(task: Task, steps: int, best: bool, locked: bool = False, allocato
             | ({"variable_text": True, "context_length": 32} if best else {}),
         }
         (folder / "towers.json").write_text(json.dumps(model))
-        precision = {"fp32": "fp32", "bf16": "amp_bf16", "fp16": "amp"}[task.precision]
+        precision = {"bf16": "amp_bf16", "fp16": "amp"}.get(task.precision, "fp32")
         flags = f"--model towers --pretrained-image --batch-size {task.batch} --precision {precision}"
         flags += f" --device {task.device}"
         flags += " --dataset-type csv --csv-separator , --log-every-n-steps 1 --save-frequency 0 --name run"
-        flags += " --opt-kwargs fused=True" * best + " --workers 0" * (best and task.device == "cpu")
+        workers = 0 if task.device == "cpu" else min(12, os.cpu_count())
+        flags += f" --opt-kwargs fused=True --workers {workers}" * best
         flags += " --lock-image --lock-image-freeze-bn-stats --lock-text --lock-text-freeze-layer-norm" * locked
         command = ["-c", _OPEN_CLIP, name, "--train-data", task.manifest, "--logs", name, *flags.split()]
         return _watch(

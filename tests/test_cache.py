@@ -1,6 +1,7 @@
 """Frozen towers run once."""
 
 import shutil
+import struct
 
 import pytest
 import torch
@@ -8,6 +9,7 @@ from PIL import Image
 from support import column, tiny, weights
 
 import vtssl
+from vtssl.data.feature_cache import FeatureCache
 from vtssl.towers.image import ImageTower
 from vtssl.towers.text import TextTower
 from vtssl.workflows import pretrain
@@ -77,8 +79,40 @@ def test_a_damaged_cache_only_costs_time(scenes, tmp_path, caplog):
     for file in (tmp_path / "cache").iterdir():
         file.write_bytes(b"not a database" * 100)
     second = vtssl.pretrain(tiny(scenes, tmp_path / "second", settings))
-    assert "cannot be used" in caplog.text
+    assert "Delete it" in caplog.text
     assert column(second, "loss") == pytest.approx(column(first, "loss"), abs=1e-4)
+
+
+def encode_through(cache, texts):
+    """The texts that had to be encoded."""
+    new = []
+
+    def encode(needs):
+        new.extend(needs)
+        return torch.tensor([[float(text)] * 500 for text in needs])
+
+    assert cache.complete(list(map(cache.text, texts)), encode).tolist() == [[float(text)] * 500 for text in texts]
+    return new
+
+
+def test_a_damaged_row_is_encoded_and_stored_again(tmp_path):
+    cache = FeatureCache(file := tmp_path / "cache", 1)
+    encode_through(cache, "123")
+    file.write_bytes(file.read_bytes().replace(struct.pack("<4f", *[2] * 4), struct.pack("<4f", *[7] * 4), 1))
+    assert (encode_through(cache, "123"), encode_through(cache, "123")) == (["2"], [])
+
+
+def test_a_full_cache_stops_growing_and_gives_what_it_has(tmp_path, caplog):
+    cache, many = FeatureCache(file := tmp_path / "cache", 40_960e-9), list(map(str, range(100)))
+    encode_through(cache, many[:3])
+    assert encode_through(cache, many) == encode_through(cache, many) == many[3:]
+    assert (caplog.text.count("Raise data.cache_gigabytes"), file.stat().st_size <= 40_960) == (1, True)
+
+
+def test_a_cache_of_no_size_writes_nothing(scenes, tmp_path):
+    run = vtssl.pretrain(tiny(scenes, tmp_path, FROZEN | {"data.cache_gigabytes": 0, "train.steps": 2}))
+    vtssl.linear_eval(run)
+    assert not (run / "cache").exists()
 
 
 def test_evaluations_share_one_extraction(own_run, encoded):

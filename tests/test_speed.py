@@ -20,7 +20,7 @@ import vtssl
 from vtssl.cli.allocator import TUNABLES
 from vtssl.config import Augment, Text
 from vtssl.data.augment import Augmentation
-from vtssl.data.images import HeldImage, Resize, decode
+from vtssl.data.images import Enough, HeldImage, Resize, decode
 from vtssl.distributed import ALONE
 from vtssl.towers.linear import SMALLEST_PRODUCT, OneDnnLinear
 from vtssl.towers.packing import PACKABLE
@@ -62,7 +62,9 @@ def test_the_other_matrix_kernel_gives_the_same_product_and_gradients(bias):
     layer = OneDnnLinear(256, 384, bias)
     layer.x = nn.Parameter(torch.randn(3, 256, 70).transpose(1, 2))
     assert layer.x.numel() * layer.out_features >= SMALLEST_PRODUCT
-    found = output_and_gradients(layer, lambda: layer(layer.x))
+    with torch.profiler.profile() as profile:
+        found = output_and_gradients(layer, lambda: layer(layer.x))
+    assert [event.name for event in profile.events()].count("mkldnn::_linear_pointwise") == 3
     expected = output_and_gradients(layer, lambda: nn.Linear.forward(layer, layer.x))
     torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-4)
 
@@ -72,6 +74,7 @@ def test_channels_last_and_the_fused_optimiser_take_the_plain_steps():
     backbone = plain.learner.model.image_tower.backbone.to(memory_format=torch.contiguous_format)
     backbone.register_forward_pre_hook(lambda module, inputs: inputs[0].contiguous())
     assert fast.optimizer.defaults["fused"]
+    assert not fast.learner.model.image_tower.backbone.layer2[0].conv1.weight.is_contiguous()
     for group in plain.optimizer.param_groups:
         group["fused"] = False
     for number in range(3):
@@ -119,7 +122,8 @@ def test_reduced_decoding_keeps_enough_pixels_and_nearly_the_same_crop():
     noise = np.random.default_rng(0).integers(256, size=(6, 8, 3), dtype=np.uint8)
     Image.fromarray(noise).resize((800, 600), Image.Resampling.BICUBIC).save(file := io.BytesIO(), "JPEG", quality=95)
     image, crops = HeldImage("a", "a", file.getvalue()), []
-    assert (decode(image).size, decode(image, enough_pixels=101**2).size) == ((800, 600), (200, 150))
+    sizes = [decode(image, enough).size for enough in (None, Enough(101**2, 100), Enough(101**2, 151))]
+    assert sizes == [(800, 600), (200, 150), (400, 300)]
     for reduced in (False, True):
         torch.manual_seed(0)
         crops.append(Augmentation(Augment(), Resize(64, "bicubic"), reduced)(image).float())
@@ -139,6 +143,18 @@ def test_a_run_that_mostly_waits_for_data_says_so_once(waited, warnings, caplog)
 def test_tf32_is_refused_where_there_is_none():
     with pytest.raises(vtssl.Error, match="tf32, which this device does not have"):
         choose_precision("tf32", torch.device("cpu"))
+
+
+@pytest.mark.parametrize("choice", ["fp32_precision = 'tf32'", "cuda.matmul.allow_tf32 = True"])
+def test_a_callers_choice_of_tf32_is_suspended_and_comes_back(choice):
+    done = python(
+        "-c",
+        f"""import torch; from vtssl.towers.precision import gpu_kernels
+torch.backends.{choice}
+with gpu_kernels("fp32"): print(torch.backends.cuda.matmul.allow_tf32, torch.backends.cudnn.allow_tf32)
+print(torch.backends.cuda.matmul.fp32_precision, torch.backends.cudnn.conv.fp32_precision)""",
+    )
+    assert done.stdout.split() == ["False", "False", "tf32", "tf32"], done.stderr
 
 
 @pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="needs glibc")

@@ -54,6 +54,8 @@ class Data:
     """With augmentation, decode a large JPEG at 1/2, 1/4 or 1/8 size, if its crop keeps enough pixels."""
     cache: str | None = None
     """The folder for the features of frozen and finished towers, which runs may share; cache/ in the run if unset."""
+    cache_gigabytes: float = 5.0
+    """The most that one tower's cache grows to; 0 turns it off."""
     max_bad_share: float = 0.05
     """Training skips unreadable images, and stops when more than this share of an epoch is unreadable."""
 
@@ -205,6 +207,7 @@ _RANGES: dict[str, tuple[float, float]] = {
     "data.samples": (1, math.inf),
     "data.image_size": (8, 4096),
     "data.workers": (0, 1024),
+    "data.cache_gigabytes": (0, 10_000),
     "data.max_bad_share": (0, 1),
     "augment.min_crop": (0.01, 1),
     "augment.color_jitter": (0, 1),
@@ -307,7 +310,7 @@ class Config:
         base = self
         if changes.keys() & {"data.root", "data.train"}:
             kept = Data(pairs=self.data.pairs, image_size=self.data.image_size, cache=self.data.cache)
-            base = replace(self, data=kept)
+            base = replace(self, data=replace(kept, cache_gigabytes=self.data.cache_gigabytes))
         return SCHEMA.instantiate(base.flat() | changes).resolved()
 
     def _inverse_weight(self) -> float:

@@ -7,11 +7,13 @@ from torch import Tensor
 from torchvision.transforms import v2
 
 from vtssl.config import Augment
-from vtssl.data.images import ImageInput, Resize, decode
+from vtssl.data.images import Enough, ImageInput, Resize, decode
 
 NO_AUGMENTATION = Augment(min_crop=1.0, flip=False, color_jitter=0.0)
 
 _MOST_STRETCH = 4 / 3
+# A reduced crop has as many pixels as the square, but one side may be only this share of the square's.
+_SHORTEST = 2 / 3
 
 
 class Augmentation:
@@ -28,7 +30,8 @@ class Augmentation:
         stretch = min(_MOST_STRETCH, 1 / area) ** (2 * shape - 1)
         width, height = min(1, math.sqrt(area * stretch)), min(1, math.sqrt(area / stretch))
         left, top = across * (1 - width), down * (1 - height)
-        image = decode(source, self.resize.size**2 / area if self._reduced_decoding else None)
+        enough = Enough(self.resize.size**2 / area, _SHORTEST * self.resize.size / min(width, height))
+        image = decode(source, enough if self._reduced_decoding else None)
         right, bottom = min(1, left + width), min(1, top + height)
         pixels = self.resize(
             image, (left * image.width, top * image.height, right * image.width, bottom * image.height)

@@ -1,7 +1,9 @@
 """A tower's features on disk, each under a hash of its input's own bytes, so that none can go stale."""
 
 import hashlib
+import math
 import sqlite3
+import zlib
 from collections.abc import Callable, Sequence
 from contextlib import closing, suppress
 from pathlib import Path
@@ -15,6 +17,11 @@ from vtssl.console import log
 from vtssl.data.images import HeldImage, Resize, StoredImage, decode, held
 from vtssl.errors import first_line
 
+_PAGE = 4096  # SQLite's default.
+_CREATE = "CREATE TABLE IF NOT EXISTS features (key BLOB PRIMARY KEY, z BLOB NOT NULL, crc INTEGER NOT NULL)"
+_INSERT = "INSERT OR REPLACE INTO features VALUES (?, ?, ?)"
+_SELECT = "SELECT CAST(z AS BLOB), crc FROM features WHERE key = ?"
+
 
 class Entry(NamedTuple):
     """An input's features, or else what the tower needs to compute them. Arrays pass cheaply between processes."""
@@ -27,12 +34,14 @@ class Entry(NamedTuple):
 class FeatureCache:
     """`file` is named for the tower. Processes share it. If it cannot be used, features are computed anew."""
 
-    def __init__(self, file: Path) -> None:
+    def __init__(self, file: Path, gigabytes: float) -> None:
         self._file = file
-        self._usable = True
-        with suppress(OSError):
-            file.parent.mkdir(parents=True, exist_ok=True)
-        self._execute("CREATE TABLE IF NOT EXISTS features (key BLOB PRIMARY KEY, z BLOB NOT NULL)", [()])
+        self._most_pages = math.ceil(gigabytes * 1e9 / _PAGE)
+        self._usable = {_CREATE, _INSERT, _SELECT} if gigabytes else set()
+        if gigabytes:
+            with suppress(OSError):
+                file.parent.mkdir(parents=True, exist_ok=True)
+        self._execute(_CREATE, [()])
 
     def image(self, image: StoredImage | HeldImage, resize: Resize) -> Entry:
         """Decodes the image only if it is new."""
@@ -50,7 +59,7 @@ class FeatureCache:
         if new := {key: needs for key, _, needs in entries if known[key] is None}:
             computed = dict(zip(new, encode(list(new.values())).numpy(), strict=True))
             finite = [(key, z.astype("<f4").tobytes()) for key, z in computed.items() if np.isfinite(z).all()]
-            self._execute("INSERT OR IGNORE INTO features VALUES (?, ?)", finite)
+            self._execute(_INSERT, [(key, z, zlib.crc32(key + z)) for key, z in finite])
             known |= computed
         return torch.from_numpy(np.array([known[entry.key] for entry in entries]))
 
@@ -59,16 +68,20 @@ class FeatureCache:
         return Entry(key, self._stored(key))
 
     def _stored(self, key: bytes) -> np.ndarray | None:
-        rows = self._execute("SELECT z FROM features WHERE key = ?", [(key,)])
-        return np.frombuffer(rows[0][0], "<f4") if rows else None
+        whole = [z for z, crc in self._execute(_SELECT, [(key,)]) if z and zlib.crc32(key + z) == crc]
+        return np.frombuffer(whole[0], "<f4") if whole else None
 
     def _execute(self, statement: str, rows: Sequence[tuple]) -> list[Any]:
-        if self._usable:
+        if statement in self._usable:
             try:
                 # Opened for one use, since a connection must not pass to another thread or a forked worker.
                 with closing(sqlite3.connect(self._file, timeout=60)) as database, database:
+                    if statement == _INSERT:
+                        database.execute(f"PRAGMA max_page_count = {self._most_pages}")
                     return [found for row in rows for found in database.execute(statement, row)]
             except sqlite3.Error as error:
-                log.warning(f"The cache {self._file} cannot be used ({first_line(error)}), so this will be slower.")
-                self._usable = False
+                # One that is full or read-only still gives what it has.
+                self._usable -= {_INSERT} if statement == _INSERT else {_INSERT, _SELECT}
+                remedy = "Raise data.cache_gigabytes, or make room" if "full" in str(error) else "Delete it"
+                log.warning(f"The cache {self._file} takes no more features ({first_line(error)}). {remedy}.")
         return []

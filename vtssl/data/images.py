@@ -103,8 +103,13 @@ def held(image: StoredImage | HeldImage) -> HeldImage:
         return HeldImage(image.name, str(image), image.read())
 
 
-def decode(source: ImageInput, enough_pixels: float | None = None) -> Image.Image:
-    """An upright 8-bit RGB image, as a viewer shows it. A JPEG may come reduced, to no fewer than `enough_pixels`."""
+class Enough(NamedTuple):
+    pixels: float
+    short_side: float
+
+
+def decode(source: ImageInput, enough: Enough | None = None) -> Image.Image:
+    """An upright 8-bit RGB image, as a viewer shows it. A JPEG may come reduced, to no less than `enough`."""
     if isinstance(source, str | os.PathLike):
         source = StoredImage(os.fspath(source), "")
     if not isinstance(source, StoredImage | HeldImage | Image.Image):
@@ -113,8 +118,9 @@ def decode(source: ImageInput, enough_pixels: float | None = None) -> Image.Imag
         image = source if isinstance(source, Image.Image) else Image.open(io.BytesIO(source.read()), "r", _FORMATS)
         if image.width * image.height > MAX_PIXELS:
             raise Image.DecompressionBombError
-        if enough_pixels:
-            reduction = max(1, math.isqrt(int(image.width * image.height / enough_pixels)))
+        if enough:
+            by_area = math.sqrt(image.width * image.height / enough.pixels)
+            reduction = max(1, int(min(by_area, min(image.size) / enough.short_side)))
             image.draft(None, (max(1, image.width // reduction), max(1, image.height // reduction)))
         image.load()
         turn = None

@@ -25,7 +25,13 @@ class CachedTower:
     """The tower is in eval mode. Its features stop before the text map and G, which always train."""
 
     def __init__(
-        self, model: Model, modality: str, folder: Path, precision: str = "fp32", most: int | None = None
+        self,
+        model: Model,
+        modality: str,
+        folder: Path,
+        gigabytes: float,
+        precision: str = "fp32",
+        most: int | None = None,
     ) -> None:
         """At `most` so many inputs pass through it at once."""
         self._model = model
@@ -33,7 +39,7 @@ class CachedTower:
         self._precision = precision
         self._at_once = min(AT_ONCE[modality], most or 2**31)
         name = _fingerprint(model.tower(modality), precision, model.device.type)
-        self.cache = FeatureCache(folder / f"{modality}-{name}.sqlite")
+        self.cache = FeatureCache(folder / f"{modality}-{name}.sqlite", gigabytes)
 
     def __call__(self, entries: Sequence[Entry]) -> Tensor:
         return self.cache.complete(entries, self._encode)

@@ -7,6 +7,7 @@ precision cannot change within a process.
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any, cast
 
 import torch
 
@@ -23,14 +24,20 @@ def computing_in(precision: str, device: torch.device) -> torch.autocast:
 @contextmanager
 def gpu_kernels(precision: str, tune: bool = False) -> Iterator[None]:
     """torch's own default is TF32 in convolutions alone. `tune` lets cuDNN time its kernels."""
-    matmul, cudnn = torch.backends.cuda.matmul, torch.backends.cudnn
-    before = matmul.allow_tf32, cudnn.allow_tf32, cudnn.benchmark
+    matmul, cudnn = cast(Any, (torch.backends.cuda.matmul, torch.backends.cudnn))
+    # Inductor reads the older allow_tf32, so both are set. But reading it fails if the caller has used the newer flag.
+    kernels, tuning = (matmul, cudnn.conv, cudnn.rnn), cudnn.benchmark
+    before = [kernel.fp32_precision for kernel in kernels]
     matmul.allow_tf32 = cudnn.allow_tf32 = precision == "tf32"
+    for kernel in kernels:
+        kernel.fp32_precision = "tf32" if precision == "tf32" else "ieee"
     cudnn.benchmark = tune and not cudnn.deterministic
     try:
         yield
     finally:
-        matmul.allow_tf32, cudnn.allow_tf32, cudnn.benchmark = before
+        matmul.allow_tf32, cudnn.allow_tf32, cudnn.benchmark = before[0] == "tf32", before[1] == "tf32", tuning
+        for kernel, value in zip(kernels, before, strict=True):
+            kernel.fp32_precision = value
 
 
 def choose_precision(asked: str, device: torch.device) -> str:

@@ -18,6 +18,7 @@ _FREE = (
     "out",
     "preset",
     "data.cache",
+    "data.cache_gigabytes",
     "data.workers",
     "train.checkpoint_activations",
     "data.max_bad_share",

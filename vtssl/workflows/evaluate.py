@@ -69,7 +69,8 @@ def _evaluator(run: Run, overrides: Mapping[str, Any] | None) -> Evaluator:
                 "The data or data.val_share has changed since training, so the images that are held out now "
                 "may have been trained on. Name others with --data.val."
             )
-    return Evaluator(model, CachedTower(model, "image", run.cache(config)), config, splits, splits.val, processes)
+    cached = CachedTower(model, "image", run.cache(config), config.data.cache_gigabytes)
+    return Evaluator(model, cached, config, splits, splits.val, processes)
 
 
 def _store(run: Run, name: str, result: Result, evaluator: Evaluator) -> Result:

@@ -108,7 +108,9 @@ def _starting_model(config: Config, checkpoint: Path | None, captions: Iterable[
 
 def _frozen_towers(model: Model, run: Run, config: Config, precision: str) -> dict[str, CachedTower]:
     return {
-        modality: CachedTower(model, modality, run.cache(config), precision, config.train.micro_batch_size)
+        modality: CachedTower(
+            model, modality, run.cache(config), config.data.cache_gigabytes, precision, config.train.micro_batch_size
+        )
         for modality in PAIRS[config.data.pairs].modalities
         if model.tower(modality).frozen
     }
