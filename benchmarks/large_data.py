@@ -18,7 +18,7 @@ import psutil
 from measure import in_fresh_process, megabytes
 from PIL import Image
 
-from vtssl.config import Data
+from vtssl.config_sections import Data
 from vtssl.data.augment import NO_AUGMENTATION, Augmentation
 from vtssl.data.images import Resize
 from vtssl.data.loader import Loader

@@ -9,7 +9,7 @@ from open_clip_train.data import CsvDataset
 from torch.utils.data import DataLoader
 from trainers import TEXT_TOWER
 
-from vtssl.config import Augment, Data, Text
+from vtssl.config_sections import Augment, Data, Text
 from vtssl.data.augment import Augmentation
 from vtssl.data.images import Resize
 from vtssl.data.loader import Loader

@@ -5,10 +5,8 @@ import csv
 import os
 import statistics
 import tempfile
-from collections.abc import Callable
 from functools import partial
 from pathlib import Path
-from typing import Any
 from unittest import mock
 
 import arithmetic
@@ -16,23 +14,14 @@ import inference
 import loading
 import torch
 import trainers
-from measure import in_fresh_process
+from measure import alternating, in_fresh_process, spread, table
 from PIL import Image
 from trainers import Task, Timing
 
-from vtssl.config import Data
+from vtssl.config_sections import Data
 from vtssl.data.sources import Splits
 
 WARM_UP = 2
-
-
-def alternating(runs: dict[str, Callable[[], Any]], rounds: int) -> dict[str, list[Any]]:
-    results = [{name: run() for name, run in runs.items()} for _ in range(rounds)]
-    return {name: [result[name] for result in results] for name in runs}
-
-
-def spread(values: list[float]) -> str:
-    return f"{statistics.median(values):.2f} ({min(values):.2f} to {max(values):.2f})"
 
 
 def rate(timing: Timing, task: Task) -> float:
@@ -78,11 +67,6 @@ def frozen(task: Task, images: int, steps: int, rounds: int) -> None:
         "vtssl, coco-frozen": lambda: trainers.vtssl(task, whole, "coco-frozen").ends[-1],
     }
     table("Seconds for ten epochs with both towers frozen, start-up included", alternating(runs, rounds))
-
-
-def table(title: str, figures: dict[str, list[float]]) -> None:
-    print(f"\n| {title} | Median (range) |\n|---|---|")
-    print("\n".join(f"| {name} | {spread(values)} |" for name, values in figures.items()), flush=True)
 
 
 def write_manifest(path: Path, rows: list[tuple[str, str]]) -> Path:

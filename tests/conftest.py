@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 from hypothesis import settings
-from support import tiny
+from support import draw_characters, tiny
 
 import vtssl
 from vtssl.cli import main
@@ -40,6 +40,15 @@ def scenes(tmp_path_factory):
     """72 training and 24 validation images in COCO's layout. Tests that change them take `own_scenes`."""
     root = tmp_path_factory.mktemp("data") / "scenes"
     draw_scenes(root, train=72, val=24)
+    return root
+
+
+@pytest.fixture(scope="session")
+def drawings(tmp_path_factory):
+    """18 training and 6 test characters in Omniglot's folders, 7 drawings each."""
+    root = tmp_path_factory.mktemp("drawings")
+    draw_characters(root / "images_background", range(18))
+    draw_characters(root / "images_evaluation", range(18, 24))
     return root
 
 

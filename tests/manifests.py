@@ -5,7 +5,7 @@ import json
 
 import pyarrow.parquet
 
-from vtssl.config import Data
+from vtssl.config_sections import Data
 from vtssl.data.sources import Splits
 
 

@@ -5,7 +5,7 @@ import sys
 import torch
 from support import tiny
 
-from vtssl.data.pairs import Batch
+from vtssl.data.batches import Batch
 from vtssl.distributed import ALONE, join_launch
 from vtssl.model import Model
 from vtssl.training.learner import Learner
@@ -19,6 +19,16 @@ SPLITS = {
     "micro-batches": {"train.micro_batch_size": 2},
     "one way": {"train.micro_batch_size": 3, "objective.negatives": "one_way"},
 }
+VIEWS = {"data.pairs": "two_views", "objective.negatives": "both_views"}
+ALONE_AS = {"objective.contrastive": 0, "objective.inverse": 0, "objective.forward": 0.01}
+OBJECTIVES = {
+    "nt-xent with an mlp": VIEWS | {"head.kind": "mlp"},
+    "js": {"objective.bound": "js", "objective.negatives": "one_way"},
+    "all three": VIEWS | {"objective.bound": "js", "objective.forward": 0.01, "objective.reconstruction": "revbce"},
+    "mse alone": VIEWS | ALONE_AS,
+    "bce alone": VIEWS | ALONE_AS | {"objective.reconstruction": "bce"},
+    "inverse alone": VIEWS | {"objective.contrastive": 0},
+}
 
 
 def prepared(changes, dtype=torch.float64, precision="fp32", device="cpu", wrap=lambda x: x, processes=ALONE):
@@ -31,7 +41,9 @@ def prepared(changes, dtype=torch.float64, precision="fp32", device="cpu", wrap=
             parameter += 0.1 * torch.randn_like(parameter)
     pixels = torch.randint(256, (ROWS, 3, 32, 32), dtype=torch.uint8)
     # The last two rows repeat the captions of the first two, in another process's share.
-    batch = Batch(pixels, model.tokenize(CAPTIONS), torch.arange(ROWS)[:, None] % 9)
+    batch = Batch(
+        pixels, model.tokenize(CAPTIONS) if config.has_text else pixels.roll(1, 3), torch.arange(ROWS)[:, None] % 9
+    )
     learner = Learner(model.to(device, dtype), config, precision)
     share = processes.share(ROWS)
     return Step(learner, wrap(learner), config, processes), batch.map(lambda t: t[share.start : share.stop].to(device))
@@ -61,6 +73,9 @@ if __name__ == "__main__":
         step, batch = prepared(EXACT | changes, **launch)
         step.backward(batch, 0)
         found[name] = gradients(step)
+    for name, changes in OBJECTIVES.items():
+        step, batch = prepared(EXACT | changes | {"train.micro_batch_size": 3}, **launch)
+        found[name] = processes.sum(step.backward(batch, 0)["loss"]).cpu(), gradients(step)
     step, batch = prepared({}, **launch)
     step(batch, 0, 0.01, [])
     found["before"] = state(step)

@@ -11,8 +11,10 @@ from functools import partial
 from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
+import numpy as np
 import torch
 import yaml
+from PIL import Image, ImageDraw
 from safetensors.torch import load_file
 
 import vtssl
@@ -33,6 +35,32 @@ TINY = {
 def tiny(root, out, changes=None):
     data = {} if root is None else {"data.root": root}
     return vtssl.Config.load("demo", TINY | data | {"out": out} | (changes or {}))
+
+
+TINY_VIEWS = {
+    "image.options": {"channels": 4, "features": 8},
+    "data.image_size": 14,
+    "train.batch_size": 8,
+    "train.steps": 4,
+    "train.precision": "fp32",
+    "data.workers": 0,
+}
+
+
+def tiny_views(root, out, changes=None):
+    """Image-image pairs, where `tiny` has captions."""
+    return vtssl.Config.load("omniglot", TINY_VIEWS | {"data.root": root, "out": out} | (changes or {}))
+
+
+def draw_characters(folder, numbers):
+    for number in numbers:
+        dice, character = np.random.default_rng(number), folder / f"alphabet{number // 3}/character{number % 3}"
+        character.mkdir(parents=True)
+        stroke = dice.uniform(15, 90, size=10)
+        for drawing in range(7):
+            image = Image.new("1", (105, 105), 1)
+            ImageDraw.Draw(image).line((stroke + dice.normal(0, 4, size=10)).tolist(), fill=0, width=4)
+            image.save(character / f"{number:04d}_{drawing:02d}.png")
 
 
 def settings_file(config, path):

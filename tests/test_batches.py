@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
 
-from vtssl.config import Augment, Data
+from vtssl.config_sections import Augment, Data
 from vtssl.data.augment import Augmentation
 from vtssl.data.images import Resize, StoredImage
 from vtssl.data.loader import Loader

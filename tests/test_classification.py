@@ -7,7 +7,7 @@ from sklearn import metrics
 from sklearn.neighbors import KNeighborsClassifier
 
 import vtssl
-from vtssl.config import Data
+from vtssl.config_sections import Data
 from vtssl.data.sources import Splits
 from vtssl.evaluation import bootstrap
 from vtssl.evaluation.classification import Labelled, labelled_share, score_neighbours, score_zero_shot

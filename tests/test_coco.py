@@ -5,7 +5,7 @@ import pytest
 from support import edit_json
 
 import vtssl
-from vtssl.config import Data
+from vtssl.config_sections import Data
 from vtssl.data.images import decode
 from vtssl.data.scenes import COLOURS, SHAPES
 from vtssl.data.sources import Splits

@@ -4,7 +4,7 @@ import re
 import numpy as np
 import pytest
 from PIL import Image
-from support import python, tiny
+from support import python, tiny, tiny_views
 from test_towers import BERT, save_text_model
 
 import vtssl
@@ -35,7 +35,7 @@ def other_run(scenes, tmp_path):
     changes = {
         "image.name": "vit_tiny_patch16_224",
         "image.options": vit,
-        "head.kind": "identity",
+        "head.kind": "mlp",
         "text.pooling": "first",
     }
     return vtssl.pretrain(
@@ -43,7 +43,7 @@ def other_run(scenes, tmp_path):
     )
 
 
-def test_a_process_without_vtssl_reproduces_the_features_from_each_card(trained, other_run, scenes, tmp_path):
+def test_a_process_without_vtssl_reproduces_the_features_from_each_card(trained, other_run, scenes, drawings, tmp_path):
     paths = [str(path) for path in sorted((scenes / "val2017").iterdir())[:4]] + [str(tmp_path / "wide.jpg")]
     Image.open(paths[0]).resize((150, 70)).save(paths[-1])
     exports = {
@@ -51,6 +51,12 @@ def test_a_process_without_vtssl_reproduces_the_features_from_each_card(trained,
         for run in (trained, other_run)
         for kind in ("timm", "transformers", "onnx")
     }
+    bare = vtssl.pretrain(tiny(scenes, tmp_path / "bare", {"head.kind": "identity", "train.steps": 0}))
+    exports |= {str(tmp_path / f"bare-{kind}"): (bare, kind) for kind in ("timm", "transformers")}
+    exports[str(tmp_path / "conv4-onnx")] = (vtssl.pretrain(tiny_views(drawings, tmp_path / "conv4")), "onnx")
+    for kind, message in {"timm": "Use --format onnx", "transformers": "no text tower"}.items():
+        with pytest.raises(vtssl.Error, match=message):
+            export(tmp_path / "conv4", kind, tmp_path / "refused")
     cards = {}
     for folder, (run, kind) in exports.items():
         export(run, kind, tmp_path / folder)
@@ -61,7 +67,7 @@ def test_a_process_without_vtssl_reproduces_the_features_from_each_card(trained,
     done = python("-c", WITHOUT_VTSSL, input=json.dumps([cards, inputs]), env={"HF_HUB_OFFLINE": "1"})
     assert done.returncode == 0, done.stderr
     found = json.loads(done.stdout)
-    assert [len(functions) for functions in found.values()] == [1, 1, 2] * 2
+    assert [len(functions) for functions in found.values()] == [1, 1, 2] * 2 + [1, 1, 1]
     for folder, functions in found.items():
         model = vtssl.load(exports[folder][0])
         for name, outputs in functions.items():

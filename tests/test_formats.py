@@ -12,7 +12,7 @@ from manifests import ONE_LINE_A_CAPTION, WRITERS, captions_of, dump, splits, ta
 from support import column, tiny
 
 import vtssl
-from vtssl.config import Data
+from vtssl.config_sections import Data
 from vtssl.data.sources import Splits
 
 NAMES = ["a.jpg", "b.PNG", "c d.jpg"]

@@ -5,7 +5,7 @@ import shutil
 
 from support import ROOT, settings_file, tiny
 
-from vtssl.config import Data
+from vtssl.config_sections import Data
 from vtssl.data.sources import Splits
 
 

@@ -5,12 +5,12 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from support import tiny
-from torch.nn.functional import normalize
+from torch.nn.functional import cross_entropy, normalize, softplus
 
-from vtssl.data.pairs import Batch
+from vtssl.data.batches import Batch
 from vtssl.model import Model
-from vtssl.objectives import cpc, inverse_predictive, tiles
-from vtssl.objectives.contrastive import cpc_sum
+from vtssl.objectives import cpc, forward_predictive, inverse_predictive, js, tiles
+from vtssl.objectives.contrastive import BOUNDS, Negatives, cpc_sum
 from vtssl.training.learner import Learner
 from vtssl.training.step import Step
 
@@ -60,8 +60,61 @@ def test_pairs_that_share_a_key_are_not_each_others_negatives(keys, tile):
     expected = (equation_1(zx, zs, 1, is_candidate) + equation_1(zs, zx, 1, is_candidate)) / 2
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(tiles, "CPU_TILE", tile)
-        ours = cpc_sum(zx, zs, len(keys), True, torch.tensor(keys)) / len(keys)
+        ours = cpc_sum(zx, zs, Negatives(len(keys), True, keys=torch.tensor(keys))) / len(keys)
         assert_same_with_gradients(ours, expected, [zx, zs])
+
+
+def by_anchor(zx, zs, keys, symmetric, both_views):
+    """For each anchor: its true score, and its scores with the other side's negatives and with its own side's."""
+    for mine, others in [(zx, zs), (zs, zx)][: 1 + symmetric]:
+        for i in range(len(zx)):
+            rest = [j for j in range(len(zx)) if keys[j] != keys[i]]
+            yield mine[i] @ others[i], torch.cat([side[rest] @ mine[i] for side in [others, mine][: 1 + both_views]])
+
+
+TRANSCRIBED = {
+    "cpc": lambda true, false: -(true.exp() / (true.exp() + false.exp().sum())).log(),
+    "js": lambda true, false: (1 + (-true).exp()).log() + (1 + false.exp()).log().sum() / max(1, len(false)),
+}
+
+
+@pytest.mark.parametrize("bound", BOUNDS)
+@given(
+    keys=st.lists(st.integers(0, 5), min_size=1, max_size=8),
+    tile=st.integers(1, 9),
+    symmetric=st.booleans(),
+    both_views=st.booleans(),
+)
+def test_each_bound_is_its_definition_with_any_negatives(bound, keys, tile, symmetric, both_views):
+    zx, zs = pair(len(keys))
+    expected = torch.stack([TRANSCRIBED[bound](*row) for row in by_anchor(zx, zs, keys, symmetric, both_views)]).mean()
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(tiles, "CPU_TILE", tile)
+        ours = BOUNDS[bound](zx, zs, Negatives(len(keys), symmetric, both_views, torch.tensor(keys)[:, None]))
+        assert_same_with_gradients(ours / len(keys), expected, [zx, zs])
+
+
+def test_the_public_nt_xent_and_js_are_the_usual_formulas():
+    zx, zs = pair(6)
+    z, own = torch.cat([zx, zs]), torch.eye(12, dtype=torch.bool)
+    nt_xent = cross_entropy((z @ z.T / 0.5).masked_fill(own, -torch.inf), torch.arange(12).roll(6))
+    assert_same_with_gradients(cpc(zx, zs, 0.5, both_views=True), nt_xent, [zx, zs])
+    scores = zx @ zs.T / 2
+    expected = softplus(-scores.diagonal()).mean() + softplus(scores[~own[:6, :6]]).mean()
+    assert_same_with_gradients(js(zx, zs, 2), expected, [zx, zs])
+
+
+@pytest.mark.parametrize("kind", ["mse", "bce", "revbce"])
+def test_forward_predictive_is_equation_2(kind):
+    r, s = pair(4, 12)[0], torch.linspace(0, 1, 48, dtype=torch.float64).view(4, 12)
+    q, clamped = r.sigmoid(), s.clamp(1e-4, 1 - 1e-4)
+    pixels = {
+        "mse": (r - s) ** 2,
+        "bce": -s * q.log() - (1 - s) * (1 - q).log(),
+        "revbce": -q * clamped.log() - (1 - q) * (1 - clamped).log(),
+    }
+    ours = forward_predictive(r.view(4, 3, 2, 2), s.view(4, 3, 2, 2), kind)
+    assert_same_with_gradients(ours, pixels[kind].sum(dim=1).mean(), [r])
 
 
 def test_inverse_predictive_is_equation_3():
@@ -73,7 +126,7 @@ def test_rows_that_cannot_be_told_apart_cost_log_n():
     assert cpc(torch.ones(8, 3), torch.ones(8, 3)).item() == pytest.approx(math.log(8), abs=1e-5)
 
 
-@pytest.mark.parametrize("loss", [cpc, inverse_predictive])
+@pytest.mark.parametrize("loss", [cpc, js, inverse_predictive, forward_predictive])
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
 def test_losses_work_in_float32_whatever_they_are_given(loss, dtype):
     zx, zs = (300 * z.detach().to(dtype) for z in pair(6))
@@ -83,7 +136,7 @@ def test_losses_work_in_float32_whatever_they_are_given(loss, dtype):
     assert value.item() == pytest.approx(loss(zx.double(), zs.double()).item(), rel=1e-5)
 
 
-@pytest.mark.parametrize("loss", [cpc, inverse_predictive])
+@pytest.mark.parametrize("loss", [cpc, js, inverse_predictive])
 def test_rows_that_do_not_pair_up_are_refused(loss):
     with pytest.raises(ValueError, match=r"\(4, 3\) and \(1, 3\)"):
         loss(torch.ones(4, 3), torch.ones(1, 3))

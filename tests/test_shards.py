@@ -12,7 +12,7 @@ from stepping import EXACT
 from support import ROOT, assert_same_weights, column, python, serving, settings_file, tiny
 
 import vtssl
-from vtssl.config import Data
+from vtssl.config_sections import Data
 from vtssl.data.shards import remote, stream
 from vtssl.data.shards.stream import StreamSampler
 from vtssl.data.sources import Splits

@@ -18,7 +18,7 @@ from torch._dynamo.testing import CompileCounter
 
 import vtssl
 from vtssl.cli.allocator import TUNABLES
-from vtssl.config import Augment, Text
+from vtssl.config_sections import Augment, Text
 from vtssl.data.augment import Augmentation
 from vtssl.data.images import Enough, HeldImage, Resize, decode
 from vtssl.distributed import ALONE

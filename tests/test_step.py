@@ -3,7 +3,7 @@ import math
 import pytest
 import torch
 from launching import run_ranks
-from stepping import EXACT, ROWS, SPLITS, gradients, poison, prepared, state
+from stepping import EXACT, OBJECTIVES, ROWS, SPLITS, gradients, poison, prepared, state
 from support import ROOT, column, tiny
 from torch.nn import functional as F
 
@@ -44,6 +44,48 @@ def test_the_gradient_is_the_whole_batchs_however_it_is_split(split, two_process
     expected = plain_gradients(split)
     for found in (gradients(step), *(rank[split] for rank in two_processes)):
         torch.testing.assert_close(found, expected, rtol=0, atol=1e-9)
+
+
+@pytest.mark.parametrize("name", OBJECTIVES)
+def test_every_objective_is_the_same_in_micro_batches_and_processes(name, two_processes):
+    whole, split = (prepared(EXACT | OBJECTIVES[name] | {"train.micro_batch_size": size}) for size in (None, 2))
+    expected, chunked = ((step.backward(batch, 0)["loss"], gradients(step)) for step, batch in (whole, split))
+    assert expected[1]["model.image_tower.backbone.bn1.weight"].abs().max() > 1e-6
+    for found in (chunked, *(rank[name] for rank in two_processes)):
+        torch.testing.assert_close(found, expected, rtol=0, atol=1e-9)
+
+
+def test_the_decoder_draws_s_from_z_x():
+    step, batch = prepared(EXACT | OBJECTIVES["mse alone"])
+    model = step.learner.model
+    expected = (model.decoder(model.image_tower(batch.x)) - batch.s.double() / 255).square().sum() / ROWS
+    torch.testing.assert_close(step.backward(batch, 0), {"loss": 0.01 * expected, "forward": expected})
+
+
+@pytest.mark.parametrize("name", OBJECTIVES)
+@pytest.mark.parametrize("narrow", ["bf16", "fp16"])
+def test_every_objective_stays_near_fp32_in_half_precision(name, narrow):
+    steps = (prepared(EXACT | OBJECTIVES[name], torch.float32, precision) for precision in ("fp32", narrow))
+    full, half = (step(batch, 0, 0.01, []) for step, batch in steps)
+    assert half.terms != full.terms
+    assert half.terms == pytest.approx(full.terms, rel=0.05)
+
+
+def test_lars_takes_its_published_steps():
+    step, batch = prepared(EXACT | {"train.optimizer": "lars", "train.clip_norm": None, "train.weight_decay": 0.1})
+    expected, velocities = {}, {}
+    for number in range(2):
+        step.backward(batch, number)
+        for name, gradient in gradients(step).items():
+            weight = step.learner.get_parameter(name).detach()
+            if weight.ndim >= 2:
+                trust = 0.001 * weight.norm() / (gradient.norm() + 0.1 * weight.norm())
+                gradient = trust * (gradient + 0.1 * weight)
+            velocities[name] = 0.9 * velocities.get(name, 0) + gradient
+            expected[name] = weight - 0.01 * velocities[name]
+        step.optimizer.zero_grad()
+        step(batch, number, 0.01, [])
+    torch.testing.assert_close({name: state(step)[name] for name in expected}, expected, rtol=0, atol=1e-10)
 
 
 def test_with_dropout_and_batch_norm_caching_equals_a_chunked_forward_with_one_loss():

@@ -6,8 +6,8 @@ from PIL import Image
 from support import tiny
 
 import vtssl
-from vtssl.config import Image as ImageSettings
-from vtssl.config import Text
+from vtssl.config_sections import Image as ImageSettings
+from vtssl.config_sections import Text
 from vtssl.towers.image import ImageTower
 from vtssl.towers.text import TextTower
 from vtssl.towers.tokenizer import learn_vocabulary

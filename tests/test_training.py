@@ -6,6 +6,7 @@ from support import assert_same_weights, column, edit_json, metrics, tiny, weigh
 
 import vtssl
 from vtssl.config_files import presets
+from vtssl.config_sections import Train
 from vtssl.model import Model
 from vtssl.training.optimizer import build_optimizer, learning_rate
 
@@ -56,7 +57,7 @@ def test_the_seed_decides_the_run(scenes, trained, tmp_path):
 
 
 def test_the_rate_rises_and_then_follows_a_cosine():
-    rates = [learning_rate(step, 10, peak=2, warmup=0.2) for step in range(10)]
+    rates = [learning_rate(step, 10, Train(lr=2, warmup=0.2)) for step in range(10)]
     assert rates == pytest.approx([1, 2] + [1 + math.cos(math.pi * step / 8) for step in range(8)])
 
 
@@ -81,15 +82,16 @@ def test_an_image_with_no_caption_is_left_out_with_a_warning(own_scenes, tmp_pat
 
 def needs_the_hub(name):
     config = vtssl.Config.load(name)
-    return config.image.pretrained or config.text.pretrained
+    return config.image.pretrained or (config.has_text and config.text.pretrained)
 
 
 @pytest.mark.parametrize(
     "name", [pytest.param(name, marks=[pytest.mark.real_data] * needs_the_hub(name)) for name in presets()]
 )
-def test_every_preset_takes_a_step(scenes, tmp_path, name):
+def test_every_preset_takes_a_step(scenes, drawings, tmp_path, name):
+    root = drawings if name.startswith("omniglot") else scenes
     small = {"data.image_size": 40, "train.batch_size": 8, "train.steps": 1, "data.workers": 0}
-    run = vtssl.pretrain(vtssl.Config.load(name, small | {"data.root": scenes, "out": tmp_path}))
+    run = vtssl.pretrain(vtssl.Config.load(name, small | {"data.root": root, "out": tmp_path}))
     assert math.isfinite(metrics(run)[0]["loss"])
     for file in tmp_path.rglob("*.safetensors"):
         file.unlink()  # Gigabytes, which pytest would keep.

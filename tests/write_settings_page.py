@@ -1,4 +1,4 @@
-"""Rewrites the tables of docs/settings.md from vtssl/config.py: python tests/write_settings_page.py"""
+"""Rewrites the tables of docs/settings.md from the settings' docstrings: python tests/write_settings_page.py"""
 
 import itertools
 import json

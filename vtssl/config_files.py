@@ -5,7 +5,8 @@ import inspect
 import itertools
 import re
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import fields, is_dataclass
 from functools import cached_property
 from importlib import resources
@@ -31,9 +32,19 @@ _TYPE_NAMES = {
 }
 
 
-def presets() -> dict[str, Path]:
-    folder = Path(str(resources.files("vtssl.configs")))
+def presets(inside: str = ".") -> dict[str, Path]:
+    folder = Path(str(resources.files("vtssl.configs")), inside)
     return dict(sorted((path.stem, path) for path in folder.glob("*.yaml")))
+
+
+@contextmanager
+def reading(path: Path) -> Iterator[Any]:
+    """What a YAML file holds. An error in the block names the file."""
+    try:
+        with path.open("rb") as file:
+            yield yaml.load(file, _Loader)
+    except (yaml.YAMLError, InputError) as error:
+        raise InputError(f"{path}: {error}") from None
 
 
 class Schema:
@@ -56,7 +67,8 @@ class Schema:
     @cached_property
     def help(self) -> dict[str, str]:
         """Each setting's docstring."""
-        source = inspect.getsource(sys.modules[self._root.__module__])
+        modules = {sys.modules[section.__module__] for section in (self._root, *self._sections.values())}
+        source = "".join(map(inspect.getsource, modules))
         classes = {node.name: node.body for node in ast.parse(source).body if isinstance(node, ast.ClassDef)}
         return {
             f"{name}.{ast.unparse(node.target)}".lstrip("."): ast.literal_eval(below.value)
@@ -87,14 +99,10 @@ class Schema:
         return self.read_file(presets()[str(source)]) | {"preset": str(source)}
 
     def read_file(self, path: Path) -> Layer:
-        try:
-            with path.open("rb") as file:
-                values = yaml.load(file, _Loader)
+        with reading(path) as values:
             if not isinstance(values, dict | None):
                 raise InputError("expected settings, one a line, such as `seed: 1`.")
             return self.check(values or {})
-        except (yaml.YAMLError, InputError) as error:
-            raise InputError(f"{path}: {error}") from None
 
     def check(self, values: Mapping[str, Any]) -> Layer:
         """Nested or dotted settings as a layer, with unknown keys and wrong types refused."""

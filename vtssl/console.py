@@ -5,6 +5,7 @@ import os
 import sys
 import time
 from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
 from datetime import timedelta
 from typing import Self, TypeVar
 
@@ -68,3 +69,30 @@ def track(items: Iterable[T], title: str, total: int | None, *, show: bool = Tru
         for item in items:
             yield item
             bar.advance()
+
+
+@contextmanager
+def printing_messages() -> Iterator[None]:
+    """For a command. As a library, vtssl leaves its logger to the program."""
+    handler = _Messages()
+    log.addHandler(handler)
+    log.setLevel(logging.INFO)
+    try:
+        yield
+    finally:
+        log.removeHandler(handler)
+
+
+def is_main_process() -> bool:
+    return os.environ.get("RANK", "0") == "0"
+
+
+class _Messages(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        # Not a StreamHandler: a progress bar swaps sys.stderr, to print above itself.
+        # The pipe breaks when a launcher is killed, and the run has yet to save.
+        with suppress(BrokenPipeError):
+            if record.levelno >= logging.WARNING:
+                print(f"Warning: {record.getMessage()}", file=sys.stderr)
+            elif is_main_process():
+                print(record.getMessage(), file=sys.stderr)

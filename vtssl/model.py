@@ -14,12 +14,14 @@ from PIL import Image
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from vtssl.config import Config, Head
+from vtssl.config import Config
+from vtssl.config_sections import Head
 from vtssl.data.images import ImageInput, decode
 from vtssl.data.threads import batched, in_threads
 from vtssl.errors import InputError, first_line
 from vtssl.runs import MODEL_DESCRIPTION, Run, read_versioned, write_versioned
 from vtssl.towers.base import Tower
+from vtssl.towers.decoder import Decoder
 from vtssl.towers.heads import HEADS
 from vtssl.towers.image import ImageTower
 from vtssl.towers.linear import use_fastest_kernel
@@ -31,16 +33,19 @@ AT_ONCE = {"image": 32, "text": 128}
 
 
 class Model(nn.Module):
-    """Z_X = image_tower(X), Z_S = text_map(text_tower(S)), and G is `head`."""
+    """Z_X = image_tower(X), Z_S = text_map(text_tower(S)), and G is `head`. An image S shares X's tower."""
 
-    def __init__(self, image_tower: ImageTower, text_tower: TextTower, head: Head, temperature: float = 1) -> None:
+    def __init__(
+        self, image_tower: ImageTower, text_tower: TextTower | None, head: Head, decodes: bool, temperature: float = 1
+    ) -> None:
         super().__init__()
         self.image_tower = image_tower
         self.text_tower = text_tower
-        self.text_map = nn.Linear(text_tower.width, image_tower.width)
+        self.text_map = nn.Linear(text_tower.width, image_tower.width) if text_tower else nn.Identity()
         self.head = HEADS[head.kind](image_tower.width, head.dim)
+        self.decoder = Decoder(image_tower.width, len(image_tower.mean), image_tower.resize.size) if decodes else None
         self.log_temperature = nn.Parameter(torch.tensor(math.log(temperature)))
-        self._head_settings = head
+        self.head_settings = head
         use_fastest_kernel(self)
 
     @classmethod
@@ -48,7 +53,8 @@ class Model(nn.Module):
         """The starting weights. `captions` are read only if a vocabulary is to be learned."""
         torch.manual_seed(config.seed)
         image_tower = ImageTower.build(config.image, config.data.image_size)
-        return cls(image_tower, TextTower.build(config.text, captions), config.head, config.objective.temperature)
+        text_tower = TextTower.build(config.text, captions) if config.has_text else None
+        return cls(image_tower, text_tower, config.head, config.objective.forward > 0, config.objective.temperature)
 
     @property
     def device(self) -> torch.device:
@@ -61,7 +67,17 @@ class Model(nn.Module):
         return self.text_map(features) if modality == "text" else features
 
     def tower(self, modality: str) -> Tower:
-        return self.text_tower if modality == "text" else self.image_tower
+        return self.needed_text_tower() if modality == "text" else self.image_tower
+
+    def towers(self) -> dict[str, Tower]:
+        """Those that it has, under the names of their settings."""
+        both: dict[str, Tower | None] = {"image": self.image_tower, "text": self.text_tower}
+        return {name: tower for name, tower in both.items() if tower}
+
+    def needed_text_tower(self) -> TextTower:
+        if self.text_tower is None:
+            raise InputError("This model was trained on images alone, so it has no text tower.")
+        return self.text_tower
 
     def preprocess(self, images: Iterable[ImageInput]) -> Tensor:
         """What `image_tower` takes: whole images, resized and normalised, on the model's device."""
@@ -70,7 +86,7 @@ class Model(nn.Module):
 
     def tokenize(self, texts: Iterable[str]) -> dict[str, Tensor]:
         """What `text_tower` takes, on the model's device."""
-        tokens = self.text_tower.tokenizer(_texts(texts))
+        tokens = self.needed_text_tower().tokenizer(_texts(texts))
         return {name: rows.to(self.device) for name, rows in tokens.items()}
 
     def encode_images(
@@ -87,7 +103,7 @@ class Model(nn.Module):
         # Texts of like length go together, so that little of a batch is padding.
         order = torch.tensor([len(text) for text in texts]).argsort(stable=True)
         batches = batched((texts[index] for index in order.tolist()), _checked(batch_size))
-        return self.encode("text", map(self.text_tower.tokenizer, batches), projected)[order.argsort()]
+        return self.encode("text", map(self.needed_text_tower().tokenizer, batches), projected)[order.argsort()]
 
     def project(self, z: Tensor) -> Tensor:
         """G(Z) at unit length, for features that were encoded without `projected`."""
@@ -122,9 +138,9 @@ class Model(nn.Module):
         safetensors.torch.save_model(self, str(folder / WEIGHTS))
         description = {
             "step": step,
-            "image": self.image_tower.describe(folder / "image"),
-            "text": self.text_tower.describe(folder / "text"),
-            "head": asdict(self._head_settings),
+            **{name: tower.describe(folder / name) for name, tower in self.towers().items()},
+            "decoder": self.decoder is not None,
+            "head": asdict(self.head_settings),
         }
         write_versioned(folder / MODEL_DESCRIPTION, description)
 
@@ -134,9 +150,9 @@ class Model(nn.Module):
         try:
             # Building draws weights that are then replaced, which should not move the caller's generator.
             with torch.random.fork_rng(devices=[]):
-                image_tower = ImageTower.restore(description["image"], folder / "image")
-                text_tower = TextTower.restore(description["text"], folder / "text")
-                model = cls(image_tower, text_tower, Head(**description["head"]))
+                image_tower = ImageTower.restore(description["image"])
+                text_tower = TextTower.restore(description["text"], folder / "text") if "text" in description else None
+                model = cls(image_tower, text_tower, Head(**description["head"]), description["decoder"])
             safetensors.torch.load_model(model, folder / WEIGHTS)
         except (InputError, MemoryError):
             raise

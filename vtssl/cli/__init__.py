@@ -1,15 +1,12 @@
 """The `vtssl` command. A command's module imports torch only once its arguments are known to be right."""
 
 import argparse
-import logging
-import os
 import sys
 from collections.abc import Sequence
-from contextlib import suppress
 from importlib import import_module, metadata
 
 from vtssl.cli.allocator import restart_keeping_freed_memory
-from vtssl.console import log
+from vtssl.console import printing_messages
 from vtssl.errors import Error
 
 COMMANDS = {
@@ -19,13 +16,14 @@ COMMANDS = {
     "pretrain": "train the towers, or resume a run",
     "linear-eval": "fit a linear probe on a run's image features",
     "evaluate": "run every evaluation that a run's data allows, and write its report",
-    "report": "write a run's report.html again, from its log and its stored results",
+    "sweep": "train and evaluate a grid of settings times seeds, such as one of the paper's figures",
+    "report": "write the report.html of a run or a sweep again, from its stored results",
     "embed": "write the features of images or texts to an .npz file",
     "export": "save a tower for use without vtssl",
 }
 
 
-_RUN_TOWERS = ("demo", "pretrain", "linear-eval", "evaluate", "embed")
+_RUN_TOWERS = ("demo", "pretrain", "linear-eval", "evaluate", "embed", "sweep")
 
 
 def program(*words: str) -> int:
@@ -48,11 +46,9 @@ def main(argv: Sequence[str]) -> int:
     parser.add_argument("command", choices=COMMANDS, metavar="COMMAND", help="each has its own --help")
     command = parser.parse_args(argv[:1] or ["--help"]).command
     own = argparse.ArgumentParser(f"vtssl {command}", description=f"{COMMANDS[command]}.", allow_abbrev=False)
-    handler = _Messages()
-    log.addHandler(handler)
-    log.setLevel(logging.INFO)
     try:
-        return import_module(f"vtssl.cli.{command.replace('-', '_')}").run(own, argv[1:]) or 0
+        with printing_messages():
+            return import_module(f"vtssl.cli.{command.replace('-', '_')}").run(own, argv[1:]) or 0
     except Error as error:
         print(f"vtssl: {error}", file=sys.stderr)
         return error.exit_code
@@ -61,20 +57,3 @@ def main(argv: Sequence[str]) -> int:
         return 1
     except KeyboardInterrupt:
         return 130
-    finally:
-        log.removeHandler(handler)
-
-
-def is_main_process() -> bool:
-    return os.environ.get("RANK", "0") == "0"
-
-
-class _Messages(logging.Handler):
-    def emit(self, record: logging.LogRecord) -> None:
-        # Not a StreamHandler: a progress bar swaps sys.stderr, to print above itself.
-        # The pipe breaks when a launcher is killed, and the run has yet to save.
-        with suppress(BrokenPipeError):
-            if record.levelno >= logging.WARNING:
-                print(f"Warning: {record.getMessage()}", file=sys.stderr)
-            elif is_main_process():
-                print(record.getMessage(), file=sys.stderr)

@@ -1,7 +1,8 @@
 from argparse import ArgumentParser
 
-from vtssl.cli import is_main_process, settings
+from vtssl.cli import settings
 from vtssl.config import SCHEMA
+from vtssl.console import is_main_process
 from vtssl.errors import InputError
 from vtssl.reporting.tables import print_side_by_side
 

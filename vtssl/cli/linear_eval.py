@@ -1,7 +1,8 @@
 from argparse import ArgumentParser
 
-from vtssl.cli import is_main_process, settings
+from vtssl.cli import settings
 from vtssl.config import open_to_evaluation
+from vtssl.console import is_main_process
 from vtssl.reporting.tables import print_results
 
 

@@ -1,4 +1,6 @@
 from argparse import ArgumentParser
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 from vtssl.cli import settings
@@ -17,14 +19,15 @@ def run(parser: ArgumentParser, argv: list[str]) -> None:
     _SOURCES[argv[0]][0](own[argv[0]], argv[1:])
 
 
-def _coco(parser: ArgumentParser, argv: list[str]) -> None:
-    parser.add_argument("--out", type=Path, default="data/coco", metavar="DIR", help="default: %(default)s")
-    parser.add_argument("--year", type=int, choices=(2014, 2017), default=2017, help="default: %(default)s")
-    parser.add_argument("--mirror", metavar="URL", help="a server with the official one's zips/ and annotations/")
-    arguments = parser.parse_args(argv)
-    from vtssl.workflows.prepare import prepare_coco
+def _download(name: str, parser: ArgumentParser, argv: list[str]) -> None:
+    parser.add_argument("--out", type=Path, default=f"data/{name}", metavar="DIR", help="default: %(default)s")
+    if name == "coco":
+        parser.add_argument("--year", type=int, choices=(2014, 2017), default=2017, help="default: %(default)s")
+    parser.add_argument("--mirror", metavar="URL", help="a server with the official one's files, at the same paths")
+    arguments = vars(parser.parse_args(argv))
+    from vtssl.workflows.prepare import prepare
 
-    prepare_coco(arguments.out.expanduser(), arguments.year, arguments.mirror)
+    prepare(name, arguments.pop("out").expanduser(), **arguments)
 
 
 def _shards(parser: ArgumentParser, argv: list[str]) -> None:
@@ -38,7 +41,9 @@ def _shards(parser: ArgumentParser, argv: list[str]) -> None:
     pack_shards(data, arguments.out, arguments.shard_size)
 
 
-_SOURCES = {
-    "coco": (_coco, "download COCO's images, captions and labels: 20 GB, and as much again unpacked"),
+_SOURCES: dict[str, tuple[Callable[[ArgumentParser, list[str]], None], str]] = {
+    "coco": (partial(_download, "coco"), "download COCO's images, captions and labels: 20 GB, and as much unpacked"),
+    "omniglot": (partial(_download, "omniglot"), "download Omniglot's drawings: 16 MB"),
+    "cifar10": (partial(_download, "cifar10"), "download CIFAR-10's binary files: 170 MB"),
     "shards": (_shards, "pack any source into webdataset tars, with its image bytes, captions and labels"),
 }

@@ -2,11 +2,13 @@ from argparse import ArgumentParser
 from pathlib import Path
 
 from vtssl.runs import Run
+from vtssl.sweeps import DESCRIPTION
 
 
 def run(parser: ArgumentParser, argv: list[str]) -> None:
-    parser.add_argument("run", type=Path, metavar="RUN", help="the run folder")
-    arguments = parser.parse_args(argv)
+    parser.add_argument("folder", type=Path, metavar="RUN_OR_SWEEP", help="its folder")
+    folder = parser.parse_args(argv).folder.expanduser()
     from vtssl.reporting.report import write_report
+    from vtssl.reporting.sweep_report import write_sweep_report
 
-    print(write_report(Run(arguments.run.expanduser())))
+    print(write_sweep_report(folder) if (folder / DESCRIPTION).exists() else write_report(Run(folder)))

@@ -1,19 +1,28 @@
-"""Random changes to a training image. They draw from torch's global generator, which the loader seeds."""
+"""Random changes to a captioned image. They draw from torch's global generator, which the loader seeds."""
 
 import math
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 from torchvision.transforms import v2
 
-from vtssl.config import Augment
+from vtssl.config_sections import Augment
 from vtssl.data.images import Enough, ImageInput, Resize, decode
 
 NO_AUGMENTATION = Augment(min_crop=1.0, flip=False, color_jitter=0.0)
 
-_MOST_STRETCH = 4 / 3
 # A reduced crop has as many pixels as the square, but one side may be only this share of the square's.
 _SHORTEST = 2 / 3
+
+
+def crop(draws: Sequence[float], settings: Augment) -> tuple[float, float, float, float]:
+    """Left, top, width and height from four draws, as shares of the sides: so it is known before decoding."""
+    size, shape, across, down = draws
+    area = 1 - size * (1 - settings.min_crop)
+    stretch = min(settings.stretch, 1 / area) ** (2 * shape - 1)
+    width, height = min(1, math.sqrt(area * stretch)), min(1, math.sqrt(area / stretch))
+    return across * (1 - width), down * (1 - height), width, height
 
 
 class Augmentation:
@@ -24,13 +33,10 @@ class Augmentation:
         self._jitter = v2.ColorJitter(*[settings.color_jitter] * 3)
 
     def __call__(self, source: ImageInput, may_flip: bool = True) -> Tensor:
-        size, shape, across, down, mirror = torch.rand(5, dtype=torch.float64).tolist()
-        # The crop is in shares of the sides. So it is known before decoding, and squashed as the whole image is.
-        area = 1 - size * (1 - self._settings.min_crop)
-        stretch = min(_MOST_STRETCH, 1 / area) ** (2 * shape - 1)
-        width, height = min(1, math.sqrt(area * stretch)), min(1, math.sqrt(area / stretch))
-        left, top = across * (1 - width), down * (1 - height)
-        enough = Enough(self.resize.size**2 / area, _SHORTEST * self.resize.size / min(width, height))
+        *draws, mirror = torch.rand(5, dtype=torch.float64).tolist()
+        left, top, width, height = crop(draws, self._settings)
+        size = self.resize.size
+        enough = Enough(size**2 / (width * height), _SHORTEST * size / min(width, height))
         image = decode(source, enough if self._reduced_decoding else None)
         right, bottom = min(1, left + width), min(1, top + height)
         pixels = self.resize(

@@ -1,7 +1,10 @@
 """Fetching and unpacking archives, in steps that can each be interrupted and taken up again."""
 
 import shutil
+import tarfile
 import zipfile
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -31,19 +34,34 @@ def fetch_and_unpack(archive: Archive, out: Path) -> None:
     if listing.exists() and all((out / name).exists() for name in listing.read_text("utf-8").splitlines()):
         log.info(f"{archive.name} is already unpacked.")
         return
-    with zipfile.ZipFile(_fetch(archive, out / "archives")) as opened:
-        members = [member for member in opened.infolist() if not member.is_dir()]
-        staging = out / ".unpacked" / "partial"
-        for member in track(members, f"Unpacking {archive.name}", len(members)):
-            if not (out / member.filename).exists():
-                # `extract` keeps a name such as ../x inside the folder that it is given.
-                unpacked = Path(opened.extract(member, staging))
+    staging = out / ".unpacked" / "partial"
+    with _opened(_fetch(archive, out / "archives"), staging) as (names, extract):
+        for name in track(names, f"Unpacking {archive.name}", len(names)):
+            if not (out / name).exists():
+                unpacked = extract(name)
                 target = out / unpacked.relative_to(staging)
                 target.parent.mkdir(parents=True, exist_ok=True)
                 unpacked.replace(target)
     shutil.rmtree(staging, ignore_errors=True)
     with atomic(listing) as partial:
-        partial.write_text("\n".join(member.filename for member in members), encoding="utf-8")
+        partial.write_text("\n".join(names), encoding="utf-8")
+
+
+@contextmanager
+def _opened(file: Path, staging: Path) -> Iterator[tuple[list[str], Callable[[str], Path]]]:
+    """The names of its files, and what unpacks one. A name such as ../x cannot leave `staging`."""
+    if file.suffix == ".zip":
+        with zipfile.ZipFile(file) as zipped:
+            names = [member.filename for member in zipped.infolist() if not member.is_dir()]
+            yield names, lambda name: Path(zipped.extract(name, staging))
+        return
+    with tarfile.open(file) as tar:
+
+        def extract(name: str) -> Path:
+            tar.extract(name, staging, filter="data")
+            return staging / name
+
+        yield [member.name for member in tar if member.isfile()], extract
 
 
 def _fetch(archive: Archive, folder: Path) -> Path:

@@ -4,9 +4,9 @@ from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
-from vtssl.config import Data
+from vtssl.config_sections import Data
 from vtssl.data.listing import Parts
-from vtssl.data.readers import coco, flickr, folders, json_files, parquet, table
+from vtssl.data.readers import cifar10, coco, flickr, folders, json_files, omniglot, parquet, table
 from vtssl.data.readers.columns import preview
 from vtssl.data.shards import local
 from vtssl.data.shards.catalogue import is_url, names_shards
@@ -22,9 +22,26 @@ READERS: dict[str, Callable[[Path, Data], Parts]] = {
     "classes": folders.read,
     "images": folders.read,
 }
+LAYOUTS = (coco, omniglot, cifar10)
 SUFFIXES = {".csv": "csv", ".tsv": "csv", ".json": "json", ".jsonl": "jsonl", ".ndjson": "jsonl", ".parquet": "parquet"}
 
 _SPLIT_FOLDERS = {"train": "train", "val": "val", "valid": "val", "validation": "val", "test": "test"}
+
+
+def open_root(root: Path, data: Data) -> Parts:
+    if parts := _official(root, data):
+        return parts
+    if data.pairs == "caption":
+        return coco.read_official(root, data)  # Says what is missing.
+    name = "cifar10" if data.pairs == "two_views" else "omniglot"
+    raise InputError(
+        f"data.root is {root}, which holds neither Omniglot's zips nor CIFAR-10's binary files. "
+        f"Download one, as with `vtssl prepare {name} --out {root}`, or name images of your own with --data.train."
+    )
+
+
+def _official(root: Path, data: Data) -> Parts | None:
+    return next((layout.read_official(root, data) for layout in LAYOUTS if layout.fits(root, data)), None)
 
 
 def open_source(source: str, data: Data, key: str) -> Parts:
@@ -56,8 +73,8 @@ def _file_format(path: Path, data: Data) -> str:
 
 def _open_folder(folder: Path, data: Data, key: str) -> Parts:
     if READERS.get(str(data.format)) is not folders.read:
-        if coco.official_year(folder, data):
-            return coco.read_official(folder, data)
+        if parts := _official(folder, data):
+            return parts
         # Hugging Face's image folders.
         metadata = [
             p for p in sorted(folder.iterdir()) if p.stem.lower() == "metadata" and p.suffix.lower() in SUFFIXES

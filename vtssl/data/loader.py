@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 import torch
 from torch.utils.data import DataLoader, Dataset
 
+from vtssl.data.batches import Batch, Maker, Pair
 from vtssl.data.images import BadImage
-from vtssl.data.pairs import Batch, CaptionPairs, Pair
 from vtssl.data.sampler import Sampler
 from vtssl.errors import InputError
 from vtssl.seeds import stable_hash
@@ -23,7 +23,7 @@ class Loaded(NamedTuple):
 
 class Loader(Dataset[Loaded]):
     def __init__(
-        self, sampler: Sampler, pairs: CaptionPairs, slots: range, seed: int, workers: int, pin: bool = False
+        self, sampler: Sampler, pairs: Maker, slots: range, seed: int, workers: int, pin: bool = False
     ) -> None:
         self.sampler = sampler
         self._pairs = pairs

@@ -105,6 +105,12 @@ class Records:
         matrix[np.repeat(np.arange(len(self)), self.label_counts()), columns[np.asarray(self._label_ids)]] = True
         return matrix
 
+    def by_class(self) -> tuple[np.ndarray, np.ndarray]:
+        """For records of one label each: their rows class by class, and where each class starts and the last ends."""
+        labels = np.asarray(self._label_ids)
+        rows = labels.argsort(kind="stable")
+        return rows, np.flatnonzero(np.diff(labels[rows], prepend=-1, append=-1))
+
     def fingerprint(self) -> str:
         """Changes when the images' names, their captions or their order do."""
         digest = hashlib.sha256()

@@ -17,6 +17,9 @@ class Draw(NamedTuple):
     image: StoredImage | HeldImage
     captions: Sequence[str]
     epoch: int
+    other: StoredImage | None = None
+    """Another image of its class."""
+    label: str | None = None
 
 
 class Sampler(Protocol):
@@ -24,6 +27,10 @@ class Sampler(Protocol):
 
     batch_size: int
     epoch_size: int
+
+    @property
+    def records(self) -> Records | None:
+        """None for a stream."""
 
     def plans(self, start: int, slots: range) -> Iterator[Any]:
         """A plan for each step from `start` on, of which only `slots` will be asked for."""
@@ -49,7 +56,7 @@ class IndexSampler:
     def __init__(self, records: Records, batch_size: int, seed: int) -> None:
         self.batch_size = batch_size
         self.epoch_size = len(records)
-        self._records = records
+        self.records = records
         self._seed = seed
 
     def plans(self, start: int, slots: range) -> Iterator[Plan]:
@@ -77,11 +84,30 @@ class IndexSampler:
             yield self._draw(row, epoch)
 
     def captions(self) -> Iterator[str]:
-        return iter(self._records.captions)
+        return iter(self.records.captions)
 
     def fingerprint(self) -> str:
-        return self._records.fingerprint()
+        return self.records.fingerprint()
 
     def _draw(self, row: int, epoch: int) -> Draw:
-        image, captions, _ = self._records[row]
+        image, captions, _ = self.records[row]
         return Draw(image, captions, epoch)
+
+
+class ClassSampler(IndexSampler):
+    """An epoch shows each class once, as two of its images at random. Every record has one label."""
+
+    def __init__(self, records: Records, batch_size: int, seed: int) -> None:
+        super().__init__(records, batch_size, seed)
+        self._members, self._starts = records.by_class()
+        self.epoch_size = len(self._starts) - 1
+
+    def fingerprint(self) -> str:
+        return f"{stable_hash(super().fingerprint(), self._members.tobytes(), self._starts.tobytes()):x}"
+
+    def _draw(self, row: int, epoch: int) -> Draw:
+        members = self._members[self._starts[row] : self._starts[row + 1]]
+        draws, first = divmod(stable_hash(self._seed, "members", epoch, row), len(members))
+        second = (first + 1 + draws % max(1, len(members) - 1)) % len(members)
+        image, captions, (label,) = self.records[members[first]]
+        return Draw(image, captions, epoch, self.records.image(members[second]), label)

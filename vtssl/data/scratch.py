@@ -2,10 +2,13 @@
 
 import os
 import tempfile
+from collections.abc import Iterable
 from functools import cache
 from pathlib import Path
 
 import pooch
+
+from vtssl.data.images import StoredImage
 
 
 def cache_folder() -> Path:
@@ -15,6 +18,13 @@ def cache_folder() -> Path:
 def scratch_file(name: str) -> Path:
     """Deleted when the process ends."""
     return Path(tempfile.mkdtemp(dir=_scratch_folder().name), name)
+
+
+def gathered(name: str, images: Iterable[tuple[str, bytes]]) -> list[StoredImage]:
+    """Named image files, stored one after another in a scratch file."""
+    path = scratch_file(name)
+    with path.open("wb") as file:
+        return [StoredImage(image, str(path), file.tell(), file.write(content)) for image, content in images]
 
 
 @cache

@@ -6,11 +6,10 @@ from pathlib import Path, PurePosixPath
 
 import numpy as np
 
-from vtssl.config import Data
-from vtssl.data.formats import SUFFIXES, only_part, open_source
+from vtssl.config_sections import Data
+from vtssl.data.formats import SUFFIXES, only_part, open_root, open_source
 from vtssl.data.images import StoredImage
 from vtssl.data.listing import Listing, Parts
-from vtssl.data.readers import coco
 from vtssl.data.records import Records
 from vtssl.data.shards.catalogue import Catalogue, catalogues, is_url
 from vtssl.errors import InputError
@@ -41,7 +40,10 @@ class Splits:
     @cached_property
     def stream(self) -> Catalogue | None:
         """The training shards, if they are behind URLs."""
-        return catalogues(self._data.train).get("train") if self._data.train and is_url(self._data.train) else None
+        # Pairs by class need an index, so for them the shards are downloaded.
+        if self._data.train and is_url(self._data.train) and self._data.pairs in ("caption", "two_views"):
+            return catalogues(self._data.train).get("train")
+        return None
 
     @property
     def is_held_out(self) -> bool:
@@ -70,20 +72,24 @@ class Splits:
             return open_source(self._data.train, self._data, "data.train")
         if self._data.root is None:
             raise InputError("There is no data to read. Set --data.train or --data.root.")
-        return coco.read_official(Path(self._data.root), self._data)
+        return open_root(Path(self._data.root), self._data)
 
     @cached_property
     def _has_own_val(self) -> bool:
-        return self._data.val is not None or "val" in self._parts
+        return self._data.val is not None or ("val" in self._parts and not (self._data.val_share and not self.stream))
 
     @cached_property
     def _divided(self) -> tuple[Records, Records]:
         """The images with the lowest hashes of their names: neither the seed nor the rows' order matters."""
         records, share = self._index("train"), self._data.val_share
         count = min(int(DEFAULT_SHARE * len(records)), MOST_BY_DEFAULT) if share is None else int(share * len(records))
-        hashes = np.fromiter((stable_hash("held out", name) for name in records.names), np.int64, len(records))
+        by_class = self._data.hold_out == "classes"
+        names = (min(record.labels, default=record.image.name) for record in records) if by_class else records.names
+        hashes = np.fromiter((stable_hash("held out", name) for name in names), np.int64, len(records))
         held = np.zeros(len(records), dtype=bool)
         held[hashes.argsort(kind="stable")[:count]] = True
+        if by_class:
+            held = np.isin(hashes, hashes[held])
         val = records.select(held)
         val.source = f"{records.source} (held out)"
         return records.select(~held), val
@@ -108,6 +114,24 @@ class Splits:
                 f"{len(tried)} that were tried. Set data.images to the folder that its paths start from."
             )
         return records
+
+
+class Shots:
+    """A validation set as a task of its own: the first few images of each class are labelled, and the rest scored."""
+
+    def __init__(self, records: Records, shots: int) -> None:
+        records = records.select(records.label_counts() > 0)
+        if records.multi_label or not records:
+            raise InputError(f"probe.shots needs one label for each image of {records.source}. Set it to null.")
+        rows, starts = records.by_class()
+        labelled = np.zeros(len(records), dtype=bool)
+        labelled[rows] = np.arange(len(rows)) - np.repeat(starts[:-1], np.diff(starts)) < shots
+        if labelled.all():
+            raise InputError(f"No class of {records.source} has more than probe.shots, {shots}, images. Lower it.")
+        self.train, self.val = records.select(labelled), records.select(~labelled)
+
+    def warn_of_overlap(self, warn: Callable[[str], None]) -> None:
+        """There is none."""
 
 
 def manifest_hint(source: str) -> str:

@@ -52,7 +52,7 @@ class CachedTower:
 
     def _collate(self, needs: list[Any]) -> Any:
         if self._modality == "text":
-            return self._model.text_tower.tokenizer(needs)
+            return self._model.needed_text_tower().tokenizer(needs)
         return torch.from_numpy(np.stack(needs)).to(self._model.device)
 
 

@@ -11,7 +11,7 @@ import torch
 
 from vtssl.config import Config
 from vtssl.data.records import Records
-from vtssl.data.sources import Splits
+from vtssl.data.sources import Shots, Splits
 from vtssl.distributed import Processes
 from vtssl.errors import InputError
 from vtssl.evaluation import classification
@@ -32,7 +32,7 @@ class Evaluator:
     model: Model
     cached: CachedTower
     config: Config
-    splits: Splits
+    splits: Splits | Shots
     val: Records
     processes: Processes
 
@@ -42,8 +42,8 @@ class Evaluator:
         named = labelled and len(self._classes) > 1 and not all(map(str.isdigit, self._classes))
         can_fit = labelled and bool(self.splits.train.label_counts().any())
         allowed = {
-            "retrieval": len(self.val.captions) > 0,
-            "zero_shot": named,
+            "retrieval": self.config.has_text and len(self.val.captions) > 0,
+            "zero_shot": self.config.has_text and named,
             "neighbours": can_fit,
             "linear": can_fit,
         }
@@ -148,4 +148,5 @@ class Evaluator:
             "train_images": len(self._train_features.z),
             "unreadable_train_images": self._train_features.unreadable,
             "label_share": self.config.probe.label_share,
+            "shots": self.config.probe.shots,
         }

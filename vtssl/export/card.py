@@ -8,6 +8,12 @@ import jinja2
 from vtssl.config import Config
 from vtssl.model import Model
 
+_PROJECTIONS = {
+    "identity": "features",
+    "linear": 'features @ maps["head.weight"].T',
+    "mlp": '(features @ maps["hidden.weight"].T + maps["hidden.bias"]).relu() @ maps["head.weight"].T',
+}
+
 
 def write_card(model: Model, config: Config | None, kind: str, folder: Path) -> None:
     environment = jinja2.Environment(
@@ -21,7 +27,7 @@ def write_card(model: Model, config: Config | None, kind: str, folder: Path) -> 
         config=config,
         image=model.image_tower,
         text=model.text_tower,
-        has_head=bool(model.head.state_dict()),
+        projection=_PROJECTIONS[model.head_settings.kind],
     )
     (folder / "README.md").write_text(card, encoding="utf-8")
 

@@ -1,17 +1,23 @@
 """A tower as a folder that its own library loads, with the maps that follow it."""
 
 from pathlib import Path
+from typing import Any, cast
 
 import safetensors.torch
+from torch import Tensor, nn
 
+from vtssl.errors import InputError
 from vtssl.model import Model
 from vtssl.runs import write_json
+from vtssl.towers import conv4
 from vtssl.towers.text import quiet, untrained
 
 
 def save_for_timm(model: Model, folder: Path) -> None:
     tower = model.image_tower
     about, size = tower.description, tower.resize.size
+    if about["small_stem"] or about["architecture"] == conv4.NAME:
+        raise InputError("timm cannot build conv4 or a ResNet with image.small_stem. Use --format onnx.")
     preprocessing = {key: about[key] for key in ("mean", "std", "interpolation")}
     # "squash" with no crop is how timm says that the whole image is resized.
     preprocessing |= {"input_size": [3, size, size], "crop_pct": 1.0, "crop_mode": "squash"}
@@ -25,11 +31,11 @@ def save_for_timm(model: Model, folder: Path) -> None:
     write_json(folder / "config.json", config)
     weights = {name: tensor.contiguous().clone() for name, tensor in tower.backbone.state_dict().items()}
     safetensors.torch.save_file(weights, folder / "model.safetensors")
-    _save_maps(model, folder, "head.")
+    _save_maps(model, folder, {})
 
 
 def save_for_transformers(model: Model, folder: Path) -> None:
-    tower = model.text_tower
+    tower = model.needed_text_tower()
     network = tower.backbone
     with quiet():
         if tower.network_config.is_encoder_decoder:
@@ -38,9 +44,13 @@ def save_for_transformers(model: Model, folder: Path) -> None:
             network.get_encoder().load_state_dict(tower.backbone.state_dict())
         network.save_pretrained(folder)
         tower.tokenizer.inner.save_pretrained(folder)
-    _save_maps(model, folder, "head.", "text_map.")
+    _save_maps(model, folder, model.text_map.state_dict(prefix="text_map."))
 
 
-def _save_maps(model: Model, folder: Path, *prefixes: str) -> None:
-    maps = {name: tensor for name, tensor in model.state_dict().items() if name.startswith(prefixes)}
+def _save_maps(model: Model, folder: Path, maps: dict[str, Tensor]) -> None:
+    head: Any = model.head
+    if isinstance(head, nn.Sequential):
+        hidden = nn.utils.fuse_linear_bn_eval(cast(nn.Linear, head.hidden), cast(nn.BatchNorm1d, head.norm))
+        maps, head = maps | hidden.state_dict(prefix="hidden."), head.out
+    maps = maps | head.state_dict(prefix="head.")
     safetensors.torch.save_file(maps, folder / "maps.safetensors")

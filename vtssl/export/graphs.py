@@ -1,4 +1,4 @@
-"""Both towers as ONNX graphs, with the normalisation, the pooling and the maps inside."""
+"""The towers as ONNX graphs, with the normalisation, the pooling and the maps inside."""
 
 import logging
 import warnings
@@ -13,6 +13,9 @@ from torch.nn import functional as F
 from vtssl.errors import Error, first_line, needs_extra
 from vtssl.model import Model
 from vtssl.runs import write_json
+from vtssl.towers.text import TextTower
+
+_FREE = torch.export.Dim.DYNAMIC
 
 
 class _Side(nn.Module):
@@ -41,19 +44,26 @@ def save_as_onnx(model: Model, folder: Path) -> None:
         import onnxscript  # noqa: F401
     # A channels-last weight would fix the batch size in the traced strides.
     model.to(memory_format=torch.contiguous_format)
-    model.text_tower.packs = False  # A graph cannot count tokens on the host.
-    resize, tokenizer = model.image_tower.resize, model.text_tower.tokenizer
-    dice, free = torch.Generator().manual_seed(0), torch.export.Dim.DYNAMIC
+    resize, dice = model.image_tower.resize, torch.Generator().manual_seed(0)
     pixels = torch.randint(256, (3, 3, resize.size, resize.size), dtype=torch.uint8, generator=dice)
-    _export(_Images(model), {"pixels": pixels[:2]}, {"pixels": pixels}, {0: free}, folder / "image.onnx")
+    _export(_Images(model), {"pixels": pixels[:2]}, {"pixels": pixels}, {0: _FREE}, folder / "image.onnx")
+    preprocessing = resize._asdict()
+    if model.text_tower:
+        _save_text_side(model, model.text_tower, folder)
+        preprocessing["max_length"] = model.text_tower.tokenizer.max_length
+    write_json(folder / "preprocessing.json", preprocessing)
+
+
+def _save_text_side(model: Model, tower: TextTower, folder: Path) -> None:
+    tower.packs = False  # A graph cannot count tokens on the host.
+    tokenizer = tower.tokenizer
     longer = tokenizer(["a", "a dog and a cat that sit on a long, sunny beach", "two dogs"])
-    _export(_Texts(model), model.text_tower.example(), longer, {0: free, 1: free}, folder / "text.onnx")
+    _export(_Texts(model), tower.example(), longer, {0: _FREE, 1: _FREE}, folder / "text.onnx")
 
     plain = tokenizers.Tokenizer.from_str(tokenizer.inner.backend_tokenizer.to_str())
     plain.enable_truncation(tokenizer.max_length)
     plain.enable_padding(pad_id=tokenizer.inner.pad_token_id, pad_token=tokenizer.inner.pad_token)
     plain.save(str(folder / "tokenizer.json"))
-    write_json(folder / "preprocessing.json", resize._asdict() | {"max_length": tokenizer.max_length})
 
 
 def _export(side: _Side, example: dict[str, Tensor], other: dict[str, Tensor], free: dict, path: Path) -> None:

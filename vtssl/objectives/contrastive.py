@@ -1,43 +1,84 @@
-"""L_CL, the contrastive term: it keeps what the input and its signal share."""
+"""L_CL, the contrastive term: it keeps what the input and its signal share. Memory grows with n, not its square."""
 
+import math
+from typing import NamedTuple
+
+import torch
 from torch import Tensor
+from torch.nn import functional as F
 
 from vtssl.distributed import ALONE, Processes
 from vtssl.objectives.inputs import check_pairs, widen
-from vtssl.objectives.tiles import logsumexp_of_scores
+from vtssl.objectives.tiles import logsumexp_of_scores, mean_softplus_of_negatives
 
 
-def cpc(zx: Tensor, zs: Tensor, temperature: float | Tensor = 0.1, symmetric: bool = True) -> Tensor:
+def cpc(
+    zx: Tensor, zs: Tensor, temperature: float | Tensor = 0.1, symmetric: bool = True, both_views: bool = False
+) -> Tensor:
     """Eq. 1: the cross-entropy of picking zs[i] for zx[i] among all rows of zs.
 
     Both have shape (n, d). A score is their inner product over `temperature`; rows are not normalised.
     `symmetric` averages this with picking zx[i] for zs[i]. log(n) - cpc bounds I(Z_X; S) from below.
-    Memory grows with n, not with its square.
+    `both_views` adds the other rows of a row's own side to its choices, which with `symmetric` is NT-Xent.
     """
+    return cpc_sum(*_scaled(zx, zs, temperature), Negatives(len(zx), symmetric, both_views)) / len(zx)
+
+
+def js(zx: Tensor, zs: Tensor, temperature: float | Tensor = 0.1, both_views: bool = False) -> Tensor:
+    """The Jensen-Shannon form: the mean softplus(-score) of true pairs, plus the mean softplus(score) of the others.
+
+    The arguments are those of `cpc`.
+    """
+    return js_sum(*_scaled(zx, zs, temperature), Negatives(len(zx), True, both_views)) / len(zx)
+
+
+class Negatives(NamedTuple):
+    """What a process's share of a batch of `rows` pairs is contrasted with."""
+
+    rows: int
+    symmetric: bool
+    both_views: bool = False
+    keys: Tensor | None = None
+    """(share, k). Two pairs that agree in any column are not each other's negatives."""
+    processes: Processes = ALONE
+
+    def gather(self, mine: Tensor) -> Tensor:
+        return self.processes.gather(mine, self.rows)
+
+    def place(self) -> tuple[int, Tensor | None]:
+        """Where the share starts, and the whole batch's keys."""
+        return self.processes.share(self.rows).start, None if self.keys is None else self.gather(self.keys)
+
+
+def cpc_sum(zx: Tensor, zs: Tensor, negatives: Negatives) -> Tensor:
+    """Eq. 1 at temperature 1, summed over this process's share."""
+    (start, keys), all_s, processes = negatives.place(), negatives.gather(zs), negatives.processes
+    by_row, by_column = logsumexp_of_scores(zx, all_s, start, keys, with_pair=True)
+    totals = [by_row]
+    if negatives.symmetric:
+        # Each process has seen only its own part of every column.
+        totals.append(processes.gather(by_column[None], processes.count)[:, start : start + len(zx)].logsumexp(dim=0))
+    if negatives.both_views:
+        for side, (z, whole) in enumerate([(zx, negatives.gather(zx)), (zs, all_s)][: len(totals)]):
+            own_side, _ = logsumexp_of_scores(z, whole, start, keys, with_pair=False)
+            totals[side] = torch.logaddexp(totals[side], own_side)
+    return (torch.stack(totals).mean(dim=0) - (zx * zs).sum(dim=1)).sum()
+
+
+def js_sum(zx: Tensor, zs: Tensor, negatives: Negatives) -> Tensor:
+    """The JS form at temperature 1, summed over this process's share."""
+    place, all_x, all_s = negatives.place(), negatives.gather(zx), negatives.gather(zs)
+    against = [(zx, all_s), (zs, all_x)][: 1 + negatives.symmetric]
+    if negatives.both_views:
+        against += [(zx, all_x), (zs, all_s)][: len(against)]
+    others = torch.stack([mean_softplus_of_negatives(z, whole, *place) for z, whole in against]).mean(dim=0)
+    return (F.softplus(-(zx * zs).sum(dim=1)) + others).sum()
+
+
+BOUNDS = {"cpc": cpc_sum, "js": js_sum}
+
+
+def _scaled(zx: Tensor, zs: Tensor, temperature: float | Tensor) -> tuple[Tensor, Tensor]:
     check_pairs(zx, zs)
-    return cpc_sum(widen(zx) / temperature, widen(zs), len(zx), symmetric) / len(zx)
-
-
-def cpc_sum(
-    zx: Tensor,
-    zs: Tensor,
-    rows: int,
-    symmetric: bool,
-    keys: Tensor | None = None,
-    processes: Processes = ALONE,
-) -> Tensor:
-    """Eq. 1 at temperature 1, summed over this process's share of a batch of `rows` pairs.
-
-    Two pairs that agree in any column of `keys` (n, k) are not each other's negatives.
-    """
-    share = processes.share(rows)
-    all_keys = None if keys is None else processes.gather(keys, rows)
-    by_row, by_column = logsumexp_of_scores(zx, processes.gather(zs, rows), share.start, all_keys)
-    true_scores = (zx * zs).sum(dim=1)
-    picking_s = (by_row - true_scores).sum()
-    if not symmetric:
-        return picking_s
-    # Each process has seen only its own part of every column.
-    parts = processes.gather(by_column[None], processes.count)
-    picking_x = (parts[:, share.start : share.stop].logsumexp(dim=0) - true_scores).sum()
-    return (picking_s + picking_x) / 2
+    root = temperature.sqrt() if isinstance(temperature, Tensor) else math.sqrt(temperature)
+    return widen(zx) / root, widen(zs) / root

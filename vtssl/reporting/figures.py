@@ -19,7 +19,7 @@ KINDS = {
         "Zero-shot", "Chance", "{images:,} validation images and {classes:,} classes, each as “{prompt}”."
     ),
     "neighbours": Kind(
-        "Nearest neighbour", "Commonest class", "{images:,} validation images, among {train_images:,} training images."
+        "Nearest neighbour", "Commonest class", "{images:,} validation images, among {train_images:,} labelled images."
     ),
     "linear": Kind(
         "Linear probe",
@@ -58,13 +58,21 @@ def figures(result: Result) -> list[Figure]:
 
 def counts(name: str, result: Result) -> str:
     unreadable = result["unreadable_images"] + result.get("unreadable_train_images", 0)
-    return KINDS[name].counts.format_map(result) + (
-        f" {unreadable} unreadable images were left out." if unreadable else ""
-    )
+    shots = f" The labels are of the first {result['shots']} of each validation class." if result.get("shots") else ""
+    left_out = f" {unreadable} unreadable images were left out." if unreadable else ""
+    return KINDS[name].counts.format_map(result) + shots + left_out
 
 
 def class_precisions(linear: Result) -> dict[str, float]:
-    """The classes that have a positive, best first."""
+    """The classes that have a positive, best first. Of very many, the best and the worst."""
     prefix = "average_precision/"
     found = {key.removeprefix(prefix): ap for key, ap in linear.items() if key.startswith(prefix) and ap is not None}
-    return dict(sorted(found.items(), key=lambda item: -item[1]))
+    ranked = sorted(found.items(), key=lambda item: -item[1])
+    return dict(ranked if len(ranked) <= 100 else ranked[:20] + ranked[-20:])
+
+
+def classes_note(linear: Result) -> str:
+    classes, absent, shown = linear["classes"], linear["classes_without_positives"], len(class_precisions(linear))
+    left_out = f"{absent} of {classes} classes are in no validation image, and are left out. " * bool(absent)
+    cut = f"These are the best and the worst {shown // 2}; linear.json has all." * (shown < classes - absent)
+    return (left_out + cut).strip()

@@ -1,21 +1,29 @@
-"""Curves from metrics.jsonl."""
+"""Plots, as SVG."""
 
 import io
 import math
-from collections.abc import Mapping, Sequence
-from typing import Any
+import warnings
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, Literal
 
 import numpy as np
 from matplotlib import rc_context
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
+from vtssl.reporting.summary import Mean, Summary
+from vtssl.sweeps import label
+
 _MOST_POINTS = 120
+# Okabe and Ito's colours, which colour-blind readers can tell apart.
+COLOURS = ("#0072b2", "#e69f00", "#009e73", "#d55e00", "#cc79a7", "#56b4e9", "#d9c90f", "#222222")
+
 _INK, _TRAINING, _VALIDATION = "#5c6470", "#1f5fbf", "#d1620a"
 
 
 def loss_curve(rows: Sequence[Mapping[str, Any]], term: str) -> bytes:
-    """An SVG. A long run is drawn as the means of stretches of steps."""
+    """A long run is drawn as the means of stretches of steps."""
     figure = Figure(figsize=(4.2, 2.7), layout="constrained")
     axes = figure.subplots()
     training, validation = (
@@ -30,11 +38,63 @@ def loss_curve(rows: Sequence[Mapping[str, Any]], term: str) -> bytes:
     axes.legend(frameon=False, labelcolor=_INK)
     axes.set_xlabel("step", color=_INK)
     axes.xaxis.set_major_locator(MaxNLocator(5, integer=True))
+    return _svg(figure, axes, grid="y")
+
+
+def sweep_plot(summary: Summary) -> bytes:
+    """Lines over the epochs of a curve, or else over the grid's last key; with neither, a dot for each variant."""
+    figure = Figure(figsize=(7, 3.8), layout="constrained")
+    axes, means = figure.subplots(), summary.means
+    over_epochs = len(means) > len(summary.final())
+    # Users' names are not TeX, and a browser may have the glyphs that matplotlib's font lacks.
+    with rc_context({"text.parse_math": False}), warnings.catch_warnings(action="ignore"):
+        if not over_epochs and not means[0].point:
+            rows = range(len(means))
+            axes.errorbar([m.value for m in means], rows, xerr=_margins(means), fmt="o", color=_TRAINING)
+            axes.set_yticks(rows, [mean.label[:60] for mean in means])
+            axes.set_ylim(len(means) - 0.5, -0.5)
+            axes.set_xlabel(summary.figure, color=_INK)
+            figure.set_figheight(0.9 + 0.35 * len(means))
+            return _svg(figure, axes, grid="x")
+        key = "epochs" if over_epochs else list(means[0].point)[-1]
+        lines: dict[str, dict[str, Mean]] = {}
+        for mean in sorted(means, key=lambda mean: mean.epochs * over_epochs):
+            others = {name: value for name, value in mean.point.items() if name != key}
+            lines.setdefault(label(mean.variant, others), {})[str(mean.point.get(key, mean.epochs))] = mean
+        ticks = list(dict.fromkeys(tick for line in lines.values() for tick in line))
+        drawn: list[Any] = [
+            axes.errorbar(
+                # Side by side, so that equal intervals do not hide each other.
+                [ticks.index(tick) + 0.15 * (index - (len(lines) - 1) / 2) / len(lines) for tick in line],
+                [mean.value for mean in line.values()],
+                _margins(line.values()),
+                marker="os^D"[index % 4],
+                markersize=4,
+                linewidth=1.4,
+                color=COLOURS[index % len(COLOURS)],
+            )
+            for index, line in enumerate(lines.values())
+        ]
+        axes.set_xticks(range(len(ticks)), [tick[:20] for tick in ticks])
+        axes.set_xlabel(key, color=_INK)
+        axes.set_ylabel(summary.figure, color=_INK)
+        if len(lines) > 1:
+            figure.legend(
+                drawn, [name[:60] for name in lines], loc="outside right center", frameon=False, labelcolor=_INK
+            )
+        return _svg(figure, axes, grid="y")
+
+
+def _margins(means: Iterable[Mean]) -> list[float]:
+    return [mean.margin or 0 for mean in means]
+
+
+def _svg(figure: Figure, axes: Axes, grid: Literal["x", "y"]) -> bytes:
     axes.tick_params(colors=_INK, length=0)
-    axes.grid(axis="y", color="#e4e7ec")
+    axes.grid(axis=grid, color="#e4e7ec")
     axes.spines[:].set_visible(False)
     file = io.BytesIO()
     # With a fixed salt and no date, the same run gives the same bytes.
-    with rc_context({"svg.hashsalt": "vtssl"}):
+    with rc_context({"svg.hashsalt": "vtssl", "svg.fonttype": "none"}):
         figure.savefig(file, format="svg", transparent=True, metadata={"Date": None})
     return file.getvalue()

@@ -1,6 +1,6 @@
 """Results as tables for a terminal."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 from rich import box
 from rich.columns import Columns
@@ -8,7 +8,8 @@ from rich.console import Console
 from rich.table import Column, Table
 from rich.text import Text
 
-from vtssl.reporting.figures import KINDS, Result, class_precisions, counts, figures
+from vtssl.reporting.figures import KINDS, Result, class_precisions, classes_note, counts, figures
+from vtssl.reporting.summary import Mean
 
 
 def print_results(results: Mapping[str, Result]) -> None:
@@ -18,8 +19,8 @@ def print_results(results: Mapping[str, Result]) -> None:
         console.print(
             Columns([Text(f"{ap:.2f} {name}") for name, ap in class_precisions(linear).items()], padding=(0, 2))
         )
-        if absent := linear["classes_without_positives"]:
-            console.print(f"{absent} of {linear['classes']} classes are in no validation image, and are left out.")
+        if note := classes_note(linear):
+            console.print(note)
     for name, result in results.items():
         table = _table(KINDS[name].title, "Model", "95% interval", KINDS[name].baseline)
         for figure in figures(result):
@@ -37,6 +38,13 @@ def print_side_by_side(runs: Mapping[str, Mapping[str, Result]]) -> None:
         for figure in figures(result):
             table.add_row(f"  {figure.title}", *(f"{results[name][figure.key]:.4f}" for results in runs.values()))
     Console().print(table)
+
+
+def print_means(title: str, means: Iterable[Mean], in_steps: bool) -> None:
+    table = _table(title, "Epochs", "Seeds", "Mean, with its 95% interval")
+    for mean in means:
+        table.add_row(mean.label, "" if in_steps else str(mean.epochs), str(len(mean.values)), str(mean))
+    Console(markup=False, highlight=False, emoji=False).print(table)
 
 
 def _table(title: str, *columns: str) -> Table:

@@ -1,10 +1,18 @@
 """The head G, which both sides share."""
 
+from collections import OrderedDict
 from collections.abc import Callable
 
 from torch import nn
 
+
+def _mlp(width: int, dim: int) -> nn.Module:
+    hidden, out = nn.Linear(width, width, bias=False), nn.Linear(width, dim, bias=False)
+    return nn.Sequential(OrderedDict(hidden=hidden, norm=nn.BatchNorm1d(width), relu=nn.ReLU(), out=out))
+
+
 HEADS: dict[str, Callable[[int, int], nn.Module]] = {
     "identity": lambda width, dim: nn.Identity(),
     "linear": lambda width, dim: nn.Linear(width, dim, bias=False),
+    "mlp": _mlp,
 }

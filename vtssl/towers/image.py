@@ -1,4 +1,4 @@
-"""The image tower: any timm model."""
+"""The image tower: any timm model, or the paper's own for drawings."""
 
 import json
 from pathlib import Path
@@ -10,9 +10,10 @@ from timm.models import load_model_config_from_hf, parse_model_name
 from timm.models._hub import load_model_config_from_path
 from torch import Tensor, nn
 
-from vtssl import config
+from vtssl import config_sections
 from vtssl.data.images import Resize
 from vtssl.errors import InputError, did_you_mean
+from vtssl.towers import conv4
 from vtssl.towers.base import Tower, given
 from vtssl.towers.hub import check_reachable, explained
 
@@ -25,10 +26,11 @@ class ImageTower(Tower):
 
     mean: Tensor
     std: Tensor
-    frozen_batch_norm = False
 
     def __init__(self, backbone: nn.Module, description: dict[str, Any]) -> None:
         super().__init__()
+        if description["small_stem"]:
+            _shrink_stem(backbone)
         self.backbone = backbone.to(memory_format=torch.channels_last)
         self.description = description
         self.resize = Resize(description["size"], description["interpolation"])
@@ -37,7 +39,14 @@ class ImageTower(Tower):
         self._measure()
 
     @classmethod
-    def build(cls, settings: config.Image, size: int) -> Self:
+    def build(cls, settings: config_sections.Image, size: int) -> Self:
+        shape = {"size": size, "small_stem": settings.small_stem}
+        if settings.name == conv4.NAME:
+            if settings.pretrained:
+                raise InputError(f"There are no weights for {conv4.NAME}. Set --image.pretrained false.")
+            with explained("image.name", settings.name, "Check image.options and data.image_size."):
+                about = {"architecture": conv4.NAME, "options": given(settings.options), **shape, **conv4.PREPROCESSING}
+                return cls.restore(about)
         with explained("image.name", settings.name, "Name a timm model, and check image.options."):
             name = _with_source(settings.name)
             architecture, known, options = _look_up(name)
@@ -51,10 +60,12 @@ class ImageTower(Tower):
             backbone = timm.create_model(name, pretrained=settings.pretrained, num_classes=0, **options)
         preprocessing = {key: backbone.pretrained_cfg[key] for key in ("mean", "std", "interpolation")}
         with explained("image.name", settings.name, f"It may not take data.image_size {size}."):
-            return cls(backbone, {"architecture": architecture, "options": options, "size": size, **preprocessing})
+            return cls(backbone, {"architecture": architecture, "options": options, **shape, **preprocessing})
 
     @classmethod
-    def restore(cls, description: dict[str, Any], folder: Path) -> Self:
+    def restore(cls, description: dict[str, Any]) -> Self:
+        if description["architecture"] == conv4.NAME:
+            return cls(conv4.Conv4(description["size"], **description["options"]), description)
         if not timm.is_model(description["architecture"]):
             raise InputError(f"This timm does not know {description['architecture']}. Upgrade timm.")
         options = _checked(description["options"])
@@ -73,20 +84,24 @@ class ImageTower(Tower):
     def example(self) -> Tensor:
         return torch.zeros(2, 3, self.resize.size, self.resize.size, dtype=torch.uint8, device=self.mean.device)
 
+    def levels(self, pixels: Tensor) -> Tensor:
+        """Bytes as values from 0 to 1. A tower for drawings sees one channel, with ink as 1."""
+        levels = pixels.to(self.mean.dtype) / 255
+        return 1 - levels.mean(dim=1, keepdim=True) if self.description.get("ink") else levels
+
     def normalize(self, pixels: Tensor) -> Tensor:
-        return (pixels.to(self.mean.dtype) / 255 - self.mean) / self.std
+        return (self.levels(pixels) - self.mean) / self.std
 
     def forward(self, pixels: Tensor) -> Tensor:
         pixels = pixels.contiguous(memory_format=torch.channels_last)
         return self.backbone(self.normalize(pixels) if pixels.dtype == torch.uint8 else pixels)
 
-    def train(self, mode: bool = True) -> Self:
-        super().train(mode)
-        if self.frozen_batch_norm:
-            for module in self.modules():
-                if isinstance(module, nn.modules.batchnorm._BatchNorm):
-                    module.eval()
-        return self
+
+def _shrink_stem(backbone: nn.Module) -> None:
+    if not isinstance(backbone, timm.models.ResNet):
+        raise InputError("image.small_stem needs one of timm's ResNets as image.name.")
+    backbone.conv1 = nn.Conv2d(3, backbone.bn1.num_features, 3, padding=1, bias=False)
+    backbone.maxpool = nn.Identity()
 
 
 def _with_source(name: str) -> str:

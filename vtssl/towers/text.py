@@ -12,7 +12,7 @@ import transformers
 from torch import Tensor
 from transformers import CONFIG_MAPPING, AutoConfig, AutoModel
 
-from vtssl import config
+from vtssl import config_sections
 from vtssl.errors import InputError, did_you_mean
 from vtssl.towers.base import Tower, given
 from vtssl.towers.hub import check_reachable, explained
@@ -39,7 +39,7 @@ class TextTower(Tower):
         self._measure()
 
     @classmethod
-    def build(cls, settings: config.Text, captions: Iterable[str]) -> Self:
+    def build(cls, settings: config_sections.Text, captions: Iterable[str]) -> Self:
         with explained("text.name", settings.name, _REMEDY), quiet():
             shape, vocabulary = _shape_and_vocabulary(settings, captions)
             network = _pretrained(settings.name, shape) if settings.pretrained else untrained(shape)
@@ -93,7 +93,7 @@ class TextTower(Tower):
         return (states * weights).sum(dim=1) / weights.sum(dim=1).clamp(min=1)
 
 
-def build_tokenizer(settings: config.Text, captions: Iterable[str]) -> Tokenizer:
+def build_tokenizer(settings: config_sections.Text, captions: Iterable[str]) -> Tokenizer:
     """The one that the tower would have, without fetching its weights."""
     with explained("text.name", settings.name, _REMEDY), quiet():
         shape, vocabulary = _shape_and_vocabulary(settings, captions)
@@ -101,7 +101,7 @@ def build_tokenizer(settings: config.Text, captions: Iterable[str]) -> Tokenizer
             return Tokenizer(vocabulary, min(settings.max_length, _positions(untrained(shape))))
 
 
-def _shape_and_vocabulary(settings: config.Text, captions: Iterable[str]) -> tuple[Any, Any]:
+def _shape_and_vocabulary(settings: config_sections.Text, captions: Iterable[str]) -> tuple[Any, Any]:
     name, is_folder = settings.name, Path(settings.name).is_dir()
     if settings.vocabulary_size and name in CONFIG_MAPPING and not is_folder:
         shape = AutoConfig.for_model(name)
@@ -117,7 +117,7 @@ def _shape_and_vocabulary(settings: config.Text, captions: Iterable[str]) -> tup
     return shape, vocabulary
 
 
-def _with_options(shape: Any, settings: config.Text) -> Any:
+def _with_options(shape: Any, settings: config_sections.Text) -> Any:
     options = given(settings.options)
     for name in options:
         if not hasattr(shape, name):

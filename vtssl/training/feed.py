@@ -1,19 +1,23 @@
-"""From the loader's batches to the step's: cached features filled in, and tensors on the device."""
+"""From the loader's batches to the step's: cached features filled in, views made, and tensors on the device."""
 
 import time
 from collections.abc import Generator, Mapping
 from contextlib import closing
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from vtssl.config import Augment, Config
+from vtssl.config import Config
 from vtssl.console import log
 from vtssl.data.augment import NO_AUGMENTATION, Augmentation
+from vtssl.data.batches import Batch, Maker
 from vtssl.data.loader import Loader
-from vtssl.data.pairs import PAIRS, Batch
+from vtssl.data.pairs import PAIRS, CaptionPairs, ViewPairs
 from vtssl.data.sampler import Sampler
+from vtssl.data.squares import Squares
+from vtssl.data.views import ViewMaker
 from vtssl.distributed import Processes, cores_per_process
 from vtssl.evaluation.cached import CachedTower
 from vtssl.model import Model
@@ -24,56 +28,69 @@ _FEWEST_CORES_FOR_A_WORKER = 5
 
 
 class Feed:
-    """`frozen` has the towers that do not train. Their features are cached, unless `augment` changes their input."""
+    """`frozen` has the towers that do not train. Their features are cached, unless their input is augmented."""
 
     def __init__(
         self,
         sampler: Sampler,
-        augment: Augment,
         model: Model,
         frozen: Mapping[str, CachedTower],
         config: Config,
         processes: Processes,
+        validating: bool = False,
     ) -> None:
         self.sampler = sampler
         self.encoding_seconds = 0.0
-        """What frozen towers took of the last batch's time, which was no wait for data."""
+        """What frozen towers and views took of the last batch's time, which was no wait for data."""
         self._device = model.device
         self._named: set[str] = set()
-        augmented = augment != NO_AUGMENTATION
-        cached = {modality: tower for modality, tower in frozen.items() if not (modality == "image" and augmented)}
-        augmentation = Augmentation(augment, model.image_tower.resize, config.data.reduced_decoding and augmented)
-        caches = {modality: tower.cache for modality, tower in cached.items()}
-        pairs = PAIRS[config.data.pairs](augmentation, model.text_tower.tokenizer, config.seed, caches)
-        self._cached: list[Any] = [cached.get(modality) for modality in pairs.modalities]
+        self._finish: list[Any]
+        resize, reduced = model.image_tower.resize, config.data.reduced_decoding
+        pairs: Maker
+        if model.text_tower:
+            augment = NO_AUGMENTATION if validating else config.augment
+            changes = replace(augment, stretch=NO_AUGMENTATION.stretch) != NO_AUGMENTATION
+            cached = {modality: tower for modality, tower in frozen.items() if not (modality == "image" and changes)}
+            caches = {modality: tower.cache for modality, tower in cached.items()}
+            augmentation = Augmentation(augment, resize, reduced and changes)
+            pairs = CaptionPairs(augmentation, model.text_tower.tokenizer, config.seed, caches)
+            self._finish = [cached.get("image"), cached.get("text")]
+        else:
+            # Validation is augmented too, the same way each time, or X would be S.
+            views = ViewMaker(config.augment, config.views, resize.size)
+            squares = Squares(resize._replace(size=views.source_size), reduced)
+            if sampler.records and not validating and config.train.steps != 0:
+                squares.hold(sampler.records, show=processes.is_main)
+            pairs = ViewPairs(squares, PAIRS[config.data.pairs].two_images)
+            self._finish = [lambda side: views(side._replace(pixels=self._to_device(side.pixels)))] * 2
+        # A GPU's work is queued, so a copy on this stream runs while it still finishes the step before.
+        self._copying = torch.cuda.Stream(self._device) if self._device.type == "cuda" else None
         self.workers = _workers(model.device) if config.data.workers is None else config.data.workers
         slots = processes.share(sampler.batch_size)
         self._loader = Loader(sampler, pairs, slots, config.seed, self.workers, pin=model.device.type == "cuda")
 
     def batches(self, steps: range) -> Batches:
         """Each with the number of its images that were replaced."""
-        # A GPU's work is queued, so this copy runs while it still finishes the step before.
-        copying = torch.cuda.Stream(self._device) if self._device.type == "cuda" else None
         with closing(self._loader.batches(steps)) as loaded:
             for (*sides, keys), skipped in loaded:
                 for message in set(skipped) - self._named:
                     self._named.add(message)
                     log.warning(f"{message} Another takes its place.")
                 started = time.perf_counter()
-                x, s = (tower(side) if tower else side for tower, side in zip(self._cached, sides, strict=True))
+                x, s = (finish(side) if finish else side for finish, side in zip(self._finish, sides, strict=True))
                 self.encoding_seconds = time.perf_counter() - started
-                yield Batch(*(self._to_device(part, copying) for part in (x, s, keys))), len(skipped)
+                yield Batch(*map(self._to_device, (x, s, keys))), len(skipped)
 
-    def _to_device(self, part: Any, copying: torch.cuda.Stream | None) -> Any:
+    def _to_device(self, part: Any) -> Any:
         """Tokens stay on the host, where their tower packs them."""
         if not isinstance(part, Tensor):
             return part
-        if copying is None:
+        if self._copying is None or part.is_cuda:
             return part.to(self._device)
-        with torch.cuda.stream(copying):
+        with torch.cuda.stream(self._copying):
             part = part.to(self._device, non_blocking=True)
         computing = torch.cuda.current_stream(self._device)
-        computing.wait_stream(copying)
+        computing.wait_stream(self._copying)
         part.record_stream(computing)
         return part
 

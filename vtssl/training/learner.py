@@ -1,18 +1,20 @@
 """Eq. 4: the model's forward pass for training, and the terms that it feeds."""
 
-from typing import NamedTuple
+from typing import NamedTuple, Self, cast
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
 from vtssl.config import Config
-from vtssl.data.pairs import PAIRS, Batch
+from vtssl.data.batches import Batch
+from vtssl.data.pairs import PAIRS
 from vtssl.distributed import Processes
+from vtssl.errors import InputError
 from vtssl.model import Model
-from vtssl.objectives.contrastive import cpc_sum
+from vtssl.objectives.contrastive import BOUNDS, Negatives
 from vtssl.objectives.inputs import widen
-from vtssl.objectives.predictive import inverse_predictive
+from vtssl.objectives.predictive import forward_predictive, inverse_predictive
 from vtssl.towers.precision import computing_in
 
 
@@ -34,33 +36,46 @@ class Learner(nn.Module):
         self.precision = precision
         self._objective = objective = config.objective
         self._modalities = PAIRS[config.data.pairs].modalities
-        weights = {"contrastive": objective.contrastive, "inverse": objective.inverse}
+        weights = {"contrastive": objective.contrastive, "forward": objective.forward, "inverse": objective.inverse}
         self.weights = {name: weight for name, weight in weights.items() if weight}
-        for tower, settings in ((model.image_tower, config.image), (model.text_tower, config.text)):
-            if settings.frozen:
+        self._frozen_batch_norm = config.image.frozen_batch_norm
+        for name, tower in model.towers().items():
+            if getattr(config, name).frozen:
                 tower.freeze()
-        model.image_tower.frozen_batch_norm = config.image.frozen_batch_norm
         model.log_temperature.requires_grad_(objective.learn_temperature)
         self._freeze_unused()
-        for tower in (tower for tower in (model.image_tower, model.text_tower) if not tower.frozen):
+        for tower in (tower for tower in model.towers().values() if not tower.frozen):
             if config.train.checkpoint_activations:
                 tower.checkpoint_activations()
             if config.train.compile:
                 tower.compile_backbone()
 
+    def train(self, mode: bool = True) -> Self:
+        super().train(mode)
+        if self._frozen_batch_norm:
+            for module in self.modules():
+                if isinstance(module, nn.modules.batchnorm._BatchNorm):
+                    module.eval()
+        return self
+
     def forward(self, chunk: Batch) -> Encoded:
         objective = self._objective
         with computing_in(self.precision, self.model.device):
             # X last, so that its backward pass frees the image's activations before S's gradients take room.
-            zs = self.model.represent(self._modalities[1], chunk.s)
+            compares = self.weights.keys() & {"contrastive", "inverse"}
+            zs = self.model.represent(self._modalities[1], chunk.s) if compares else None
             zx = self.model.represent(self._modalities[0], chunk.x)
-        z = torch.stack([widen(zx), widen(zs)], dim=1)
-        projected = self.model.head(z.flatten(0, 1)).unflatten(0, (-1, 2))
+            decoded = self.model.decoder(zx) if self.model.decoder else None
+        z = torch.stack([widen(side) for side in (zx, zs) if side is not None], dim=1)
+        projected = self.model.head(z.flatten(0, 1)).unflatten(0, z.shape[:2])
         joint, sums = None, {}
         if "contrastive" in self.weights:
             scored = F.normalize(projected, dim=2) if objective.normalize else projected
             # Each side carries the root of the temperature, whose gradient then travels with theirs.
             joint = scored * (-self.model.log_temperature / 2).exp()
+        if decoded is not None:
+            s = self.model.image_tower.levels(cast(Tensor, chunk.s))
+            sums["forward"] = forward_predictive(decoded, s, objective.reconstruction) * len(z)
         if "inverse" in self.weights:
             compared = z if objective.inverse_on == "features" else projected
             compared = F.normalize(compared, dim=2) if objective.inverse_normalize else compared
@@ -69,8 +84,9 @@ class Learner(nn.Module):
 
     def joint_sums(self, joint: Tensor, keys: Tensor, rows: int, processes: Processes) -> dict[str, Tensor]:
         """The terms that need the whole batch of `rows` pairs, summed over this process's share of it."""
-        symmetric = self._objective.negatives == "both_ways"
-        return {"contrastive": cpc_sum(joint[:, 0], joint[:, 1], rows, symmetric, keys, processes)}
+        kind = self._objective.negatives
+        negatives = Negatives(rows, kind != "one_way", kind == "both_views", keys, processes)
+        return {"contrastive": BOUNDS[self._objective.bound](joint[:, 0], joint[:, 1], negatives)}
 
     def _freeze_unused(self) -> None:
         """DDP would wait for the gradient of a parameter that the loss never reaches, such as BERT's pooler."""
@@ -79,7 +95,9 @@ class Learner(nn.Module):
         precision, self.precision = self.precision, "fp32"
         joint, sums = self.eval()(Batch(x, s, torch.empty(2, 0)))
         self.precision = precision
-        total = [part.sum() for part in (joint, *sums.values()) if part is not None]
+        total = [part.sum() for part in (joint, *sums.values()) if part is not None and part.requires_grad]
+        if not total:
+            raise InputError("No weight is left to train. Unfreeze a tower, or choose another head.kind.")
         parameters = [parameter for parameter in self.parameters() if parameter.requires_grad]
         gradients = torch.autograd.grad(total, parameters, allow_unused=True)
         for parameter, gradient in zip(parameters, gradients, strict=True):

@@ -45,7 +45,7 @@ class Trainer:
                 started = time.perf_counter()
                 batch, replaced = next(batches)
                 waited = time.perf_counter() - started - self.train_data.encoding_seconds
-                lr = learning_rate(progress.step, self.steps, settings.lr, settings.warmup)
+                lr = learning_rate(progress.step, self.steps, settings)
                 outcome = self.step(batch, progress.step, lr, [replaced, stop_requested()])
                 seconds = time.perf_counter() - started
                 bad_images, stopping = outcome.counts
@@ -57,7 +57,8 @@ class Trainer:
 
                 epochs, into_epoch = divmod(progress.step * settings.batch_size, epoch_size)
                 last = progress.step == self.steps
-                validating = last or (into_epoch < settings.batch_size and not stopping)
+                due = into_epoch < settings.batch_size and epochs % settings.validate_every == 0
+                validating = last or (due and not stopping)
                 validation = self._validate(stop_requested) if validating else {}
                 if metrics:
                     metrics.write(

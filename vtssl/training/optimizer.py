@@ -1,34 +1,47 @@
-"""AdamW, its groups of weights, and the schedule of its rate."""
+"""The optimisers, their groups of weights, and the schedule of their rate."""
 
 import math
+from collections.abc import Callable
+from functools import partial
 
 import torch
+from timm.optim import Lars
 from torch import nn
 
 from vtssl.config import Config
+from vtssl.config_sections import Train
 from vtssl.model import Model
+
+OPTIMIZERS: dict[str, Callable[..., torch.optim.Optimizer]] = {
+    "adamw": partial(torch.optim.AdamW, fused=True),
+    "adam": partial(torch.optim.Adam, fused=True),
+    "lars": partial(Lars, momentum=0.9),
+}
 
 
 def build_optimizer(model: Model, config: Config) -> torch.optim.Optimizer:
-    towers = ((model.image_tower, config.image), (model.text_tower, config.text))
+    towers = [(tower, getattr(config, name)) for name, tower in model.towers().items()]
     scales = {p: settings.lr_scale for tower, settings in towers if settings.pretrained for p in tower.parameters()}
     groups: dict[tuple[float, bool], list[tuple[str, nn.Parameter]]] = {}
     for name, parameter in model.named_parameters():
         if parameter.requires_grad:
             # Norms, biases and the temperature are the parameters with fewer than two dimensions.
             groups.setdefault((scales.get(parameter, 1.0), parameter.ndim >= 2), []).append((name, parameter))
-    return torch.optim.AdamW(
+    decay = config.train.weight_decay
+    return OPTIMIZERS[config.train.optimizer](
         [
-            {"params": named, "lr_scale": scale, "weight_decay": config.train.weight_decay if decays else 0.0}
+            # Without always_adapt, timm's LARS is plain SGD at a decay of 0.
+            {"params": named, "lr_scale": scale, "weight_decay": decay if decays else 0.0, "always_adapt": decays}
             for (scale, decays), named in groups.items()
-        ],
-        fused=True,
+        ]
     )
 
 
-def learning_rate(step: int, steps: int, peak: float, warmup: float) -> float:
-    """The rate of step `step`, counted from 0: a linear rise, then half a cosine. No step has a rate of 0."""
-    rising = math.ceil(warmup * steps)
+def learning_rate(step: int, steps: int, settings: Train) -> float:
+    """The rate of step `step`, counted from 0: a linear rise, then the schedule. No step has a rate of 0."""
+    rising = math.ceil(settings.warmup * steps)
     if step < rising:
-        return peak * (step + 1) / rising
-    return peak * (1 + math.cos(math.pi * (step - rising) / (steps - rising))) / 2
+        return settings.lr * (step + 1) / rising
+    if settings.schedule == "constant":
+        return settings.lr
+    return settings.lr * (1 + math.cos(math.pi * (step - rising) / (steps - rising))) / 2

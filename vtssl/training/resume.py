@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass
 from pathlib import Path
+from typing import Any
 
 from filelock import FileLock, Timeout
 
@@ -22,6 +23,7 @@ _FREE = (
     "data.workers",
     "train.checkpoint_activations",
     "data.max_bad_share",
+    "train.validate_every",
     "train.checkpoint_every",
     "train.keep_checkpoints",
     "log.tensorboard",
@@ -95,12 +97,17 @@ def record_launch(run: Run, config: Config, launch: Launch) -> None:
     run.write_config(config)
 
 
+def deciding_settings(config: Config) -> dict[str, Any]:
+    """Those that make a run another run, its length aside."""
+    return {k: value for k, value in config.flat().items() if k not in _FREE and not k.startswith(_CHECKED_APART)}
+
+
 def _refuse_other_run(run: Run, before: Config, config: Config, earlier: Launch, launch: Launch) -> None:
-    old = before.flat()
+    old = deciding_settings(before)
     differences = [
         f"\n  {key}: {old[key]} there, {value} now"
-        for key, value in config.flat().items()
-        if value != old[key] and key not in _FREE and not key.startswith(_CHECKED_APART)
+        for key, value in deciding_settings(config).items()
+        if value != old[key]
     ]
     if not differences and launch.data_fingerprint != earlier.data_fingerprint:
         differences.append("\n  the training data: its images or captions have changed")

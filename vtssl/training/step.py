@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from vtssl.config import MIN_TEMPERATURE, Config
-from vtssl.data.pairs import Batch
+from vtssl.data.batches import Batch
 from vtssl.distributed import ALONE, Processes
 from vtssl.seeds import stable_hash
 from vtssl.training.learner import Encoded, Learner

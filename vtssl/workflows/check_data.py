@@ -18,7 +18,7 @@ def check_data(config: Config) -> dict[str, Any]:
         inspection.add(split, listing)
         if not inspection.counts[split]["images"]:
             raise InputError(f"{listing.source} lists no image.{manifest_hint(listing.source)}")
-        if not inspection.counts[split]["captions"]:
+        if config.has_text and not inspection.counts[split]["captions"]:
             log.warning(
                 f"{listing.source} has no captions.{manifest_hint(listing.source) or ' Is data.caption_column needed?'}"
             )
@@ -28,10 +28,13 @@ def check_data(config: Config) -> dict[str, Any]:
 
 
 def _cut(inspection: Inspection, config: Config) -> dict[str, int | None]:
+    tokenizer = None
     try:
-        tokenizer = build_tokenizer(config.text, inspection.captions)
+        if config.has_text:
+            tokenizer = build_tokenizer(config.text, inspection.captions)
     except InputError as error:
         log.warning(f"Cut captions are not counted: {error}")
+    if tokenizer is None:
         return {"cut_captions": None, "max_tokens": None}
     cut = sum(map(tokenizer.count_cut, batched(inspection.captions, 4096)))
     return {"cut_captions": cut, "max_tokens": tokenizer.max_length}

@@ -1,13 +1,13 @@
 """`vtssl linear-eval` and `vtssl evaluate`."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
 
 from vtssl.console import log
 from vtssl.data.pairs import PAIRS
-from vtssl.data.sources import Splits
+from vtssl.data.sources import Shots, Splits
 from vtssl.distributed import join_launch
 from vtssl.errors import InputError
 from vtssl.evaluation import examples
@@ -40,11 +40,12 @@ def evaluate(
     folder = Run(Path(run).expanduser())
     evaluator = _evaluator(folder, overrides)
     if not (possible := evaluator.possible()):
-        raise InputError(f"{evaluator.val.source} has neither captions nor labels. {_OTHER_DATA}")
+        lacks = "neither captions nor labels" if evaluator.config.has_text else "no labels"
+        raise InputError(f"{evaluator.val.source} has {lacks} to evaluate with. {_OTHER_DATA}")
     results = {}
-    for name, measure in possible.items():
+    for name, compute in possible.items():
         try:
-            results[name] = _store(folder, name, measure(), evaluator)
+            results[name] = _store(folder, name, compute(), evaluator)
         except CannotFit as error:
             evaluator.processes.warn(f"There is no linear probe. {error}")
     # They are of other data, and the report would show them beside these.
@@ -52,6 +53,15 @@ def evaluate(
     if report:
         evaluator.processes.on_main(lambda: _report(folder, evaluator, with_searches="retrieval" in results))
     return results
+
+
+def measure(run: Run, names: Collection[str], overrides: Mapping[str, Any]) -> dict[str, Result]:
+    """Only the evaluations that are named."""
+    evaluator = _evaluator(run, overrides)
+    possible = evaluator.possible()
+    if lacking := set(names) - possible.keys():
+        raise InputError(f"{run.path} has no {min(lacking)} on {evaluator.val.source}, only {', '.join(possible)}.")
+    return {name: _store(run, name, possible[name](), evaluator) for name in names}
 
 
 def _evaluator(run: Run, overrides: Mapping[str, Any] | None) -> Evaluator:
@@ -63,13 +73,17 @@ def _evaluator(run: Run, overrides: Mapping[str, Any] | None) -> Evaluator:
     if splits.val is None:
         raise InputError("There is no validation set. Name one with --data.val, or train with a higher data.val_share.")
     if splits.is_held_out and (config.data.root, config.data.train) == (trained.data.root, trained.data.train):
-        usable = PAIRS[config.data.pairs].usable(splits.train, lambda _: None)
-        if usable.fingerprint() != read_versioned(run.description)["data_fingerprint"]:
+        kind = PAIRS[config.data.pairs]
+        usable = kind.usable(splits.train, lambda _: None)
+        if kind.sampler(usable, 1, 0).fingerprint() != read_versioned(run.description)["data_fingerprint"]:
             processes.warn(
                 "The data or data.val_share has changed since training, so the images that are held out now "
                 "may have been trained on. Name others with --data.val."
             )
     cached = CachedTower(model, "image", run.cache(config), config.data.cache_gigabytes)
+    if config.probe.shots:
+        shots = Shots(splits.val, config.probe.shots)
+        return Evaluator(model, cached, config, shots, shots.val, processes)
     return Evaluator(model, cached, config, splits, splits.val, processes)
 
 

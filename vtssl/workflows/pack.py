@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from vtssl.config import Data
+from vtssl.config_sections import Data
 from vtssl.console import log
 from vtssl.data.shards.catalogue import DESCRIPTION
 from vtssl.data.shards.packing import pack

@@ -8,9 +8,13 @@ from vtssl.console import log
 from vtssl.data.download import Archive, fetch_and_unpack
 from vtssl.errors import InputError
 
-COCO_SERVER = "http://images.cocodataset.org"
+SERVERS = {
+    "coco": "http://images.cocodataset.org",
+    "omniglot": "https://github.com/brendenlake/omniglot/raw/master/python",
+    "cifar10": "https://www.cs.toronto.edu/~kriz",
+}
 
-# Sizes and checksums as TensorFlow Datasets lists them, in url_checksums/coco.txt.
+# Sizes and checksums as TensorFlow Datasets lists them, in url_checksums/.
 COCO_ARCHIVES = {
     2017: (
         Archive(
@@ -39,15 +43,26 @@ COCO_ARCHIVES = {
         ),
     ),
 }
+ARCHIVES = {
+    "omniglot": (
+        Archive("images_background.zip", 9464212, "ad41ab679c8b5d90b271ef46be6987cc81211774a695c29dcc5367b2b26ee640"),
+        Archive("images_evaluation.zip", 6462886, "1f61a8f3366785b057fc117d9228e78a16e3d976c8953b2a10fcc74cf0609cee"),
+    ),
+    "cifar10": (
+        Archive(
+            "cifar-10-binary.tar.gz", 170052171, "c4a38c50a1bc5f3a1c5537f2155ab9d68f9f25eb1ed8d9ddda3db29a59bca1dd"
+        ),
+    ),
+}
 
 
-def prepare_coco(out: Path, year: int, mirror: str | None) -> None:
-    server = (mirror or COCO_SERVER).rstrip("/")
+def prepare(name: str, out: Path, mirror: str | None, year: int = 2017) -> None:
+    server = (mirror or SERVERS[name]).rstrip("/")
     out.mkdir(parents=True, exist_ok=True)
     try:
         with FileLock(out / ".lock", timeout=0):
-            for archive in COCO_ARCHIVES[year]:
+            for archive in COCO_ARCHIVES[year] if name == "coco" else ARCHIVES[name]:
                 fetch_and_unpack(archive._replace(url=f"{server}/{archive.url}"), out)
     except Timeout:
         raise InputError(f"Another download is filling {out}. Wait for it to end.") from None
-    log.info(f"COCO {year} is in {out}. You may delete {out / 'archives'}. Next: vtssl pretrain --data.root {out}")
+    log.info(f"Done. You may delete {out / 'archives'}. Next: vtssl pretrain --config {name} --data.root {out}")

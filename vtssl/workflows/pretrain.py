@@ -8,10 +8,8 @@ from timm.layers import convert_sync_batchnorm
 
 from vtssl.config import Config
 from vtssl.console import log
-from vtssl.data.augment import NO_AUGMENTATION
 from vtssl.data.pairs import PAIRS
-from vtssl.data.records import Records
-from vtssl.data.sampler import IndexSampler, Sampler
+from vtssl.data.sampler import ClassSampler, Sampler
 from vtssl.data.shards.stream import StreamSampler
 from vtssl.data.sources import Splits, manifest_hint
 from vtssl.distributed import Processes, join_launch
@@ -46,22 +44,19 @@ def pretrain(config: Config) -> Path:
             return run.path
         model = _starting_model(config, start.checkpoint, sampler.captions()).to(accelerator.device)
         if processes.count > 1 and model.device.type != "cpu" and not config.image.frozen_batch_norm:
-            convert_sync_batchnorm(model.image_tower.backbone)
+            convert_sync_batchnorm(model)
         learner = Learner(model, config, precision)
         step = Step(learner, accelerator.prepare(learner), config, processes)
         progress = _restore(step, start.checkpoint)
         processes.on_main(lambda: resume.record_launch(run, config, launch))
         log.info(
             f"{run.path}: {launch.steps - progress.step} steps of {sampler.batch_size} pairs to take, "
-            f"from {sampler.epoch_size} images, on {processes.count} x {model.device.type} in {precision}."
+            f"{sampler.epoch_size} an epoch, on {processes.count} x {model.device.type} in {precision}."
         )
 
         frozen = _frozen_towers(model, run, config, precision)
-        val_data = None
-        if val and len(val) >= max(2, processes.count):
-            val_sampler = IndexSampler(val, min(sampler.batch_size, len(val)), config.seed)
-            val_data = Feed(val_sampler, NO_AUGMENTATION, model, frozen, config, processes)
-        train_data = Feed(sampler, config.augment, model, frozen, config, processes)
+        val_data = Feed(val, model, frozen, config, processes, validating=True) if val else None
+        train_data = Feed(sampler, model, frozen, config, processes)
         share = math.ceil(sampler.batch_size / processes.count)
         with explaining_failures(min(share, config.train.micro_batch_size or share)), gpu_kernels(precision, tune=True):
             Trainer(run, config, step, launch.steps, train_data, val_data, progress).train()
@@ -69,27 +64,32 @@ def pretrain(config: Config) -> Path:
     return run.path
 
 
-def _read_data(config: Config, processes: Processes) -> tuple[Sampler, Records | None]:
-    splits, usable = Splits(config.data), PAIRS[config.data.pairs].usable
-    val = splits.val and usable(splits.val, processes.warn)
+def _read_data(config: Config, processes: Processes) -> tuple[Sampler, Sampler | None]:
+    splits, kind = Splits(config.data), PAIRS[config.data.pairs]
+    val = None
+    if splits.val and (records := kind.usable(splits.val, processes.warn)):
+        val = kind.sampler(records, config.train.batch_size, config.seed)
+        val.batch_size = min(val.batch_size, val.epoch_size)
+        val = val if val.epoch_size >= max(2, processes.count) else None
     if splits.stream:
         return StreamSampler(splits.stream, config.data, config.train.batch_size, config.seed), val
-    train = usable(splits.train, processes.warn)
+    train = kind.usable(splits.train, processes.warn)
     if not train:
         raise InputError(
             f"No image of {train.source} has a caption.{manifest_hint(train.source)} "
             "If a manifest's captions are in a column with an unusual name, set data.caption_column."
         )
     splits.warn_of_overlap(processes.warn)
-    return IndexSampler(train, config.train.batch_size, config.seed), val
+    return kind.sampler(train, config.train.batch_size, config.seed), val
 
 
 def _steps(config: Config, sampler: Sampler, processes: Processes) -> int:
     train, images = config.train, sampler.epoch_size
+    what = "classes" if isinstance(sampler, ClassSampler) else "images"
     steps = train.steps if train.steps is not None else math.ceil(train.epochs * images / train.batch_size)
     if steps and train.batch_size > images:
         raise InputError(
-            f"train.batch_size is {train.batch_size}, but there are {images} training images, and a batch holds "
+            f"train.batch_size is {train.batch_size}, but there are {images} training {what}, and a batch holds "
             f"each once. Set --train.batch_size {images} or less."
         )
     if train.batch_size < processes.count:
@@ -111,8 +111,8 @@ def _frozen_towers(model: Model, run: Run, config: Config, precision: str) -> di
         modality: CachedTower(
             model, modality, run.cache(config), config.data.cache_gigabytes, precision, config.train.micro_batch_size
         )
-        for modality in PAIRS[config.data.pairs].modalities
-        if model.tower(modality).frozen
+        for modality, tower in model.towers().items()
+        if tower.frozen and model.text_tower
     }
 
 

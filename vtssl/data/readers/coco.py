@@ -9,7 +9,7 @@ from typing import Any
 
 from pycocotools.coco import COCO
 
-from vtssl.config import Data
+from vtssl.config_sections import Data
 from vtssl.data.listing import Listing, Parts, Row
 from vtssl.data.readers.columns import named_image, texts
 from vtssl.data.readers.text import parse_json, read_text
@@ -25,6 +25,10 @@ _USED_KEYS = (*_IDS, "images", "annotations", "categories", "file_name", "captio
 def official_year(root: Path, data: Data) -> int | None:
     years = [data.year] if data.year else YEARS
     return next((year for year in years if any(root.glob(f"annotations/captions_*{year}.json"))), None)
+
+
+def fits(root: Path, data: Data) -> bool:
+    return official_year(root, data) is not None
 
 
 def read_official(root: Path, data: Data) -> Parts:

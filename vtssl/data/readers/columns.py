@@ -9,7 +9,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from vtssl.config import Data
+from vtssl.config_sections import Data
 from vtssl.data.images import StoredImage
 from vtssl.data.listing import Row
 from vtssl.data.records import Record

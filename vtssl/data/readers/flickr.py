@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
-from vtssl.config import Data
+from vtssl.config_sections import Data
 from vtssl.data.listing import Listing, Parts, Row
 from vtssl.data.readers.columns import image_folder, named_image
 from vtssl.data.readers.text import read_lines

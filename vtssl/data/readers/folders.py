@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 
-from vtssl.config import Data
+from vtssl.config_sections import Data
 from vtssl.console import log
 from vtssl.data.images import StoredImage, is_image_name
 from vtssl.data.listing import Listing, Parts, Row

@@ -6,7 +6,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from vtssl.config import Data
+from vtssl.config_sections import Data
 from vtssl.data.images import is_image_name
 from vtssl.data.listing import Listing, Parts, Row
 from vtssl.data.readers import coco, karpathy

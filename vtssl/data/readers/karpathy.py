@@ -5,7 +5,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from vtssl.config import Data
+from vtssl.config_sections import Data
 from vtssl.data.listing import Listing, Parts, Row
 from vtssl.data.readers.columns import image_folder, named_image, texts
 from vtssl.data.records import Record

@@ -5,7 +5,7 @@ import itertools
 from collections.abc import Iterator
 from pathlib import Path
 
-from vtssl.config import Data
+from vtssl.config_sections import Data
 from vtssl.data.images import StoredImage
 from vtssl.data.listing import Listing, Parts, Row
 from vtssl.data.readers.columns import Columns

@@ -7,7 +7,7 @@ from collections import deque
 from collections.abc import Iterator
 from pathlib import Path
 
-from vtssl.config import Data
+from vtssl.config_sections import Data
 from vtssl.data.images import is_image_name
 from vtssl.data.listing import Listing, Parts, Row
 from vtssl.data.readers.columns import USUAL_NAMES, Columns, matching, preview

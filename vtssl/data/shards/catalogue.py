@@ -24,6 +24,7 @@ class Shard(NamedTuple):
     size: int | None = None
     captioned: int | None = None
     """How many of its images have a caption."""
+    images: int | None = None
 
 
 class Catalogue(NamedTuple):
@@ -72,7 +73,8 @@ def catalogues(source: str) -> dict[str, Catalogue]:
 def _described(description: dict[str, Any], where: str, source: str) -> dict[str, Catalogue]:
     def shard(entry: dict[str, Any]) -> Shard:
         # The name alone, so that the file cannot point anywhere else.
-        return Shard(where.removesuffix(DESCRIPTION) + Path(entry["file"]).name, entry["bytes"], entry["captioned"])
+        address = where.removesuffix(DESCRIPTION) + Path(entry["file"]).name
+        return Shard(address, entry["bytes"], entry["captioned"], entry["images"])
 
     try:
         about = [str(name) for name in description["classes"]], description["multi_label"]

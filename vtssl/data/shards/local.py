@@ -9,7 +9,7 @@ from functools import partial
 from pathlib import Path
 from typing import IO, Any, cast
 
-from vtssl.config import Data
+from vtssl.config_sections import Data
 from vtssl.console import track
 from vtssl.data.images import StoredImage
 from vtssl.data.listing import Listing, Parts, Row

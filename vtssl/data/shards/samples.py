@@ -4,7 +4,7 @@ import io
 from collections.abc import Mapping
 from typing import IO, NamedTuple
 
-from vtssl.config import Data
+from vtssl.config_sections import Data
 from vtssl.data.images import is_image_name
 from vtssl.data.readers.columns import label_names, texts
 from vtssl.data.readers.folders import is_visible

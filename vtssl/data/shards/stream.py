@@ -13,7 +13,7 @@ from operator import itemgetter
 
 from webdataset.tariterators import tar_file_iterator
 
-from vtssl.config import Data
+from vtssl.config_sections import Data
 from vtssl.console import log, track
 from vtssl.data.images import HeldImage
 from vtssl.data.sampler import STAND_INS, Draw
@@ -33,11 +33,14 @@ Plan = dict[int, Draw]
 class StreamSampler:
     """An epoch is whole batches: the few samples left over differ from one epoch to the next."""
 
+    records = None
+
     def __init__(self, catalogue: Catalogue, data: Data, batch_size: int, seed: int) -> None:
         self.batch_size = batch_size
         self._catalogue = catalogue
         self._data = data
         self._seed = seed
+        self._needs_captions = data.pairs == "caption"
         if not self._samples:
             raise InputError(
                 f"No image of {catalogue.source} has a caption. "
@@ -68,11 +71,12 @@ class StreamSampler:
         shards = self._catalogue.shards
         if self._data.samples:
             return self._data.samples
-        if all(shard.captioned is not None for shard in shards):
-            return sum(shard.captioned or 0 for shard in shards)
+        counts = [shard.captioned if self._needs_captions else shard.images for shard in shards]
+        if None not in counts:
+            return sum(filter(None, counts))
         count = sum(1 for _ in self._read(track(shards, "Counting samples", len(shards))))
         if count:
-            log.info(f"The shards hold {count} captioned images. --data.samples {count} would skip this pass.")
+            log.info(f"The shards hold {count} usable images. --data.samples {count} would skip this pass.")
         return count
 
     def _epoch(self, epoch: int) -> Iterator[Draw]:
@@ -84,7 +88,7 @@ class StreamSampler:
             yield draw
         if given < self.epoch_size:
             raise InputError(
-                f"{self._catalogue.source} holds {given} captioned images, not {self._samples}. "
+                f"{self._catalogue.source} holds {given} usable images, not {self._samples}. "
                 f"Set --data.samples {given}, with a new --out."
             )
 
@@ -95,7 +99,8 @@ class StreamSampler:
                 beside = {kind: content for _, kind, _, content in members if kind != "image"}
                 for _, _, member, content in (member for member in members if member[1] == "image"):
                     name, listed, _ = describe(member, beside, shard.address, self._data)
-                    if captions := [caption.strip() for caption in listed if caption.strip()]:
+                    captions = [caption.strip() for caption in listed if caption.strip()]
+                    if captions or not self._needs_captions:
                         yield Draw(HeldImage(name, f"{name} in {shard.address}", content), captions, epoch)
 
 

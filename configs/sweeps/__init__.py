@@ -1,0 +1,1 @@
+"""The sweeps that `vtssl sweep` knows by name."""

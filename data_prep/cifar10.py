@@ -1,0 +1,8 @@
+"""`vtssl prepare cifar10`, as a script."""
+
+import sys
+
+from vtssl.cli import program
+
+if __name__ == "__main__":
+    sys.exit(program("prepare", "cifar10"))

@@ -1,0 +1,29 @@
+import sys
+from argparse import ArgumentParser
+from pathlib import Path
+
+from vtssl.cli import settings
+from vtssl.config_files import presets
+from vtssl.console import log
+from vtssl.sweeps import read_sweep
+
+
+def run(parser: ArgumentParser, argv: list[str]) -> int:
+    parser.epilog = "Any setting of `vtssl pretrain` applies to every cell. Exits 1 if a cell failed."
+    parser.add_argument("sweep", metavar="NAME_OR_FILE", help=f"a YAML file, or one of {', '.join(presets('sweeps'))}")
+    parser.add_argument("--out", type=Path, required=True, metavar="DIR", help="repeat the command to resume there")
+    parser.add_argument("--seeds", type=int, nargs="+", metavar="N", help="in place of the sweep's own")
+    parser.add_argument("--only", nargs="+", metavar="NAME", help="run only these panels or variants")
+    arguments, given = settings.parse(parser, argv, offered=lambda key: key in ("data.root", "train.epochs"))
+    plan, out = read_sweep(arguments.sweep, given, arguments.seeds, arguments.only), arguments.out.expanduser()
+    from vtssl.reporting.summary import failures, summarise
+    from vtssl.reporting.tables import print_means
+    from vtssl.workflows.sweep import sweep
+
+    rows = sweep(plan, out)
+    for summary in summarise(rows):
+        print_means(summary.title, summary.final(), in_steps=any(row["steps"] is not None for row in rows))
+    log.info(f"The report is in {out / 'report.html'}, and every figure in {out / 'results.csv'}")
+    for folder, failure in (failed := failures(rows)).items():
+        print(f"vtssl: {folder} failed: {failure}", file=sys.stderr)
+    return 1 if failed else 0

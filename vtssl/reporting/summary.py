@@ -1,0 +1,63 @@
+"""A sweep's rows as means over the seeds."""
+
+import statistics
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+from scipy import stats
+
+from vtssl.sweeps import label
+
+Row = Mapping[str, Any]
+
+
+class Mean(NamedTuple):
+    variant: str
+    point: Mapping[str, Any]
+    epochs: int
+    values: list[float]
+
+    @property
+    def label(self) -> str:
+        return label(self.variant, self.point) or "all"
+
+    @property
+    def value(self) -> float:
+        return statistics.fmean(self.values)
+
+    @property
+    def margin(self) -> float | None:
+        """Half of Student's 95% interval."""
+        seeds = len(self.values)
+        return float(stats.t.ppf(0.975, seeds - 1) * stats.sem(self.values)) if seeds > 1 else None
+
+    def __str__(self) -> str:
+        return f"{self.value:.4f}" + ("" if self.margin is None else f" ± {self.margin:.4f}")
+
+
+class Summary(NamedTuple):
+    title: str
+    figure: str
+    means: list[Mean]
+
+    def final(self) -> list[Mean]:
+        """Of each curve, its last point."""
+        return list({mean.label: mean for mean in sorted(self.means, key=lambda mean: mean.epochs)}.values())
+
+
+def summarise(rows: Sequence[Row]) -> list[Summary]:
+    """One for each panel and figure that has a result."""
+    groups: dict[tuple[str, str], dict[tuple[str, int], Mean]] = {}
+    for row in rows:
+        for figure, value in (row["figures"] or {}).items():
+            means = groups.setdefault((row["panel"], figure), {})
+            new = Mean(row["variant"], row["point"], row["epochs"], [])
+            means.setdefault((new.label, new.epochs), new).values.append(value)
+    return [
+        Summary(f"{panel}: {figure}" if panel else figure, figure, list(means.values()))
+        for (panel, figure), means in groups.items()
+    ]
+
+
+def failures(rows: Sequence[Row]) -> dict[str, str]:
+    return {row["folder"]: row["failure"] for row in rows if row["failure"]}

@@ -1,0 +1,55 @@
+"""A sweep's results.csv, plots and report.html, from its sweep.json."""
+
+import base64
+import csv
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+from vtssl.reporting.pages import write_page
+from vtssl.reporting.plots import sweep_plot
+from vtssl.reporting.summary import Row, failures, summarise
+from vtssl.runs import atomic, read_versioned
+from vtssl.sweeps import DESCRIPTION
+
+
+def write_sweep_report(folder: Path) -> Path:
+    stored = read_versioned(folder / DESCRIPTION)
+    rows, sections = stored["rows"], []
+    _write_csv(folder / "results.csv", rows)
+    for number, summary in enumerate(summarise(rows), start=1):
+        svg = sweep_plot(summary)
+        with atomic(folder / "plots" / f"{number}.svg") as partial:
+            partial.write_bytes(svg)
+        sections.append((summary, base64.b64encode(svg).decode()))
+    for stale in set(folder.glob("plots/[0-9]*.svg")) - {folder / f"plots/{n + 1}.svg" for n in range(len(sections))}:
+        if stale.stem.isdigit():
+            stale.unlink()
+    return write_page(
+        folder / "report.html",
+        "sweep.html.jinja",
+        name=stored["title"],
+        sections=sections,
+        failures=failures(rows),
+        cells=len({row["folder"] for row in rows}),
+        unfinished=len({row["folder"] for row in rows if not row["figures"]}),
+        in_steps=any(row["steps"] is not None for row in rows),
+    )
+
+
+def _write_csv(path: Path, rows: Sequence[Row]) -> None:
+    varied, figures = (dict.fromkeys(key for row in rows for key in row[part]) for part in ("point", "measure"))
+    columns = ["panel", "variant", *varied, "seed", "epochs", *figures, "failure", "folder"]
+    # With a byte-order mark, or Excel would misread any letter beyond ASCII.
+    with atomic(path) as partial, partial.open("w", newline="", encoding="utf-8-sig") as file:
+        writer = csv.writer(file)
+        writer.writerow(_inert(columns))
+        for row in rows:
+            cells = {**row, **row["point"], **(row["figures"] or {})}
+            cells["epochs"] = row["epochs"] if row["steps"] is None else None
+            writer.writerow(_inert(map(cells.get, columns)))
+
+
+def _inert(cells: Iterable[Any]) -> list[Any]:
+    """A spreadsheet would run text that starts like a formula."""
+    return [f"'{c}" if isinstance(c, str) and c.lstrip().startswith(("=", "+", "-", "@")) else c for c in cells]

@@ -1,0 +1,171 @@
+"""`vtssl sweep`. Each cell runs in a process of its own, so that even one that is killed takes no other with it."""
+
+import json
+import multiprocessing
+import os
+import signal
+import tempfile
+from dataclasses import replace
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
+
+from vtssl.config import Config
+from vtssl.console import log, printing_messages
+from vtssl.errors import Error, InputError, Interrupted, did_you_mean, first_line
+from vtssl.reporting.sweep_report import write_sweep_report
+from vtssl.runs import Run, read_versioned, write_versioned
+from vtssl.seeds import stable_hash
+from vtssl.sweeps import DESCRIPTION, Cell, Sweep
+from vtssl.training.resume import deciding_settings
+from vtssl.workflows.evaluate import measure
+from vtssl.workflows.pretrain import pretrain
+
+_MEASURED = "measured.json"
+
+
+def sweep(plan: Sweep, out: Path) -> list[dict[str, Any]]:
+    """Runs what is not yet measured, and returns a row for each cell and length."""
+    if int(os.environ.get("WORLD_SIZE", 1)) > 1:
+        raise InputError("A sweep runs its cells in turn, in one process each. Start it with no launcher.")
+    if out.exists() and not (out / DESCRIPTION).exists() and any(path.name != ".lock" for path in out.iterdir()):
+        raise InputError(f"{out} is not empty, and holds no sweep. Choose another --out.")
+    out.mkdir(parents=True, exist_ok=True)
+    failures: dict[Path, str] = {}
+
+    def record() -> list[dict[str, Any]]:
+        rows = _earlier_rows(plan, out) + [
+            row for cell in plan.cells for row in _rows(cell, out, failures.get(cell.folder))
+        ]
+        write_versioned(out / DESCRIPTION, {"title": plan.title, "rows": rows})
+        write_sweep_report(out)
+        return rows
+
+    try:
+        with FileLock(out / ".lock", timeout=0):
+            record()
+            for number, cell in enumerate(plan.cells, start=1):
+                if cell.epochs[-1] in _lacking(cell, out):
+                    name = ", ".join(filter(None, [cell.panel, cell.label, f"seed {cell.config.seed}"]))
+                    log.info(f"Cell {number} of {len(plan.cells)}: {name}")
+                    if failure := _in_own_process(cell, out):
+                        log.warning(f"The cell failed, and the sweep goes on: {failure}")
+                        failures[cell.folder] = failure
+                    record()
+            return record()
+    except Timeout:
+        raise InputError(f"Another sweep is running in {out}. Stop it, or choose another --out.") from None
+
+
+def _earlier_rows(plan: Sweep, out: Path) -> list[dict[str, Any]]:
+    """Of seeds and panels that are not chosen this time, unless they would be averaged with other settings."""
+    stored = read_versioned(out / DESCRIPTION)["rows"] if (out / DESCRIPTION).exists() else []
+    chosen = {cell.folder for cell in plan.cells}
+    identities = {cell.folder.parent: _identity(cell) for cell in plan.cells}
+    return [
+        row
+        for row in stored
+        if (folder := Path(row["folder"])) not in chosen
+        and folder.parent.name in plan.groups
+        and identities.get(folder.parent, row["of"]) == row["of"]
+    ]
+
+
+def _rows(cell: Cell, out: Path, failure: str | None) -> list[dict[str, Any]]:
+    about = {"panel": cell.panel, "variant": cell.variant, "point": cell.point, "seed": cell.config.seed}
+    about |= {"folder": cell.folder.as_posix(), "measure": cell.measure, "steps": cell.config.train.steps}
+    about["of"], measured, rows = _identity(cell), _measured(cell, out), []
+    for epochs in cell.epochs:
+        figures = {name: value for name, value in measured.get(str(epochs), {}).items() if name in cell.measure}
+        whole = len(figures) == len(cell.measure)
+        rows.append(about | {"epochs": epochs, "figures": figures, "failure": None if whole else failure})
+    return rows
+
+
+def _measured(cell: Cell, out: Path) -> dict[str, dict[str, float]]:
+    """By epochs. Figures from other settings do not count."""
+    file = out / cell.folder / _MEASURED
+    stored = read_versioned(file) if file.exists() else {}
+    return stored["figures"] if stored.get("of") == _identity(cell) else {}
+
+
+def _lacking(cell: Cell, out: Path) -> list[int]:
+    measured = _measured(cell, out)
+    return [epochs for epochs in cell.epochs if set(cell.measure) - measured.get(str(epochs), {}).keys()]
+
+
+def _identity(cell: Cell) -> str:
+    settings = json.dumps(deciding_settings(cell.config.resolved()) | {"seed": None}, sort_keys=True)
+    return f"{stable_hash(settings, cell.config.probe, _deciding_length(cell.config)):x}"
+
+
+def _deciding_length(config: Config) -> tuple[int | None, int | None]:
+    """Unless the rate is constant, a run passes through other weights than a shorter run ends with."""
+    train = config.train
+    return train.steps, None if train.schedule == "constant" and not train.warmup else train.epochs
+
+
+def _in_own_process(cell: Cell, out: Path) -> str | None:
+    """Why it failed, if it did."""
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload([__name__])
+    receiving, sending = context.Pipe(duplex=False)
+    # Its own exit handlers never run, so its temporary files are ours to delete.
+    scratch = tempfile.TemporaryDirectory(prefix="vtssl-")
+    process = context.Process(target=_report_failure, args=(cell, out, scratch.name, sending))
+    before = signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        process.start()
+        process.join()
+    except KeyboardInterrupt:
+        process.terminate()  # It saves first.
+        process.join()
+        raise Interrupted("The sweep is stopped. Repeat the command to resume.") from None
+    finally:
+        signal.signal(signal.SIGTERM, before)
+        scratch.cleanup()
+    if receiving.poll():
+        return receiving.recv()
+    return f"Its process ended with code {process.exitcode}. Is it out of memory?" if process.exitcode else None
+
+
+def _report_failure(cell: Cell, out: Path, scratch: str, sending: Connection) -> None:
+    tempfile.tempdir = scratch
+    try:
+        with printing_messages():
+            _run(cell, out)
+    except KeyboardInterrupt:
+        sending.send("It was interrupted.")
+    except (Error, OSError) as error:
+        sending.send(str(error)[:2000])  # Short enough for the pipe to hold until it is read.
+    except Exception as error:
+        sending.send(f"{type(error).__name__}: {first_line(error)}.")
+        raise
+
+
+def _run(cell: Cell, out: Path) -> None:
+    run, measured = Run(out / cell.folder), _measured(cell, out)
+    before = run.read_config() if run.read_metrics() else None
+    if before and _deciding_length(before) != _deciding_length(cell.config):
+        raise InputError(f"{run.path} has another length, and so another schedule. Choose another --out.")
+    for epochs in _lacking(cell, out):
+        if not before or epochs >= min(before.train.epochs, cell.epochs[-1]):  # It cannot go back on its curve.
+            config = replace(cell.config, out=str(run.path), train=replace(cell.config.train, epochs=epochs))
+            pretrain(config)
+            probe = {key: value for key, value in config.flat().items() if key.startswith("probe.")}
+            # These weights are evaluated once, so their features are not worth the disk.
+            results = measure(
+                run, {name.partition(".")[0] for name in cell.measure}, probe | {"data.cache_gigabytes": 0}
+            )
+            measured[str(epochs)] = {name: _figure(name, results) for name in cell.measure}
+            write_versioned(run.path / _MEASURED, {"of": _identity(cell), "figures": measured})
+
+
+def _figure(name: str, results: dict[str, dict[str, Any]]) -> float:
+    result, _, key = name.partition(".")
+    figures = {key: value for key, value in results[result].items() if isinstance(value, int | float)}
+    if key not in figures:
+        raise InputError(f"{result}.json has no figure {key}.{did_you_mean(key, figures)}")
+    return figures[key]
