@@ -1,11 +1,7 @@
 """What a reader gives: rows as its file lists them. Rows of one image become one record."""
 
-import itertools
-from array import array
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
-
-import numpy as np
 
 from vtssl.data.records import Record, Records
 from vtssl.errors import InputError
@@ -39,22 +35,9 @@ class Listing(NamedTuple):
             yield row
 
     def records(self) -> Records:
-        """Images keep the order of their first rows."""
-        rows = Records(self.source, (row.record for row in self.checked_rows()), self.classes, self.multi_label)
-        first: dict[tuple, int] = {}
-        groups = array("q", (first.setdefault(rows.image(row), row) for row in range(len(rows))))
-        if len(first) == len(rows):
-            return rows
-        first.clear()
-        order = map(int, np.argsort(groups, kind="stable"))
-        merged = (_merge([rows[row] for row in group]) for _, group in itertools.groupby(order, groups.__getitem__))
-        return Records(self.source, merged, rows.classes, rows.multi_label)
+        rows = (row.record for row in self.checked_rows())
+        return Records(self.source, rows, self.classes, self.multi_label).merged()
 
 
 # A source's splits, under "train" and perhaps "val". Each is read only when it is called.
 Parts = dict[str, Callable[[], Listing]]
-
-
-def _merge(rows: list[Record]) -> Record:
-    captions = [caption for row in rows for caption in row.captions]
-    return Record(rows[0].image, captions, [label for row in rows for label in row.labels])

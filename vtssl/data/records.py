@@ -1,5 +1,6 @@
 """The index of a split: where each image is, with its captions and labels."""
 
+import copy
 import hashlib
 from array import array
 from collections.abc import Collection, Iterable, Iterator, Sequence
@@ -36,6 +37,13 @@ class Strings:
     def __iter__(self) -> Iterator[str]:
         return (self[index] for index in range(len(self)))
 
+    def take(self, indices: np.ndarray) -> "Strings":
+        taken, data, ends = Strings(), self.data, self.ends
+        for index in indices.data:
+            taken.data += data[ends[index] : ends[index + 1]]
+            taken.ends.append(len(taken.data))
+        return taken
+
 
 class Records:
     """One record an image, held in flat arrays.
@@ -50,7 +58,7 @@ class Records:
     ) -> None:
         self.source = source
         self.names, self.captions = Strings(), Strings()
-        self._places, self._label_ids = array("q"), array("i")
+        self._places, self._label_ids = array("q"), array("q")
         self._caption_ends, self._label_ends = array("q", [0]), array("q", [0])
         containers: dict[str, int] = {}
         class_ids = {name: index for index, name in enumerate(dict.fromkeys(classes))}
@@ -85,11 +93,32 @@ class Records:
 
     def select(self, keep: np.ndarray) -> "Records":
         """The records where the mask `keep` is true."""
-        if keep.all():
+        return self if keep.all() else self._joined(np.flatnonzero(keep), np.arange(keep.sum() + 1))
+
+    def merged(self) -> "Records":
+        """One record for all those of an image, in the place of the first."""
+        # Digests, since a dictionary of a million images would take more memory than the records.
+        images = (hashlib.blake2b(ascii(tuple(self.image(row))).encode(), digest_size=16) for row in range(len(self)))
+        digests = np.fromiter((image.digest() for image in images), "S16", len(self))
+        _, first, group = np.unique(digests, return_index=True, return_inverse=True)
+        if len(first) == len(self):
             return self
-        return Records(
-            self.source, (self[row] for row in np.flatnonzero(keep).tolist()), self.classes, self.multi_label
-        )
+        rows = first[group].argsort(kind="stable")
+        return self._joined(rows, np.flatnonzero(np.diff(group[rows], prepend=-1, append=-1)))
+
+    def _joined(self, rows: np.ndarray, bounds: np.ndarray) -> "Records":
+        """Record i has the captions and labels of rows[bounds[i] : bounds[i + 1]], and the image of the first."""
+        joined, first = copy.copy(self), rows[bounds[:-1]]
+        joined.names = self.names.take(first)
+        joined._places = _array(np.asarray(self._places).reshape(-1, 3)[first])
+        captions, ends = _items(self._caption_ends, rows)
+        joined.captions, joined._caption_ends = self.captions.take(captions), _array(ends[bounds])
+        labels, ends = _items(self._label_ends, rows)
+        owners, kinds = np.repeat(np.arange(len(first)), np.diff(ends[bounds])), max(1, len(self.classes))
+        owners, ids = np.divmod(np.unique(owners * kinds + np.asarray(self._label_ids)[labels]), kinds)
+        joined._label_ids, joined._label_ends = _array(ids), _array(owners.searchsorted(np.arange(len(bounds))))
+        joined.multi_label = self.multi_label or bool((joined.label_counts() > 1).any())
+        return joined
 
     def caption_counts(self) -> np.ndarray:
         return np.diff(self._caption_ends)
@@ -123,3 +152,15 @@ class Records:
         ):
             digest.update(part)
         return digest.hexdigest()
+
+
+def _items(ends: array, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Row r owns the items from ends[r] to ends[r + 1]. Those of `rows` in turn, and their new ends."""
+    starts, counts = np.asarray(ends)[rows], np.diff(ends)[rows]
+    new_ends = np.concatenate([[0], counts.cumsum()])
+    return np.arange(new_ends[-1]) + np.repeat(starts - new_ends[:-1], counts), new_ends
+
+
+def _array(numbers: np.ndarray) -> array:
+    """Indexing one of these is faster than indexing NumPy's, and gives Python's integers."""
+    return array("q", numbers.astype(np.int64).tobytes())
