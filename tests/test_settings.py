@@ -80,3 +80,10 @@ def test_the_inverse_term_is_off_where_the_image_tower_can_discard_nothing(chang
 
 def test_the_manual_has_every_setting_with_its_default_and_its_help():
     assert PAGE.read_text().partition(MARK)[2] == tables(), "run: python tests/write_settings_page.py"
+
+
+def test_options_are_a_mapping_as_a_flag_too():
+    assert SCHEMA.check_flag("image.options", "{a: [1, 2], b: 1e-3}") == {"image.options": {"a": [1, 2], "b": 0.001}}
+    for text in ("depth", "3"):
+        with pytest.raises(vtssl.Error, match="must be a mapping"):
+            SCHEMA.check_flag("image.options", text)

@@ -116,7 +116,7 @@ class Schema:
 
     def check_flag(self, key: str, text: str) -> Layer:
         """An option has no declared type, so its text is read as YAML."""
-        if get_origin(self.types.get(key.rpartition(".")[0])) is not dict:
+        if dict not in (get_origin(self.types.get(name)) for name in (key, key.rpartition(".")[0])):
             if key not in self.types:
                 raise self.unknown(key)
             return self.check({key: text})
@@ -172,7 +172,7 @@ class Schema:
         if key not in self.types:
             raise self.unknown(key)
         kind = self.types[key]
-        takes_text = str in (kind, *get_args(kind))
+        takes_text = kind in (str, str | None)
         if isinstance(value, PathLike) or (takes_text and type(value) is int):
             value = str(value)
         wrong = InputError(f"{key} is {value!r}, but must be {_describe(kind)}.")

@@ -1,5 +1,6 @@
 """Decodes this process's share of each batch, in worker processes."""
 
+import gc
 import signal
 from collections.abc import Generator, Iterator
 from typing import Any, NamedTuple
@@ -52,7 +53,7 @@ class Loader(Dataset[Loaded]):
             # Each item is a whole batch, which may be huge.
             prefetch_factor=1 if self._workers else None,
             pin_memory=self._pin,
-            worker_init_fn=_leave_signals_to_the_trainer,
+            worker_init_fn=_start_worker,
             # Without a generator of its own, starting a loader draws from the global one.
             generator=torch.Generator(),
         )
@@ -96,7 +97,9 @@ def _as_it_is(loaded: Any) -> Any:
     return loaded
 
 
-def _leave_signals_to_the_trainer(_worker: int) -> None:
-    """Ctrl-C and Slurm signal every process, but the workers must last until the checkpoint is saved."""
+def _start_worker(_worker: int) -> None:
+    # A collection writes to every object, and so would copy all that the fork shares.
+    gc.freeze()
+    # Ctrl-C and Slurm signal every process, but the workers must last until the checkpoint is saved.
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
