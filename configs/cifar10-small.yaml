@@ -5,13 +5,13 @@ augment:
 image:
   name: resnet10t
   options:
-    channels: [32, 64, 128, 256]
+    channels: [16, 32, 64, 128]
     stem_width: 16
 objective:
   temperature: 0.2
 train:
   batch_size: 128
-  epochs: 20
+  epochs: 28
   optimizer: adamw
   lr: 3.0e-3
   warmup: 0.05

@@ -5,7 +5,7 @@ image:
     channels: [16, 64, 128, 128]
 train:
   batch_size: 128
-  epochs: 300
+  epochs: 230
   optimizer: adamw
   lr: 3.0e-3
   warmup: 0.05
