@@ -58,7 +58,7 @@ def test_a_later_config_or_flag_wins(command, small, tmp_path):
         (["--image.name", "resnet51x"], "Did you mean resnet51q?"),
         (["--image.options.colour", 1], "check image.options"),
         (["--text.options.hiden_size", 1], "Did you mean hidden_size?"),
-        (["--config", "absent.yaml"], "The presets are coco"),
+        (["--config", "absent.yaml"], "coco, coco-frozen"),
     ],
 )
 def test_a_mistake_exits_2_with_its_remedy_and_does_not_spoil_the_folder(command, small, flags, message):
