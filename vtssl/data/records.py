@@ -101,10 +101,7 @@ class Records:
         images = (hashlib.blake2b(ascii(tuple(self.image(row))).encode(), digest_size=16) for row in range(len(self)))
         digests = np.fromiter((image.digest() for image in images), "S16", len(self))
         _, first, group = np.unique(digests, return_index=True, return_inverse=True)
-        if len(first) == len(self):
-            return self
-        rows = first[group].argsort(kind="stable")
-        return self._joined(rows, np.flatnonzero(np.diff(group[rows], prepend=-1, append=-1)))
+        return self if len(first) == len(self) else self._joined(*_grouped(first[group]))
 
     def _joined(self, rows: np.ndarray, bounds: np.ndarray) -> "Records":
         """Record i has the captions and labels of rows[bounds[i] : bounds[i + 1]], and the image of the first."""
@@ -136,9 +133,7 @@ class Records:
 
     def by_class(self) -> tuple[np.ndarray, np.ndarray]:
         """For records of one label each: their rows class by class, and where each class starts and the last ends."""
-        labels = np.asarray(self._label_ids)
-        rows = labels.argsort(kind="stable")
-        return rows, np.flatnonzero(np.diff(labels[rows], prepend=-1, append=-1))
+        return _grouped(np.asarray(self._label_ids))
 
     def fingerprint(self) -> str:
         """Changes when the images' names, their captions or their order do."""
@@ -152,6 +147,12 @@ class Records:
         ):
             digest.update(part)
         return digest.hexdigest()
+
+
+def _grouped(keys: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The rows in the order of their keys, which are 0 or more, and the bounds of each key's rows."""
+    rows = keys.argsort(kind="stable")
+    return rows, np.flatnonzero(np.diff(keys[rows], prepend=-1, append=-1))
 
 
 def _items(ends: array, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
