@@ -24,6 +24,8 @@ _MODULES = {
 
 
 def __getattr__(name: str) -> Any:
+    if name in ("information", "objectives"):
+        return import_module(f"vtssl.{name}")
     if name not in _MODULES:
         raise AttributeError(f"module 'vtssl' has no attribute {name!r}")
     return getattr(import_module(f"vtssl.{_MODULES[name]}"), name)

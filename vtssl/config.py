@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from vtssl.config_files import DEFAULT_PRESET, Schema
-from vtssl.config_sections import Augment, Data, Head, Image, Log, Objective, Probe, Text, Train, Views
+from vtssl.config_sections import Augment, Data, Head, Image, Information, Log, Objective, Probe, Text, Train, Views
 from vtssl.errors import InputError
 
 MIN_TEMPERATURE = 0.01
@@ -55,6 +55,8 @@ _RANGES: dict[str, tuple[float, float]] = {
     "probe.penalty": (1e-9, math.inf),
     "probe.label_share": (1e-6, 1),
     "probe.shots": (1, math.inf),
+    "information.every": (1, math.inf),
+    "information.images": (100, math.inf),
 }
 _PATHS = ("data.root", "data.train", "data.val", "data.images", "data.cache")
 _NOT_OF_THE_SOURCE = ("pairs", "hold_out", "image_size", "cache", "cache_gigabytes")
@@ -80,6 +82,7 @@ class Config:
     objective: Objective = field(default_factory=Objective)
     train: Train = field(default_factory=Train)
     probe: Probe = field(default_factory=Probe)
+    information: Information = field(default_factory=Information)
     log: Log = field(default_factory=Log)
 
     def __post_init__(self) -> None:
@@ -118,6 +121,11 @@ class Config:
     def has_text(self) -> bool:
         return self.data.pairs == "caption"
 
+    @property
+    def signal(self) -> str:
+        """What S is, in a reader's words."""
+        return "caption" if self.has_text else "other view"
+
     def flat(self) -> dict[str, Any]:
         """Every setting under its dotted key."""
         return SCHEMA.flatten(asdict(self))
@@ -140,7 +148,7 @@ class Config:
         """A run's settings with other data or another probe. The rest is fixed by its weights."""
         changes = SCHEMA.check(overrides)
         for key in changes:
-            if not open_to_evaluation(key):
+            if not (for_probes(key) or key.startswith("information.")):
                 raise InputError(f"{key} was fixed when the run was trained; evaluation cannot change it.")
         base = self
         if changes.keys() & {"data.root", "data.train"}:
@@ -157,7 +165,7 @@ def names_data(key: str) -> bool:
     return key.startswith("data.") and key not in ("data.image_size", "data.pairs", "data.reduced_decoding")
 
 
-def open_to_evaluation(key: str) -> bool:
+def for_probes(key: str) -> bool:
     return names_data(key) or key.startswith("probe.")
 
 

@@ -224,6 +224,18 @@ class Probe:
 
 
 @dataclass(frozen=True)
+class Information:
+    """Measuring what Z keeps and discards"""
+
+    every: int | None = None
+    """Epochs between measurements during training, which also measures its start and its end; none if unset."""
+    images: int = 10_000
+    """The most validation pairs to use. Fewer are faster, and give looser bounds."""
+    estimator: Literal["infonce", "smile"] = "infonce"
+    """For I(Z;S), and for I(Z;T) where an image has several labels. Only infonce is a bound."""
+
+
+@dataclass(frozen=True)
 class Log:
     """Trackers, beside metrics.jsonl"""
 

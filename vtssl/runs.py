@@ -17,7 +17,9 @@ from vtssl.errors import InputError
 FORMAT_VERSION = 1
 
 MODEL_DESCRIPTION = "model.json"
-RESULTS = ("linear", "retrieval", "zero_shot", "neighbours")
+EVALUATIONS = ("linear", "retrieval", "zero_shot", "neighbours")
+INFORMATION = "information"
+RESULTS = (*EVALUATIONS, INFORMATION)
 EXAMPLES = "examples"
 # A run of no steps in this folder of another is its baseline in the report.
 UNTRAINED = "untrained"
@@ -38,6 +40,10 @@ class Run:
     @property
     def metrics(self) -> Path:
         return self.path / "metrics.jsonl"
+
+    @property
+    def information(self) -> Path:
+        return self.path / "information.jsonl"
 
     @property
     def checkpoints(self) -> Path:
@@ -91,14 +97,18 @@ class Run:
             partial.write_text(yaml.safe_dump(asdict(config), sort_keys=False), encoding="utf-8")
 
     def read_metrics(self) -> list[dict[str, Any]]:
-        """The lines of metrics.jsonl, up to one that a crash left unfinished."""
-        rows = []
-        for line in self.metrics.read_bytes().splitlines() if self.metrics.exists() else []:
-            try:
-                rows.append(json.loads(line))
-            except ValueError:
-                break
-        return rows
+        return read_rows(self.metrics)
+
+
+def read_rows(path: Path) -> list[dict[str, Any]]:
+    """The lines of a log, up to one that a crash left unfinished."""
+    rows = []
+    for line in path.read_bytes().splitlines() if path.exists() else []:
+        try:
+            rows.append(json.loads(line))
+        except ValueError:
+            break
+    return rows
 
 
 @contextmanager

@@ -16,6 +16,7 @@ COMMANDS = {
     "pretrain": "train the towers, or resume a run",
     "linear-eval": "fit a linear probe on a run's image features",
     "evaluate": "run every evaluation that a run's data allows, and write its report",
+    "information": "measure what a run's image features keep, and what else they carry",
     "sweep": "train and evaluate a grid of settings times seeds, such as one of the paper's figures",
     "report": "write the report.html of a run or a sweep again, from its stored results",
     "embed": "write the features of images or texts to an .npz file",
@@ -23,7 +24,7 @@ COMMANDS = {
 }
 
 
-_RUN_TOWERS = ("demo", "pretrain", "linear-eval", "evaluate", "embed", "sweep")
+_RUN_TOWERS = ("demo", "pretrain", "linear-eval", "evaluate", "information", "embed", "sweep")
 
 
 def program(*words: str) -> int:

@@ -1,14 +1,14 @@
 from argparse import ArgumentParser
 
 from vtssl.cli import settings
-from vtssl.config import open_to_evaluation
+from vtssl.config import for_probes
 from vtssl.console import is_main_process
 from vtssl.reporting.tables import print_results
 
 
 def run(parser: ArgumentParser, argv: list[str]) -> None:
     parser.add_argument("run", nargs="?", default="runs/coco", metavar="RUN", help="default: %(default)s")
-    arguments, given = settings.parse(parser, argv, offered=open_to_evaluation)
+    arguments, given = settings.parse(parser, argv, offered=for_probes)
     from vtssl.workflows.evaluate import linear_eval
 
     result = linear_eval(arguments.run, given)

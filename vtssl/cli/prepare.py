@@ -6,6 +6,7 @@ from pathlib import Path
 from vtssl.cli import settings
 from vtssl.config import SCHEMA, names_data
 from vtssl.config_files import DEFAULT_PRESET
+from vtssl.runs import new_folder
 
 
 def run(parser: ArgumentParser, argv: list[str]) -> None:
@@ -30,6 +31,16 @@ def _download(name: str, parser: ArgumentParser, argv: list[str]) -> None:
     prepare(name, arguments.pop("out").expanduser(), **arguments)
 
 
+def _scenes(parser: ArgumentParser, argv: list[str]) -> None:
+    parser.add_argument("--out", type=Path, default="data/scenes", metavar="DIR", help="default: %(default)s")
+    out = parser.parse_args(argv).out
+    from vtssl.data.scenes import draw_scenes
+
+    # More validation images than the demo has, since the estimates of information are fitted on them.
+    with new_folder(out) as folder:
+        draw_scenes(folder, train=4000, val=5000)
+
+
 def _shards(parser: ArgumentParser, argv: list[str]) -> None:
     parser.add_argument("--out", type=Path, required=True, metavar="DIR", help="a new or empty folder")
     parser.add_argument("--shard-size", type=int, default=5000, metavar="N", help="images (default: %(default)s)")
@@ -45,5 +56,6 @@ _SOURCES: dict[str, tuple[Callable[[ArgumentParser, list[str]], None], str]] = {
     "coco": (partial(_download, "coco"), "download COCO's images, captions and labels: 20 GB, and as much unpacked"),
     "omniglot": (partial(_download, "omniglot"), "download Omniglot's drawings: 16 MB"),
     "cifar10": (partial(_download, "cifar10"), "download CIFAR-10's binary files: 170 MB"),
+    "scenes": (_scenes, "draw the demo's scenes, whose parts are known, for the sweep of that name"),
     "shards": (_shards, "pack any source into webdataset tars, with its image bytes, captions and labels"),
 }

@@ -26,7 +26,9 @@ class Sampler(Protocol):
     """The main process plans a batch; a worker turns the plan's slots into records."""
 
     batch_size: int
-    epoch_size: int
+
+    @property
+    def epoch_size(self) -> int: ...
 
     @property
     def records(self) -> Records | None:
@@ -55,9 +57,12 @@ class IndexSampler:
 
     def __init__(self, records: Records, batch_size: int, seed: int) -> None:
         self.batch_size = batch_size
-        self.epoch_size = len(records)
         self.records = records
         self._seed = seed
+
+    @property
+    def epoch_size(self) -> int:
+        return len(self.records)
 
     def plans(self, start: int, slots: range) -> Iterator[Plan]:
         step, carried = 0, np.empty(0, dtype=np.int64)
@@ -100,7 +105,10 @@ class ClassSampler(IndexSampler):
     def __init__(self, records: Records, batch_size: int, seed: int) -> None:
         super().__init__(records, batch_size, seed)
         self._members, self._starts = records.by_class()
-        self.epoch_size = len(self._starts) - 1
+
+    @property
+    def epoch_size(self) -> int:
+        return len(self._starts) - 1
 
     def fingerprint(self) -> str:
         return f"{stable_hash(super().fingerprint(), self._members.tobytes(), self._starts.tobytes()):x}"

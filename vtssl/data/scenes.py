@@ -7,14 +7,17 @@ in the image alone. annotations/scenes_*.json records all of them.
 import math
 import random
 import shutil
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from PIL import Image, ImageDraw
 
+from vtssl.config_sections import Data
 from vtssl.console import track
-from vtssl.runs import write_json, write_versioned
+from vtssl.data.records import Records
+from vtssl.runs import read_versioned, write_json, write_versioned
 
 SIZE = 48
 SHAPES = {
@@ -60,6 +63,31 @@ def draw_scenes(root: Path, train: int, val: int) -> None:
             _paint(scene).save(partial / split / scene["file_name"])
         _annotate(partial / "annotations", split, scenes)
     partial.rename(root)
+
+
+def read_parts(data: Data, records: Records) -> dict[str, np.ndarray]:
+    """A row for each record, in each known part. Data other than the scenes has none."""
+    files = Path(data.root, "annotations").glob("scenes_*.json") if data.root and not data.val else ()
+    known = {scene["file_name"]: scene for file in files for scene in read_versioned(file)["scenes"]}
+    names = [Path(name).name for name in records.names]
+    if not known.keys() >= set(names):
+        return {}
+    return {part: np.array([read(known[name]) for name in names], dtype=float) for part, read in _PARTS.items()}
+
+
+def _present(scene: Scene, kinds: Iterable[Any], kind_of: Callable[[Scene], Any]) -> list[bool]:
+    return [kind in map(kind_of, scene["objects"]) for kind in kinds]
+
+
+_PARTS: dict[str, Callable[[Scene], list[Any]]] = {
+    "shapes": lambda scene: _present(scene, SHAPES, lambda item: item["shape"]),
+    "colours": lambda scene: _present(scene, COLOURS, lambda item: item["colour"]),
+    "background": lambda scene: [*scene["background"]["top"], *scene["background"]["bottom"]],
+    # Which quarters of the image hold a shape.
+    "positions": lambda scene: _present(
+        scene, range(4), lambda item: 2 * (item["x"] > SIZE / 2) + (item["y"] > SIZE / 2)
+    ),
+}
 
 
 def _invent(image_id: int) -> Scene:

@@ -18,6 +18,7 @@ from vtssl.evaluation import classification
 from vtssl.evaluation.cached import CachedTower
 from vtssl.evaluation.classification import Labelled
 from vtssl.evaluation.features import Features, image_features, text_features
+from vtssl.evaluation.information import Gauge
 from vtssl.evaluation.probe import CannotFit, fit_probe
 from vtssl.evaluation.retrieval import Gallery, retrieval_ranks, score_retrieval
 from vtssl.model import Model
@@ -32,9 +33,18 @@ class Evaluator:
     model: Model
     cached: CachedTower
     config: Config
-    splits: Splits | Shots
-    val: Records
+    source: Splits
+    held_out: Records
     processes: Processes
+
+    @cached_property
+    def splits(self) -> Splits | Shots:
+        return Shots(self.held_out, self.config.probe.shots) if self.config.probe.shots else self.source
+
+    @cached_property
+    def val(self) -> Records:
+        """The images that are scored."""
+        return self.splits.val or self.held_out
 
     def possible(self) -> dict[str, Callable[[], Result]]:
         """The evaluations that the data allows, under the names of their files."""
@@ -72,6 +82,9 @@ class Evaluator:
     def retrieval(self) -> Result:
         counts = {"captions": len(self.gallery.pairs)}
         return self._about(len(self.gallery.rows)) | counts | score_retrieval(self.gallery, self.config.seed)
+
+    def information(self) -> Result:
+        return Gauge(self.config, self.held_out, self.processes)(self.model)
 
     @cached_property
     def val_features(self) -> Features:

@@ -1,6 +1,6 @@
 """The features of a whole split. Each process encodes its share, and all get every row once."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -28,7 +28,7 @@ def encode_readable(
     model: Model, images: Iterable[Any], cached: CachedTower | None = None
 ) -> Iterator[Tensor | BadImage]:
     """For each image in turn, its Z_X or the reason that it has none."""
-    resize, size = model.image_tower.resize, AT_ONCE["image"]
+    resize = model.image_tower.resize
 
     def prepare(image: Any) -> Any:
         try:
@@ -39,20 +39,41 @@ def encode_readable(
     def encode(prepared: list[Any]) -> Tensor:
         return cached(prepared) if cached else model.encode("image", [torch.stack(prepared).to(model.device)])
 
-    for batch in batched(in_threads(prepare, images, ahead=size), size):
+    return encode_prepared(prepare, encode, images)
+
+
+def encode_prepared(
+    prepare: Callable[[Any], Any], encode: Callable[[list[Any]], Tensor], items: Iterable[Any]
+) -> Iterator[Tensor | BadImage]:
+    """`prepare` runs in threads, and what it could read goes to `encode` in batches."""
+    size = AT_ONCE["image"]
+    for batch in batched(in_threads(prepare, items, ahead=size), size):
         good = [item for item in batch if not isinstance(item, BadImage)]
         rows = iter(encode(good).unbind() if good else ())
         yield from (item if isinstance(item, BadImage) else next(rows) for item in batch)
 
 
 def image_features(
-    model: Model, cached: CachedTower, records: Records, processes: Processes, max_bad_share: float
+    model: Model, cached: CachedTower | None, records: Records, processes: Processes, max_bad_share: float
 ) -> Features:
+    rows = encode_readable(model, map(records.image, processes.share(len(records))), cached)
+    return collect_features(rows, model.image_tower.width, model, records, processes, max_bad_share)
+
+
+def collect_features(
+    mine: Iterable[Tensor | BadImage],
+    width: int,
+    model: Model,
+    records: Records,
+    processes: Processes,
+    max_bad_share: float,
+) -> Features:
+    """From a row for each record of this process's share."""
     share = processes.share(len(records))
-    z = torch.zeros(len(share), model.image_tower.width)
+    z = torch.zeros(len(share), width)
     readable = torch.ones(len(share), dtype=torch.uint8)
     with Bar("Encoding images", len(share), show=processes.is_main) as bar:
-        for row, encoded in enumerate(encode_readable(model, map(records.image, share), cached)):
+        for row, encoded in enumerate(mine):
             if isinstance(encoded, BadImage):
                 log.warning(f"{encoded} It is left out.")
                 readable[row] = 0

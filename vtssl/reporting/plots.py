@@ -41,6 +41,23 @@ def loss_curve(rows: Sequence[Mapping[str, Any]], term: str) -> bytes:
     return _svg(figure, axes, grid="y")
 
 
+def information_curve(rows: Sequence[Mapping[str, Any]], key: str, unit: str) -> bytes:
+    """With its interval as a band, and its ceiling where that is close enough to matter."""
+    figure = Figure(figsize=(4.2, 2.7), layout="constrained")
+    axes = figure.subplots()
+    epochs, values, lows, highs = (
+        [row.get(name, row[key]) for row in rows] for name in ("epoch", key, f"{key}_low", f"{key}_high")
+    )
+    axes.plot(epochs, values, color=_TRAINING, linewidth=1.4, marker="o", markersize=3.5)
+    axes.fill_between(epochs, lows, highs, color=_TRAINING, alpha=0.15, linewidth=0)
+    if (ceiling := rows[-1].get(f"{key}_ceiling", math.inf)) < 2 * max(values):
+        axes.axhline(ceiling, color=_VALIDATION, linewidth=1.2, linestyle="--", label="ceiling")
+        axes.legend(frameon=False, labelcolor=_INK)
+    axes.set_xlabel("epoch", color=_INK)
+    axes.set_ylabel(unit, color=_INK)
+    return _svg(figure, axes, grid="y")
+
+
 def sweep_plot(summary: Summary) -> bytes:
     """Lines over the epochs of a curve, or else over the grid's last key; with neither, a dot for each variant."""
     figure = Figure(figsize=(7, 3.8), layout="constrained")

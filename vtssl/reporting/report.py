@@ -5,10 +5,11 @@ from collections import Counter
 from pathlib import Path
 from typing import Any
 
+from vtssl.reporting import readings
 from vtssl.reporting.figures import KINDS, class_precisions, classes_note, counts, figures
 from vtssl.reporting.pages import write_page
-from vtssl.reporting.plots import COLOURS, loss_curve
-from vtssl.runs import EXAMPLES, UNTRAINED, Run, read_versioned
+from vtssl.reporting.plots import COLOURS, information_curve, loss_curve
+from vtssl.runs import EXAMPLES, INFORMATION, UNTRAINED, Run, read_rows, read_versioned
 
 _TERMS = {
     "loss": ("Loss", "The weighted sum of the terms."),
@@ -16,6 +17,7 @@ _TERMS = {
     "forward": ("Forward-predictive term", "Keeps what predicts its {signal}."),
     "inverse": ("Inverse-predictive term", "Discards what its {signal} cannot predict."),
 }
+_WHAT_WAS_MEASURED = ("data", "images", "labelled_images", "estimator")
 _HEADLINES = {
     ("retrieval", "text_to_image_r5"): "of captions find their image among the first five",
     ("linear", "micro_roc_auc"): "micro ROC-AUC of a linear probe on the image features",
@@ -29,7 +31,6 @@ def write_report(run: Run) -> Path:
     config, results, rows = run.read_config(), run.read_results(), run.read_metrics()
     examples = read_versioned(run.result(EXAMPLES)) if run.result(EXAMPLES).exists() else {}
     untrained = Run(run.path / UNTRAINED).read_results()
-    signal = "caption" if config.has_text else "other view"
     return write_page(
         run.report,
         "report.html.jinja",
@@ -44,10 +45,11 @@ def write_report(run: Run) -> Path:
         ],
         tables=[_table(name, results[name], untrained.get(name)) for name in KINDS if name in results],
         curves=[
-            (title, meaning.format(signal=signal), base64.b64encode(loss_curve(rows, term)).decode())
+            (title, meaning.format(signal=config.signal), _embedded(loss_curve(rows, term)))
             for term, (title, meaning) in _TERMS.items()
             if rows and term in rows[0]
         ],
+        information=_information(results.get(INFORMATION), read_rows(run.information)),
         classes_note=classes_note(results["linear"]) if "linear" in results else "",
         precisions=class_precisions(results.get("linear", {})),
         map=examples.get("map"),
@@ -66,6 +68,31 @@ def _table(name: str, result: dict[str, Any], untrained: dict[str, Any] | None) 
         "data": Path(result["data"]).name,
         "untrained": untrained if same_test else None,
     }
+
+
+def _information(asked: dict[str, Any] | None, tracked: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """Training's curves, and the command's own measurement. One of other pairs would put a false step in a curve."""
+    series: dict[tuple[Any, ...], dict[int, dict[str, Any]]] = {}
+    for row in [*tracked, *filter(None, [asked])]:
+        series.setdefault(tuple(map(row.get, _WHAT_WAS_MEASURED)), {}).setdefault(row["step"], row)
+    return [_measurements([rows[step] for step in sorted(rows)]) for rows in series.values()]
+
+
+def _measurements(rows: list[dict[str, Any]]) -> dict[str, Any]:
+    last, points = rows[-1], [row for row in rows if "epoch" in row]
+    return {
+        "counts": readings.counts(last),
+        "data": Path(last["data"]).name,
+        "step": last["step"],
+        "readings": [
+            (reading, _embedded(information_curve(points, reading.key, reading.unit)) if len(points) > 1 else None)
+            for reading in readings.readings(last)
+        ],
+    }
+
+
+def _embedded(svg: bytes) -> str:
+    return base64.b64encode(svg).decode()
 
 
 def _class_colours(points: list[dict[str, Any]]) -> dict[str, str]:

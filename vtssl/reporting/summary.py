@@ -46,12 +46,13 @@ class Summary(NamedTuple):
 
 
 def summarise(rows: Sequence[Row]) -> list[Summary]:
-    """One for each panel and figure that has a result."""
+    """One for each panel and figure that has a result. Figures that differ only after a slash share one."""
     groups: dict[tuple[str, str], dict[tuple[str, int], Mean]] = {}
     for row in rows:
-        for figure, value in (row["figures"] or {}).items():
+        for name, value in (row["figures"] or {}).items():
+            figure, _, member = name.partition("/")
             means = groups.setdefault((row["panel"], figure), {})
-            new = Mean(row["variant"], row["point"], row["epochs"], [])
+            new = Mean(", ".join(filter(None, [row["variant"], member])), row["point"], row["epochs"], [])
             means.setdefault((new.label, new.epochs), new).values.append(value)
     return [
         Summary(f"{panel}: {figure}" if panel else figure, figure, list(means.values()))

@@ -8,6 +8,7 @@ from rich.console import Console
 from rich.table import Column, Table
 from rich.text import Text
 
+from vtssl.reporting import readings
 from vtssl.reporting.figures import KINDS, Result, class_precisions, classes_note, counts, figures
 from vtssl.reporting.summary import Mean
 
@@ -27,6 +28,14 @@ def print_results(results: Mapping[str, Result]) -> None:
             interval = "" if figure.low is None else f"{figure.low:.3f} to {figure.high:.3f}"
             table.add_row(figure.title, f"{figure.value:.4f}", interval, f"{figure.baseline:.4f}")
         console.print(table, counts(name, result), sep="")
+
+
+def print_information(result: Result) -> None:
+    table = _table("What Z keeps", "Estimate", "95% interval")
+    table.add_column("Meaning")
+    for reading in readings.readings(result):
+        table.add_row(reading.title, reading.value, reading.interval, reading.meaning)
+    Console(markup=False, highlight=False, emoji=False).print(table, readings.counts(result), sep="")
 
 
 def print_side_by_side(runs: Mapping[str, Mapping[str, Result]]) -> None:

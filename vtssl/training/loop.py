@@ -10,10 +10,12 @@ from dataclasses import dataclass
 from vtssl.config import Config
 from vtssl.console import Bar, log
 from vtssl.errors import Interrupted
+from vtssl.evaluation.information import Gauge
 from vtssl.runs import Run
 from vtssl.training import guards
 from vtssl.training.checkpoints import Progress, save_checkpoint
 from vtssl.training.feed import Feed
+from vtssl.training.information_log import InformationLog
 from vtssl.training.metrics_log import MetricsLog
 from vtssl.training.optimizer import learning_rate
 from vtssl.training.step import Step
@@ -28,6 +30,7 @@ class Trainer:
     steps: int
     train_data: Feed
     val_data: Feed | None
+    gauge: Gauge | None
     progress: Progress
 
     def train(self) -> None:
@@ -39,7 +42,10 @@ class Trainer:
             closing(self.train_data.batches(range(progress.step, self.steps))) as batches,
             Bar("Pretraining", self.steps, done=progress.step, show=is_main) as bar,
         ):
-            metrics = MetricsLog(self.run, progress.step, trackers) if is_main else None
+            metrics = MetricsLog(self.run.metrics, progress.step, trackers) if is_main else None
+            information = InformationLog(self.run, self.gauge, self.step, progress.step, trackers)
+            if self._is_due(self.config.information.every):
+                information.measure(progress.step, self._epoch())
             waiting = guards.Waiting(self.train_data.workers, self.step.processes)
             while progress.step < self.steps:
                 started = time.perf_counter()
@@ -55,14 +61,12 @@ class Trainer:
                 guards.check_finite(outcome, progress, self.step.scaler, report=is_main)
                 guards.check_bad_images(progress, epoch_size, settings.batch_size, self.config.data.max_bad_share)
 
-                epochs, into_epoch = divmod(progress.step * settings.batch_size, epoch_size)
-                last = progress.step == self.steps
-                due = into_epoch < settings.batch_size and epochs % settings.validate_every == 0
-                validating = last or (due and not stopping)
+                last, measuring = progress.step == self.steps, self._is_due(self.config.information.every)
+                validating = self._is_due(settings.validate_every) and (last or not stopping)
                 validation = self._validate(stop_requested) if validating else {}
                 if metrics:
                     metrics.write(
-                        {"step": progress.step, "epoch": round(epochs + into_epoch / epoch_size, 4)}
+                        {"step": progress.step, "epoch": self._epoch()}
                         | outcome.terms
                         | {"lr": lr, "gradient_norm": outcome.gradient_norm, "skipped": not outcome.applied}
                         | {"temperature": outcome.temperature}
@@ -70,10 +74,22 @@ class Trainer:
                         | validation
                     )
                 bar.advance(status=f"loss {outcome.terms['loss']:.3f}")
-                if last or stopping or progress.step % settings.checkpoint_every == 0:
+                # Measuring can outlast what a launcher leaves after a signal, so the checkpoint comes first.
+                if last or stopping or measuring or progress.step % settings.checkpoint_every == 0:
                     self.step.processes.on_main(lambda: self._save(metrics))
                 if stopping and not last:
                     raise Interrupted(f"Stopped and saved at step {progress.step}. Repeat the command to resume.")
+                if measuring:
+                    information.measure(progress.step, self._epoch())
+
+    def _epoch(self) -> float:
+        return round(self.progress.step * self.config.train.batch_size / self.train_data.sampler.epoch_size, 4)
+
+    def _is_due(self, every: int | None) -> bool:
+        """At the start, at the end, and where a multiple of `every` epochs has just been passed."""
+        rows, step = self.config.train.batch_size, self.progress.step
+        epochs, into_epoch = divmod(step * rows, self.train_data.sampler.epoch_size)
+        return every is not None and (step == self.steps or (into_epoch < rows and epochs % every == 0))
 
     def _validate(self, stop_requested: Callable[[], bool]) -> dict[str, float]:
         """Given up at a signal, since a launcher leaves only seconds to save."""

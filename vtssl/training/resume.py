@@ -26,6 +26,9 @@ _FREE = (
     "train.validate_every",
     "train.checkpoint_every",
     "train.keep_checkpoints",
+    "information.every",
+    "information.images",
+    "information.estimator",
     "log.tensorboard",
     "log.wandb",
 )
@@ -71,7 +74,7 @@ def holding(run: Run, processes: Processes) -> Iterator[None]:
 
 def find_start(run: Run, config: Config, launch: Launch) -> Start:
     if not run.description.exists():
-        for path in (run.config, run.metrics, run.checkpoints, run.model):
+        for path in (run.config, run.metrics, run.information, run.checkpoints, run.model):
             if path.exists():
                 raise InputError(f"{path} is not part of a vtssl run and would be overwritten. Use another --out.")
         return Start()

@@ -97,7 +97,7 @@ class Step:
     @torch.no_grad()
     def measure(self, batch: Batch, rows: int) -> dict[str, float]:
         """The terms of a batch of `rows` pairs, in eval mode."""
-        self._statistics.copy_from_main(self.processes)
+        self.share_statistics()
         self.learner.eval()
         encoded = [self.learner(chunk) for chunk in self._chunks(batch, rows)]
         self.learner.train()
@@ -107,6 +107,10 @@ class Step:
             sums |= self.learner.joint_sums(joint, batch.keys, rows, self.processes)
         terms = self._terms(sums, rows)
         return dict(zip(terms, self.processes.sum(torch.stack(list(terms.values()))).tolist(), strict=True))
+
+    def share_statistics(self) -> None:
+        """Before eval mode, so that every process has the model that is saved."""
+        self._statistics.copy_from_main(self.processes)
 
     def _chunks(self, batch: Batch, rows: int) -> list[Batch]:
         # The same number on every process, since synchronised BatchNorm meets the others in each.

@@ -1,4 +1,4 @@
-"""`vtssl linear-eval` and `vtssl evaluate`."""
+"""`vtssl linear-eval`, `vtssl evaluate` and `vtssl information`."""
 
 import os
 from collections.abc import Collection, Mapping
@@ -7,7 +7,7 @@ from typing import Any
 
 from vtssl.console import log
 from vtssl.data.pairs import PAIRS
-from vtssl.data.sources import Shots, Splits
+from vtssl.data.sources import Splits
 from vtssl.distributed import join_launch
 from vtssl.errors import InputError
 from vtssl.evaluation import examples
@@ -16,7 +16,16 @@ from vtssl.evaluation.evaluator import Evaluator, Result
 from vtssl.evaluation.probe import CannotFit
 from vtssl.model import load
 from vtssl.reporting.report import write_report
-from vtssl.runs import EXAMPLES, FORMAT_VERSION, RESULTS, Run, read_versioned, write_json, write_versioned
+from vtssl.runs import (
+    EVALUATIONS,
+    EXAMPLES,
+    FORMAT_VERSION,
+    INFORMATION,
+    Run,
+    read_versioned,
+    write_json,
+    write_versioned,
+)
 
 _OTHER_DATA = "Name other data with --data.train or --data.root."
 
@@ -49,16 +58,24 @@ def evaluate(
         except CannotFit as error:
             evaluator.processes.warn(f"There is no linear probe. {error}")
     # They are of other data, and the report would show them beside these.
-    evaluator.processes.on_main(lambda: folder.move_results(set(RESULTS) - results.keys(), "earlier"))
+    evaluator.processes.on_main(lambda: folder.move_results(set(EVALUATIONS) - results.keys(), "earlier"))
     if report:
         evaluator.processes.on_main(lambda: _report(folder, evaluator, with_searches="retrieval" in results))
     return results
 
 
+def information(run: str | os.PathLike[str], overrides: Mapping[str, Any]) -> Result:
+    folder = Run(Path(run).expanduser())
+    evaluator = _evaluator(folder, overrides)
+    result = _store(folder, INFORMATION, evaluator.information(), evaluator)
+    evaluator.processes.on_main(lambda: log.info(f"The report is in {write_report(folder)}"))
+    return result
+
+
 def measure(run: Run, names: Collection[str], overrides: Mapping[str, Any]) -> dict[str, Result]:
     """Only the evaluations that are named."""
     evaluator = _evaluator(run, overrides)
-    possible = evaluator.possible()
+    possible = evaluator.possible() | {INFORMATION: evaluator.information}
     if lacking := set(names) - possible.keys():
         raise InputError(f"{run.path} has no {min(lacking)} on {evaluator.val.source}, only {', '.join(possible)}.")
     return {name: _store(run, name, possible[name](), evaluator) for name in names}
@@ -81,9 +98,6 @@ def _evaluator(run: Run, overrides: Mapping[str, Any] | None) -> Evaluator:
                 "may have been trained on. Name others with --data.val."
             )
     cached = CachedTower(model, "image", run.cache(config), config.data.cache_gigabytes)
-    if config.probe.shots:
-        shots = Shots(splits.val, config.probe.shots)
-        return Evaluator(model, cached, config, shots, shots.val, processes)
     return Evaluator(model, cached, config, splits, splits.val, processes)
 
 

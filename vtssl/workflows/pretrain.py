@@ -15,6 +15,7 @@ from vtssl.data.sources import Splits, manifest_hint
 from vtssl.distributed import Processes, join_launch
 from vtssl.errors import InputError
 from vtssl.evaluation.cached import CachedTower
+from vtssl.evaluation.information import Gauge
 from vtssl.model import Model
 from vtssl.runs import Run
 from vtssl.towers.precision import choose_precision, gpu_kernels
@@ -34,6 +35,7 @@ def pretrain(config: Config) -> Path:
     accelerator, processes = join_launch()
     precision = choose_precision(config.train.precision, accelerator.device)
     sampler, val = _read_data(config, processes)
+    gauge = Gauge(config, Splits(config.data, labels=True).val, processes) if config.information.every else None
     launch = resume.Launch(_steps(config, sampler, processes), processes.count, precision, sampler.fingerprint())
 
     with resume.holding(run, processes):
@@ -59,7 +61,7 @@ def pretrain(config: Config) -> Path:
         train_data = Feed(sampler, model, frozen, config, processes)
         share = math.ceil(sampler.batch_size / processes.count)
         with explaining_failures(min(share, config.train.micro_batch_size or share)), gpu_kernels(precision, tune=True):
-            Trainer(run, config, step, launch.steps, train_data, val_data, progress).train()
+            Trainer(run, config, step, launch.steps, train_data, val_data, gauge, progress).train()
         processes.on_main(lambda: checkpoints.save_model(run, model, launch.steps))
     return run.path
 

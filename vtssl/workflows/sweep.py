@@ -98,7 +98,8 @@ def _lacking(cell: Cell, out: Path) -> list[int]:
 
 def _identity(cell: Cell) -> str:
     settings = json.dumps(deciding_settings(cell.config.resolved()) | {"seed": None}, sort_keys=True)
-    return f"{stable_hash(settings, cell.config.probe, _deciding_length(cell.config)):x}"
+    information = replace(cell.config.information, every=None)
+    return f"{stable_hash(settings, cell.config.probe, information, _deciding_length(cell.config)):x}"
 
 
 def _deciding_length(config: Config) -> tuple[int | None, int | None]:
@@ -154,11 +155,9 @@ def _run(cell: Cell, out: Path) -> None:
         if not before or epochs >= min(before.train.epochs, cell.epochs[-1]):  # It cannot go back on its curve.
             config = replace(cell.config, out=str(run.path), train=replace(cell.config.train, epochs=epochs))
             pretrain(config)
-            probe = {key: value for key, value in config.flat().items() if key.startswith("probe.")}
+            how = {key: value for key, value in config.flat().items() if key.startswith(("probe.", "information."))}
             # These weights are evaluated once, so their features are not worth the disk.
-            results = measure(
-                run, {name.partition(".")[0] for name in cell.measure}, probe | {"data.cache_gigabytes": 0}
-            )
+            results = measure(run, {name.partition(".")[0] for name in cell.measure}, how | {"data.cache_gigabytes": 0})
             measured[str(epochs)] = {name: _figure(name, results) for name in cell.measure}
             write_versioned(run.path / _MEASURED, {"of": _identity(cell), "figures": measured})
 

@@ -1,0 +1,28 @@
+"""What every estimator returns."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from torch import Tensor
+
+Bound = Literal["lower", "upper", "neither"]
+
+
+@dataclass(frozen=True)
+class Estimate:
+    nats: float
+    low: float
+    high: float
+    """A 95% interval for drawing other rows to score. It does not cover what the network failed to learn."""
+    bound: Bound
+    """Whether `nats` bounds the true value from below or above, up to the interval."""
+    ceiling: float
+    """The most that this estimator can show on these rows."""
+    near_ceiling: bool
+    scored_rows: int
+
+
+def with_interval(value: float, influences: Tensor) -> tuple[float, float, float]:
+    """For a figure of 0 or more that moves as the mean of `influences` does, one for each row."""
+    margin = 1.96 * influences.std().item() / len(influences) ** 0.5
+    return max(0.0, value), max(0.0, value - margin), max(0.0, value + margin)

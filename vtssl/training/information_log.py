@@ -1,0 +1,31 @@
+"""information.jsonl: what Z keeps and discards, every so many epochs. Training goes as it would without it."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from vtssl.console import log
+from vtssl.evaluation.information import Gauge
+from vtssl.runs import FORMAT_VERSION, Run, read_rows
+from vtssl.training.metrics_log import MetricsLog
+from vtssl.training.step import Step
+
+
+class InformationLog:
+    def __init__(self, run: Run, gauge: Gauge | None, step: Step, done: int, trackers: Sequence[Any]) -> None:
+        """Lines after step `done` are dropped even with no `gauge`: they may be of weights that a crash lost."""
+        self._gauge, self._step, self._path = gauge, step, run.information
+        keeps = step.processes.is_main and (gauge or self._path.exists())
+        self._lines = MetricsLog(self._path, done, trackers) if keeps else None
+
+    def measure(self, step: int, epoch: float) -> None:
+        processes = self._step.processes
+        if not self._gauge or processes.on_main(lambda: step in {row["step"] for row in read_rows(self._path)}):
+            return
+        self._step.share_statistics()
+        result = self._gauge(self._step.learner.model)
+        if self._lines:
+            self._lines.write({"format_version": FORMAT_VERSION, "step": step, "epoch": epoch, **result})
+            log.info(
+                f"Step {step}: I(Z;S) is {result['i_z_s']:.2f} nats, "
+                f"and S leaves {result['unexplained_by_s']:.0%} of Z unexplained."
+            )
