@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 from hypothesis import settings
-from support import draw_characters, tiny
+from support import draw_characters, one_tower, stories, tiny
 
 import vtssl
 from vtssl.cli import main
@@ -50,6 +50,27 @@ def drawings(tmp_path_factory):
     draw_characters(root / "images_background", range(18))
     draw_characters(root / "images_evaluation", range(18, 24))
     return root
+
+
+@pytest.fixture(scope="session")
+def corpus(tmp_path_factory):
+    path = tmp_path_factory.mktemp("text") / "stories.txt"
+    path.write_text("\n\n".join("\n".join(sentences) for _, sentences in stories(200)))
+    return path
+
+
+@pytest.fixture(scope="session")
+def labelled_texts(tmp_path_factory):
+    path = tmp_path_factory.mktemp("text") / "animals.csv"
+    path.write_text("text,label\n" + "".join(f"{sentences[0]},{animal}\n" for animal, sentences in stories(200)))
+    return path
+
+
+@pytest.fixture(scope="session")
+def masked_run(corpus, tmp_path_factory):
+    learning = {"train.steps": 400, "objective.mask_share": 0.3, "train.lr": 0.005}
+    config = one_tower("mlm", corpus, tmp_path_factory.mktemp("mlm"), learning | {"train.validate_every": 99})
+    return vtssl.pretrain(config)
 
 
 @pytest.fixture

@@ -3,11 +3,14 @@
 import sys
 
 import torch
-from support import tiny
+from support import one_tower, stories, tiny
 
 from vtssl.data.batches import Batch
+from vtssl.data.loader import Loader
+from vtssl.data.records import Records, document
 from vtssl.distributed import ALONE, join_launch
 from vtssl.model import Model
+from vtssl.tasks import PAIRS
 from vtssl.training.learner import Learner
 from vtssl.training.step import Step
 
@@ -42,11 +45,35 @@ def prepared(changes, dtype=torch.float64, precision="fp32", device="cpu", wrap=
     pixels = torch.randint(256, (ROWS, 3, 32, 32), dtype=torch.uint8)
     # The last two rows repeat the captions of the first two, in another process's share.
     batch = Batch(
-        pixels, model.tokenize(CAPTIONS) if config.has_text else pixels.roll(1, 3), torch.arange(ROWS)[:, None] % 9
+        pixels, model.tokenize(CAPTIONS) if config.has_captions else pixels.roll(1, 3), torch.arange(ROWS)[:, None] % 9
     )
     learner = Learner(model.to(device, dtype), config, precision)
     share = processes.share(ROWS)
     return Step(learner, wrap(learner), config, processes), batch.map(lambda t: t[share.start : share.stop].to(device))
+
+
+TEXT_TASKS = {
+    "masked_tokens": "mlm",
+    "next_sentence": "mlm",
+    "sentence_order": "mlm",
+    "next_token": "causal-lm",
+    "text_label": "finetune-text",
+}
+
+
+def prepared_task(pairs, changes=None, device="cpu", wrap=lambda x: x, processes=ALONE):
+    """The same for a text tower alone. Its rows have unequal numbers of targets."""
+    settings = {"data.pairs": pairs, "train.batch_size": ROWS} | (changes or {})
+    config = one_tower(TEXT_TASKS[pairs], None, "unused", settings).resolved()
+    records = Records("stories", (document(text, [animal], str(n)) for n, (animal, text) in enumerate(stories(40))))
+    model = Model.build(config, records.captions, records)
+    with torch.no_grad():
+        for parameter in model.parameters():
+            parameter += 0.1 * torch.randn_like(parameter)
+    maker, sampler = model.task.maker(model.text_tower, config, True), PAIRS[pairs].sampler(records, ROWS, 0)
+    ((batch, _),) = Loader(sampler, maker, processes.share(ROWS), 0, 0).batches(range(1))
+    learner = Learner(model.to(device, torch.float64), config)
+    return Step(learner, wrap(learner), config, processes), batch
 
 
 def gradients(step):
@@ -76,6 +103,9 @@ if __name__ == "__main__":
     for name, changes in OBJECTIVES.items():
         step, batch = prepared(EXACT | changes | {"train.micro_batch_size": 3}, **launch)
         found[name] = processes.sum(step.backward(batch, 0)["loss"]).cpu(), gradients(step)
+    for pairs in TEXT_TASKS:
+        step, batch = prepared_task(pairs, {"train.micro_batch_size": 2}, **launch)
+        found[pairs] = processes.sum(step.backward(batch, 0)["loss"]).cpu(), gradients(step)
     step, batch = prepared({}, **launch)
     step(batch, 0, 0.01, [])
     found["before"] = state(step)

@@ -123,3 +123,35 @@ def serving(folder):
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         yield server
         server.shutdown()
+
+
+TINY_BERT = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+_SCRATCH_TEXT = {"text.name": "bert", "text.pretrained": False, "text.vocabulary_size": 400, "text.dropout": 0.0}
+_SCRATCH_IMAGE = {"image.name": "resnet10t", "image.pretrained": False, "data.image_size": 32}
+_ONE_TOWER = {
+    "mlm": _SCRATCH_TEXT | {"text.options": TINY_BERT},
+    "causal-lm": _SCRATCH_TEXT | {"text.name": "gpt2", "text.options": {"n_embd": 16, "n_layer": 1, "n_head": 2}},
+    "rotation": _SCRATCH_IMAGE | {"image.options": TINY["image.options"]},
+    "finetune": _SCRATCH_IMAGE | {"image.options": TINY["image.options"]},
+    "finetune-text": _SCRATCH_TEXT | {"text.options": TINY_BERT},
+}
+
+
+def one_tower(preset, source, out, changes=None):
+    small = {"train.batch_size": 16, "train.steps": 4, "train.lr": 0.01, "train.precision": "fp32", "data.workers": 0}
+    data = {} if source is None else {"data.train": source}
+    return vtssl.Config.load(preset, _ONE_TOWER[preset] | small | data | {"out": out} | (changes or {}))
+
+
+SOUNDS = {"dog": "barks", "cat": "purrs", "cow": "moos", "owl": "hoots"}
+
+
+def stories(count):
+    """Documents of three sentences about one animal, under its name."""
+    dice = np.random.default_rng(0)
+    for number in range(count):
+        animal, place = str(dice.choice(list(SOUNDS))), dice.choice(["barn", "field", "yard"])
+        yield (
+            animal,
+            [f"first a {animal} enters {place} {number}", f"then the {animal} {SOUNDS[animal]}", "at last it sleeps"],
+        )

@@ -82,7 +82,7 @@ def test_an_image_with_no_caption_is_left_out_with_a_warning(own_scenes, tmp_pat
 
 def needs_the_hub(name):
     config = vtssl.Config.load(name)
-    return config.image.pretrained or (config.has_text and config.text.pretrained)
+    return any(tower.pretrained for tower in config.towers.values())
 
 
 @pytest.mark.parametrize(

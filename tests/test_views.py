@@ -82,9 +82,9 @@ def test_an_epoch_shows_each_class_once_as_two_of_its_images(drawings):
     sampler = ClassSampler(Splits(Data(root=str(drawings))).train, 6, seed=0)
     plans = zip(range(90), sampler.plans(0, range(6)), strict=False)
     draws = [next(sampler.candidates(plan, slot)) for _, plan in plans for slot in range(6)]
-    assert {len({draw.label for draw in draws[start : start + 18]}) for start in range(0, 540, 18)} == {18}
+    assert {len({draw.labels[0] for draw in draws[start : start + 18]}) for start in range(0, 540, 18)} == {18}
     assert all(
-        d.image != d.other and d.image.name.startswith(d.label) and d.other.name.startswith(d.label) for d in draws
+        d.image != d.other and d.image.name.startswith(*d.labels) and d.other.name.startswith(*d.labels) for d in draws
     )
     assert len({draw.image for draw in draws}) > 0.9 * 18 * 7
 

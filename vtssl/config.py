@@ -40,6 +40,7 @@ _RANGES: dict[str, tuple[float, float]] = {
     "objective.contrastive": (0, math.inf),
     "objective.forward": (0, math.inf),
     "objective.inverse": (0, math.inf),
+    "objective.mask_share": (0.01, 1),
     "objective.temperature": (MIN_TEMPERATURE, math.inf),
     "train.batch_size": (2, math.inf),
     "train.micro_batch_size": (1, math.inf),
@@ -58,9 +59,14 @@ _RANGES: dict[str, tuple[float, float]] = {
     "information.every": (1, math.inf),
     "information.images": (100, math.inf),
 }
-_PATHS = ("data.root", "data.train", "data.val", "data.images", "data.cache")
+_PATHS = ("data.root", "data.train", "data.val", "data.images", "data.cache", "probe.blanks")
 _NOT_OF_THE_SOURCE = ("pairs", "hold_out", "image_size", "cache", "cache_gigabytes")
-_NAMES_OR_FOLDERS = ("image.name", "text.name")
+_NAMES_OR_PATHS = ("image.name", "text.name")
+# A run or a file of vectors brings its weights, its shape and its vocabulary, whatever the preset says.
+_BROUGHT: dict[str, dict[str, Any]] = {
+    "image.name": {"image.pretrained": True, "image.small_stem": False},
+    "text.name": {"text.pretrained": True, "text.vocabulary_size": None},
+}
 
 
 @dataclass(frozen=True)
@@ -98,10 +104,12 @@ class Config:
             raise InputError(f"data.encoding is {self.data.encoding}. Name one such as utf-8 or cp1252.") from None
         if "{}" not in self.probe.prompt:
             raise InputError("probe.prompt needs {} where the name of a class goes.")
+        if self.data.pairing.has_target:
+            self._check_one_tower()
         if not (self.objective.contrastive or self.objective.forward or self._inverse_weight()):
             raise InputError("Every term is off. Give objective.contrastive a weight above 0.")
-        if self.has_text and (self.objective.forward or self.views != Views()):
-            raise InputError("objective.forward and views.* need S to be an image. Unset them, or set data.pairs.")
+        if self.has_captions and (self.objective.forward or self.views != Views()):
+            raise InputError("objective.forward and views.* do not go with captions. Unset them, or set data.pairs.")
         if self.head.kind == "mlp" and self.train.micro_batch_size == 1 and not self.image.frozen_batch_norm:
             raise InputError("The BatchNorm of head.kind mlp needs more than one pair. Raise train.micro_batch_size.")
         if self.image.small_stem and self.image.pretrained:
@@ -118,13 +126,17 @@ class Config:
         return SCHEMA.build(SCHEMA.merge(SCHEMA.read(source), SCHEMA.check(overrides or {})))
 
     @property
-    def has_text(self) -> bool:
+    def has_captions(self) -> bool:
         return self.data.pairs == "caption"
 
     @property
+    def towers(self) -> dict[str, Image | Text]:
+        """The settings of those that the run has."""
+        return {side: getattr(self, side) for side in self.data.pairing.sides}
+
+    @property
     def signal(self) -> str:
-        """What S is, in a reader's words."""
-        return "caption" if self.has_text else "other view"
+        return self.data.pairing.signal
 
     def flat(self) -> dict[str, Any]:
         """Every setting under its dotted key."""
@@ -136,12 +148,14 @@ class Config:
         values["out"] = str(Path(self.out or f"runs/{self.preset}").expanduser())
         if self.data.train is not None:
             values["data.root"] = None
-        for key in _PATHS + _NAMES_OR_FOLDERS:
+        for key in _PATHS + _NAMES_OR_PATHS:
             if values[key] is None or "://" in values[key]:
                 continue
             path = Path(values[key]).expanduser()
-            if key in _PATHS or path.is_dir():
+            if key in _PATHS or path.exists():
                 values[key] = str(path.resolve())
+            if key in _BROUGHT and (is_run(path) or path.is_file()):
+                values |= _BROUGHT[key]
         return SCHEMA.instantiate(values)
 
     def for_evaluation(self, overrides: Mapping[str, Any]) -> Self:
@@ -158,7 +172,25 @@ class Config:
     def _inverse_weight(self) -> float:
         if self.objective.inverse is not None:
             return self.objective.inverse
-        return 0.0 if self.image.frozen else 0.1
+        return 0.0 if self.image.frozen or self.data.pairing.has_target else 0.1
+
+    def _check_one_tower(self) -> None:
+        pairs, objective = self.data.pairs, self.objective
+        if objective.contrastive or objective.inverse or not objective.forward or self.head.kind != "identity":
+            raise InputError(
+                f"data.pairs {pairs} trains one tower by L_FP alone: objective.contrastive and objective.inverse are "
+                "0, objective.forward is not, and head.kind is identity. "
+                f"Start from --config {self.data.pairing.preset}."
+            )
+        if pairs == "image_label" and self.text.name != Text.name:
+            raise InputError("text.name is set, but this fine-tunes an image tower. Use --config finetune-text.")
+        if pairs == "text_label" and self.image.name != Image.name:
+            raise InputError("image.name is set, but this fine-tunes a text tower. Use --config finetune.")
+
+
+def is_run(path: str | Path) -> bool:
+    """A run folder, its model/ alone, or a checkpoint."""
+    return any(Path(path, file).is_file() for file in ("run.json", "model.json"))
 
 
 def names_data(key: str) -> bool:

@@ -3,7 +3,9 @@
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-Format = Literal["csv", "json", "jsonl", "parquet", "flickr", "sidecar", "classes", "images", "shards"]
+from vtssl.pairings import PAIRINGS, Pairing, Pairs
+
+Format = Literal["csv", "json", "jsonl", "parquet", "flickr", "text", "sidecar", "classes", "images", "shards"]
 Reconstruction = Literal["mse", "bce", "revbce"]
 
 
@@ -16,7 +18,7 @@ class Data:
     year: Literal[2014, 2017] | None = None
     """Which COCO to read where data.root holds both; the later one if unset."""
     train: str | None = None
-    """Your own manifest, folder or shards, in place of data.root."""
+    """Your own manifest, folder, shards or text file, in place of data.root."""
     val: str | None = None
     """The validation set; if unset, the source's own, or else a held-out share of it."""
     val_share: float | None = None
@@ -39,8 +41,8 @@ class Data:
     """Any of these characters separates the labels in a cell; null keeps a cell whole."""
     samples: int | None = None
     """How many usable images streamed shards hold. Saves a counting pass where they have no shards.json."""
-    pairs: Literal["caption", "two_views", "same_class", "same_drawing"] = "caption"
-    """X is an image, and S its caption, itself or another of its class. same_drawing is two_views, one a class."""
+    pairs: Pairs = "caption"
+    """What X and its signal S are. docs/views.md has the pairs of images, and docs/one-tower.md those for one tower."""
     image_size: int = 224
     """The side, in pixels, of the square that the image tower sees."""
     workers: int | None = None
@@ -53,6 +55,10 @@ class Data:
     """The most that one tower's cache grows to; 0 turns it off."""
     max_bad_share: float = 0.05
     """Training skips unreadable images, and stops when more than this share of an epoch is unreadable."""
+
+    @property
+    def pairing(self) -> Pairing:
+        return PAIRINGS[self.pairs]
 
 
 @dataclass(frozen=True)
@@ -71,7 +77,7 @@ class Augment:
 
 @dataclass(frozen=True)
 class Views:
-    """More random changes, where S is an image too. They would make a caption untrue"""
+    """More random changes, for images without a caption, which they would make untrue"""
 
     source_size: int | None = None
     """The side of the square that views are cut from; twice data.image_size if unset."""
@@ -94,7 +100,7 @@ class Image:
     """The image tower F_X"""
 
     name: str = "resnet50.a1_in1k"
-    """A timm name, a timm model on the Hugging Face hub, a folder that timm saved, or conv4, for drawings."""
+    """A timm name, a timm model on the Hugging Face hub, a folder that timm saved, a run, or conv4, for drawings."""
     pretrained: bool = True
     """Start from the named weights instead of random ones."""
     frozen: bool = False
@@ -111,10 +117,10 @@ class Image:
 
 @dataclass(frozen=True)
 class Text:
-    """The text tower F_S, which only pairs with a caption have"""
+    """The text tower F_S"""
 
     name: str = "google-bert/bert-base-uncased"
-    """A transformers name or folder; with text.vocabulary_size, also a bare architecture such as bert."""
+    """A transformers name or folder, a run, or word vectors; with text.vocabulary_size, an architecture like bert."""
     pretrained: bool = True
     """Start from the named weights instead of random ones."""
     frozen: bool = False
@@ -150,7 +156,7 @@ class Objective:
     contrastive: float = 1.0
     """The weight of L_CL; 0 turns it off."""
     forward: float = 0.0
-    """The weight of L_FP, for which a decoder draws the image S from Z_X."""
+    """The weight of L_FP, for which a decoder draws the image S from Z_X, or a head predicts the target S."""
     inverse: float | None = None
     """The weight of L_IP. If unset 0.1, or 0 with a frozen image tower, which can discard nothing."""
     bound: Literal["cpc", "js"] = "cpc"
@@ -168,7 +174,9 @@ class Objective:
     inverse_normalize: bool = True
     """Apply L_IP at unit length, where it lies between 0 and 4 for any tower."""
     reconstruction: Reconstruction = "mse"
-    """The form of L_FP."""
+    """The form of L_FP, where S is an image."""
+    mask_share: float = 0.15
+    """The share of tokens that a masked language model has to predict."""
 
 
 @dataclass(frozen=True)
@@ -180,7 +188,7 @@ class Train:
     micro_batch_size: int | None = None
     """How many pairs pass through a tower at once. Bounds memory and leaves the loss as it is."""
     epochs: int = 10
-    """How many times each image is shown; with same_class and same_drawing, each class."""
+    """How many times each image or sentence is shown; with same_class and same_drawing, each class."""
     steps: int | None = None
     """The length in steps, which wins over train.epochs; 0 saves the starting weights as a run."""
     optimizer: Literal["adamw", "adam", "lars"] = "adamw"
@@ -211,16 +219,24 @@ class Train:
 
 @dataclass(frozen=True)
 class Probe:
-    """Evaluation with labels"""
+    """Evaluation"""
 
+    tower: Literal["image", "text"] | None = None
+    """Whose features the probe and the neighbours read; the image tower's if unset and the run has one."""
     penalty: float | None = None
     """The L2 penalty; if unset, the one with the lowest loss on a held-out fifth of the training set."""
     label_share: float = 1.0
-    """The share of the training images whose labels the probe and the neighbours may use, such as 0.01."""
+    """The share of the training set whose labels the probe, the neighbours and fine-tuning may use, such as 0.01."""
     shots: int | None = None
     """For classes that training never saw: label the first so many validation images of each, and classify the rest."""
     prompt: str = "a photo of a {}"
     """The caption that stands for a class in zero-shot classification, with {} for its name."""
+    blanks: str | None = None
+    """For a language model to fill: a CSV file with the columns sentence, answer and group."""
+    words: str | None = None
+    """Words, with commas between them, whose lean along probe.direction is measured."""
+    direction: str = "she - he"
+    """Two ends, as words. The first is +1 and the second -1. Several pairs, with commas between them, are averaged."""
 
 
 @dataclass(frozen=True)

@@ -17,7 +17,7 @@ from vtssl.errors import InputError
 FORMAT_VERSION = 1
 
 MODEL_DESCRIPTION = "model.json"
-EVALUATIONS = ("linear", "retrieval", "zero_shot", "neighbours")
+EVALUATIONS = ("linear", "retrieval", "zero_shot", "neighbours", "finetuned", "pretext", "blanks", "lean")
 INFORMATION = "information"
 RESULTS = (*EVALUATIONS, INFORMATION)
 EXAMPLES = "examples"

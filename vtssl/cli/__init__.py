@@ -14,12 +14,13 @@ COMMANDS = {
     "prepare": "download a data set, or pack one into shards",
     "check-data": "read a data set whole, and list its problems",
     "pretrain": "train the towers, or resume a run",
-    "linear-eval": "fit a linear probe on a run's image features",
+    "linear-eval": "fit a linear probe on a run's features",
     "evaluate": "run every evaluation that a run's data allows, and write its report",
     "information": "measure what a run's image features keep, and what else they carry",
     "sweep": "train and evaluate a grid of settings times seeds, such as one of the paper's figures",
     "report": "write the report.html of a run or a sweep again, from its stored results",
     "embed": "write the features of images or texts to an .npz file",
+    "word2vec": "train word vectors on text, and score them on analogies",
     "export": "save a tower for use without vtssl",
 }
 

@@ -34,9 +34,10 @@ def _lines(found: dict[str, Any]) -> list[str]:
     lines = [f"{p['file']}, {p['row']}: {p['message']}" for p in (missing[:3] if summarised else missing) + others]
     if summarised:
         lines.append(f"{len(missing):,} images are missing in all; --json lists each. Is data.images their folder?")
-    lines += [f"{split}: {c['images']:,} images, {c['captions']:,} captions" for split, c in found["splits"].items()]
+    for split, counts in found["splits"].items():
+        lines.append(f"{split}: " + ", ".join(f"{count:,} {name}" for name, count in counts.items()))
     if found["max_tokens"]:
-        lines.append(f"{found['cut_captions']:,} captions will be cut to {found['max_tokens']} tokens.")
+        lines.append(f"{found['cut_captions']:,} {list(counts)[-1]} will be cut to {found['max_tokens']} tokens.")
     summary = ", ".join(f"{count:,} {kind.replace('_', ' ')}" for kind, count in kinds.items())
     return [*lines, f"Problems: {summary or 'none'}."]
 

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from vtssl.config_sections import Data
 from vtssl.data.listing import Parts
-from vtssl.data.readers import cifar10, coco, flickr, folders, json_files, omniglot, parquet, table
+from vtssl.data.readers import cifar10, coco, documents, flickr, folders, json_files, omniglot, parquet, table
 from vtssl.data.readers.columns import preview
 from vtssl.data.shards import local
 from vtssl.data.shards.catalogue import is_url, names_shards
@@ -18,6 +18,7 @@ READERS: dict[str, Callable[[Path, Data], Parts]] = {
     "jsonl": json_files.read_json_lines,
     "parquet": parquet.read,
     "flickr": flickr.read,
+    "text": documents.read,
     "sidecar": folders.read,
     "classes": folders.read,
     "images": folders.read,
@@ -31,9 +32,9 @@ _SPLIT_FOLDERS = {"train": "train", "val": "val", "valid": "val", "validation": 
 def open_root(root: Path, data: Data) -> Parts:
     if parts := _official(root, data):
         return parts
-    if data.pairs == "caption":
+    if "text" in data.pairing.sides:
         return coco.read_official(root, data)  # Says what is missing.
-    name = "cifar10" if data.pairs == "two_views" else "omniglot"
+    name = "omniglot" if data.pairing.preset == "omniglot" else "cifar10"
     raise InputError(
         f"data.root is {root}, which holds neither Omniglot's zips nor CIFAR-10's binary files. "
         f"Download one, as with `vtssl prepare {name} --out {root}`, or name images of your own with --data.train."
@@ -64,7 +65,9 @@ def open_source(source: str, data: Data, key: str) -> Parts:
 def _file_format(path: Path, data: Data) -> str:
     suffix = path.suffix.lower()
     if suffix in (".txt", ".token"):
-        return "flickr" if flickr.fits(path, data) else "csv"
+        if flickr.fits(path, data):
+            return "flickr"
+        return "csv" if data.pairing.reads_images or table.fits(path, data) else "text"
     if suffix not in SUFFIXES:
         remedy = "Save it as CSV." if suffix in (".xlsx", ".xls", ".ods", ".numbers") else "Set data.format."
         raise InputError(f"{path} has none of the endings {', '.join(SUFFIXES)}, .txt and .tar. {remedy}")
@@ -87,7 +90,7 @@ def _open_folder(folder: Path, data: Data, key: str) -> Parts:
     splits = {_SPLIT_FOLDERS.get(path.name.lower()): path for path in inner}
     # "train" beside "bus" and "car" is a class.
     if "train" not in splits or (None in splits and "val" not in splits):
-        return folders.read(folder, data)
+        return (documents if _holds_documents(folder, data) else folders).read(folder, data)
     if None in splits or len(splits) < len(inner):
         names = preview(path.name for path in inner)
         raise InputError(f"{folder} holds {names}. Name the two that you mean as data.train and data.val.")
@@ -96,6 +99,12 @@ def _open_folder(folder: Path, data: Data, key: str) -> Parts:
         return lambda: only_part(open_source(str(path), replace(data, images=None), key), "train")()
 
     return {split: part(splits[split]) for split in ("train", "val") if split in splits}
+
+
+def _holds_documents(folder: Path, data: Data) -> bool:
+    if data.format or data.pairing.reads_images:
+        return data.format == "text"
+    return not any(text for _, text in folders.image_files(folder, warn=False))
 
 
 def only_part(parts: Parts, preferred: str) -> Callable:

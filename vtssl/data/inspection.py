@@ -38,6 +38,17 @@ class Inspection:
             for kind, message in self._check_image(image, digest, split, place):
                 self.problems.append(Problem(kind, listing.source, place, image.name, message))
 
+    def add_texts(self, split: str, listing: Listing) -> None:
+        """For a source whose images, if it has any, are not read."""
+        before, documents = len(self.captions), set()
+        for place, (image, captions, _) in listing.checked_rows(reads_images=False):
+            documents.add(stable_hash(*image))
+            if not (sentences := list(filter(None, map(str.strip, captions)))):
+                self.problems.append(Problem("empty_text", listing.source, place, "", "There is no text."))
+            for sentence in sentences:
+                self.captions.append(sentence)
+        self.counts[split] = {"documents": len(documents), "sentences": len(self.captions) - before}
+
     def _check_rows(self, listing: Listing) -> dict[StoredImage, str]:
         """Returns the first row of each image."""
         places: dict[StoredImage, str] = {}

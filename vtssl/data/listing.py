@@ -23,19 +23,19 @@ class Listing(NamedTuple):
     with_labels: Callable[[], "Listing"] | None = None
     """The same listing with its labels, where those cost extra to read."""
 
-    def checked_rows(self) -> Iterator[Row]:
+    def checked_rows(self, reads_images: bool = True) -> Iterator[Row]:
         for row in self.rows:
             if any(len(caption) > MAX_CAPTION for caption in row.record.captions):
                 raise InputError(f"{self.source}, {row.place}: a caption has more than {MAX_CAPTION:,} characters.")
-            if row.record.image.size < 0 and "://" in row.record.image.name:
+            if reads_images and row.record.image.size < 0 and "://" in row.record.image.name:
                 raise InputError(
                     f"{self.source}, {row.place}: the image is a URL, and vtssl reads files. "
                     "Download the images first; the shards that img2dataset makes can be read as they are."
                 )
             yield row
 
-    def records(self) -> Records:
-        rows = (row.record for row in self.checked_rows())
+    def records(self, reads_images: bool = True) -> Records:
+        rows = (row.record for row in self.checked_rows(reads_images))
         return Records(self.source, rows, self.classes, self.multi_label).merged()
 
 

@@ -1,22 +1,17 @@
-"""How a record becomes an input X and its signal S. `data.pairs` picks a line of PAIRS."""
+"""How a record becomes an input X and its signal S, where a tower reads each."""
 
 import re
 from collections.abc import Callable, Mapping, Sequence
-from typing import NamedTuple
 
 import torch
 
 from vtssl.data.augment import Augmentation
 from vtssl.data.batches import Batch, Inputs, Pair
 from vtssl.data.feature_cache import FeatureCache
-from vtssl.data.records import Record, Records
-from vtssl.data.sampler import ClassSampler, Draw, IndexSampler
+from vtssl.data.sampler import Draw
 from vtssl.data.squares import Squares
 from vtssl.data.views import DRAWS, Sources
-from vtssl.errors import InputError
 from vtssl.seeds import stable_hash
-
-Warn = Callable[[str], None]
 
 
 class CaptionPairs:
@@ -57,54 +52,15 @@ class ViewPairs:
     """X and S are views of one image, or with `two_images` of two of a class."""
 
     def __init__(self, squares: Squares, two_images: bool) -> None:
-        self._squares = squares
+        self.squares = squares
         self._two_images = two_images
 
     def make(self, draw: Draw) -> Pair:
-        x = self._squares(draw.image)
-        s = self._squares(draw.other) if self._two_images and draw.other else x
-        return Pair((x, torch.rand(DRAWS)), (s, torch.rand(DRAWS)), (stable_hash(draw.label or draw.image),))
+        x = self.squares(draw.image)
+        s = self.squares(draw.other) if self._two_images and draw.other else x
+        return Pair((x, torch.rand(DRAWS)), (s, torch.rand(DRAWS)), (stable_hash(next(iter(draw.labels), draw.image)),))
 
     def collate(self, pairs: Sequence[Pair]) -> Batch:
         *sides, keys = zip(*pairs, strict=True)
         x, s = (Sources(*map(torch.stack, zip(*side, strict=True))) for side in sides)
         return Batch(x, s, torch.tensor(keys))
-
-
-def _captioned(records: Records, warn: Warn) -> Records:
-    if not len(records.captions) and records.label_counts().any():
-        warn(f"{records.source} has no captions, so its labels serve as captions.")
-        named = (Record(image, [label.replace("_", " ") for label in labels]) for image, _, labels in records)
-        records = Records(records.source, named)
-    usable = records.select(records.caption_counts() > 0)
-    if len(usable) < len(records):
-        warn(f"{len(records) - len(usable)} images of {records.source} lack a caption and are left out.")
-    return usable
-
-
-def _of_one_class(records: Records, warn: Warn) -> Records:
-    if records.multi_label or not records.label_counts().any():
-        raise InputError(
-            f"data.pairs needs one label for each image, which {records.source} does not have. "
-            "Sort the images into a folder for each class, or set --data.pairs two_views."
-        )
-    usable = records.select(records.label_counts() > 0)
-    if len(usable) < len(records):
-        warn(f"{len(records) - len(usable)} images of {records.source} lack a label and are left out.")
-    return usable
-
-
-class Kind(NamedTuple):
-    modalities: tuple[str, str]
-    usable: Callable[[Records, Warn], Records]
-    """The records that can make a pair."""
-    sampler: type[IndexSampler] = IndexSampler
-    two_images: bool = False
-
-
-PAIRS = {
-    "caption": Kind(("image", "text"), _captioned),
-    "two_views": Kind(("image", "image"), lambda records, warn: records),
-    "same_class": Kind(("image", "image"), _of_one_class, ClassSampler, two_images=True),
-    "same_drawing": Kind(("image", "image"), _of_one_class, ClassSampler),
-}

@@ -9,12 +9,20 @@ from typing import NamedTuple
 import numpy as np
 
 from vtssl.data.images import StoredImage
+from vtssl.seeds import stable_hash
 
 
 class Record(NamedTuple):
     image: StoredImage
     captions: Sequence[str] = ()
     labels: Collection[str] = ()
+
+
+def document(sentences: Sequence[str], labels: Collection[str], place: str) -> Record:
+    """Text with no image. It is named by its content, so that its copies are held out together."""
+    name = f"{stable_hash(*' '.join(sentences).split()):x}"
+    # Its place keeps it from being merged with those copies.
+    return Record(StoredImage(name, "", stable_hash(place), 0), sentences, labels)
 
 
 class Strings:
@@ -46,7 +54,7 @@ class Strings:
 
 
 class Records:
-    """One record an image, held in flat arrays.
+    """One record an image or a document, held in flat arrays. A document's sentences are its captions.
 
     Reading a Python object writes its reference count, so a forked worker would slowly copy a list of them.
     `classes` fixes the order of the classes and may name some that no image has. `multi_label` says that
@@ -120,8 +128,15 @@ class Records:
     def caption_counts(self) -> np.ndarray:
         return np.diff(self._caption_ends)
 
+    def text(self, row: int) -> str:
+        """All of a record's captions as one."""
+        return " ".join(self[row].captions)
+
     def label_counts(self) -> np.ndarray:
         return np.diff(self._label_ends)
+
+    def class_counts(self) -> np.ndarray:
+        return np.bincount(self._label_ids, minlength=len(self.classes))
 
     def label_matrix(self, classes: Sequence[str]) -> np.ndarray:
         """Booleans (images, classes). Classes are matched by name, since two splits may order them differently."""
@@ -147,6 +162,9 @@ class Records:
         ):
             digest.update(part)
         return digest.hexdigest()
+
+    def label_fingerprint(self) -> str:
+        return f"{stable_hash(*self.classes, self._label_ids.tobytes(), self._label_ends.tobytes()):x}"
 
 
 def _grouped(keys: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

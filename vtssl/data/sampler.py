@@ -1,7 +1,7 @@
 """Which records make up each batch: a function of the seed and the step, whatever the hardware."""
 
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -19,13 +19,16 @@ class Draw(NamedTuple):
     epoch: int
     other: StoredImage | None = None
     """Another image of its class."""
-    label: str | None = None
+    labels: Collection[str] = ()
+    """Only from samplers whose pairs depend on them."""
 
 
 class Sampler(Protocol):
     """The main process plans a batch; a worker turns the plan's slots into records."""
 
     batch_size: int
+    unit: str
+    """What an epoch shows each of."""
 
     @property
     def epoch_size(self) -> int: ...
@@ -55,6 +58,8 @@ class Plan(NamedTuple):
 class IndexSampler:
     """Epochs follow each other without a gap: each shows every image once, and every batch is full."""
 
+    unit = "images"
+
     def __init__(self, records: Records, batch_size: int, seed: int) -> None:
         self.batch_size = batch_size
         self.records = records
@@ -78,7 +83,7 @@ class IndexSampler:
 
     def candidates(self, plan: Plan, slot: int) -> Iterator[Draw]:
         epoch = (plan.step * self.batch_size + slot) // self.epoch_size
-        yield self._draw(plan.rows[slot], epoch)
+        yield self.draw(plan.rows[slot], epoch)
         # Slots take turns through the images outside the batch, so two slots do not pick the same one.
         order = np.random.default_rng(stable_hash(self._seed, "stand-ins", plan.step)).choice(
             self.epoch_size, min(self.epoch_size, (STAND_INS + 1) * self.batch_size), replace=False
@@ -86,7 +91,7 @@ class IndexSampler:
         outside = order[~np.isin(order, plan.rows)][slot :: self.batch_size]
         # Small data has too few of those. The loss keeps a repeated image from being its own negative.
         for row in [*outside, *np.roll(order, -slot)[:STAND_INS]]:
-            yield self._draw(row, epoch)
+            yield self.draw(row, epoch)
 
     def captions(self) -> Iterator[str]:
         return iter(self.records.captions)
@@ -94,13 +99,29 @@ class IndexSampler:
     def fingerprint(self) -> str:
         return self.records.fingerprint()
 
-    def _draw(self, row: int, epoch: int) -> Draw:
+    def record_of(self, row: int) -> int:
+        return row
+
+    def draw(self, row: int, epoch: int) -> Draw:
         image, captions, _ = self.records[row]
         return Draw(image, captions, epoch)
 
 
+class LabelSampler(IndexSampler):
+    unit = "labelled examples"
+
+    def fingerprint(self) -> str:
+        return super().fingerprint() + self.records.label_fingerprint()
+
+    def draw(self, row: int, epoch: int) -> Draw:
+        image, captions, labels = self.records[row]
+        return Draw(image, captions, epoch, labels=labels)
+
+
 class ClassSampler(IndexSampler):
     """An epoch shows each class once, as two of its images at random. Every record has one label."""
+
+    unit = "classes"
 
     def __init__(self, records: Records, batch_size: int, seed: int) -> None:
         super().__init__(records, batch_size, seed)
@@ -113,9 +134,9 @@ class ClassSampler(IndexSampler):
     def fingerprint(self) -> str:
         return f"{stable_hash(super().fingerprint(), self._members.tobytes(), self._starts.tobytes()):x}"
 
-    def _draw(self, row: int, epoch: int) -> Draw:
+    def draw(self, row: int, epoch: int) -> Draw:
         members = self._members[self._starts[row] : self._starts[row + 1]]
         draws, first = divmod(stable_hash(self._seed, "members", epoch, row), len(members))
         second = (first + 1 + draws % max(1, len(members) - 1)) % len(members)
-        image, captions, (label,) = self.records[members[first]]
-        return Draw(image, captions, epoch, self.records.image(members[second]), label)
+        image, captions, labels = self.records[members[first]]
+        return Draw(image, captions, epoch, self.records.image(members[second]), labels)

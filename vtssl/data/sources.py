@@ -40,8 +40,9 @@ class Splits:
     @cached_property
     def stream(self) -> Catalogue | None:
         """The training shards, if they are behind URLs."""
-        # Pairs by class need an index, so for them the shards are downloaded.
-        if self._data.train and is_url(self._data.train) and self._data.pairs in ("caption", "two_views"):
+        # Pairs of labels or of sentences need an index, so for them the shards are downloaded.
+        pairing = self._data.pairing
+        if self._data.train and is_url(self._data.train) and pairing.reads_images and not pairing.labelled:
             return catalogues(self._data.train).get("train")
         return None
 
@@ -61,8 +62,11 @@ class Splits:
         trained_on = {_identity(self.train, row) for row in suspects}
         both = [row for row in range(len(self.val)) if trained_on and _identity(self.val, row) in trained_on]
         if both:
+            unit, example = "images", self.val.names[both[0]]
+            if not self._data.pairing.reads_images:
+                unit, example = "texts", repr(self.val.text(both[0])[:60])
             warn(
-                f"{len(both)} validation images, such as {self.val.names[both[0]]}, are training images too. "
+                f"{len(both)} validation {unit}, such as {example}, are training {unit} too. "
                 "Results on them will look better than they are."
             )
 
@@ -88,7 +92,7 @@ class Splits:
         hashes = np.fromiter((stable_hash("held out", name) for name in names), np.int64, len(records))
         held = np.zeros(len(records), dtype=bool)
         held[hashes.argsort(kind="stable")[:count]] = True
-        if by_class:
+        if by_class or not self._data.pairing.reads_images:
             held = np.isin(hashes, hashes[held])
         val = records.select(held)
         val.source = f"{records.source} (held out)"
@@ -104,11 +108,12 @@ class Splits:
         return listing.with_labels() if self._labels and listing.with_labels else listing
 
     def _index(self, split: str) -> Records:
-        records = self._listing(split).records()
+        reads_images = self._data.pairing.reads_images
+        records = self._listing(split).records(reads_images)
         if not records:
-            raise InputError(f"{records.source} lists no image.{manifest_hint(records.source)}")
+            raise lists_nothing(records.source, self._data)
         tried = [records.image(row) for row in range(0, len(records), -(-len(records) // _TRIED))]
-        if not any(map(StoredImage.exists, tried)):
+        if reads_images and not any(map(StoredImage.exists, tried)):
             raise InputError(
                 f"The images of {records.source} are not where it says: {tried[0]} is missing, like all "
                 f"{len(tried)} that were tried. Set data.images to the folder that its paths start from."
@@ -132,6 +137,10 @@ class Shots:
 
     def warn_of_overlap(self, warn: Callable[[str], None]) -> None:
         """There is none."""
+
+
+def lists_nothing(source: str, data: Data) -> InputError:
+    return InputError(f"{source} lists no {'image' if data.pairing.reads_images else 'text'}.{manifest_hint(source)}")
 
 
 def manifest_hint(source: str) -> str:

@@ -13,8 +13,8 @@ RESAMPLES = 500
 Statistic = Callable[[np.ndarray], float]
 
 
-def intervals(statistics: Mapping[str, Statistic], images: int, seed: int) -> dict[str, float]:
-    """`<name>_low` and `<name>_high` for each."""
+def intervals(statistics: Mapping[str, Statistic], images: int, seed: int, most: float = 1) -> dict[str, float]:
+    """`<name>_low` and `<name>_high` for each, between 0 and `most`."""
     dice = np.random.default_rng(seed)
     draws = (np.bincount(dice.integers(images, size=images), minlength=images) for _ in range(RESAMPLES))
     # A draw with no positive at all has no ranking figure.
@@ -23,10 +23,15 @@ def intervals(statistics: Mapping[str, Statistic], images: int, seed: int) -> di
     low, middle, high = np.nanpercentile(values, [2.5, 50, 97.5], axis=0)
     # Centred on the figure itself: repeated images push up the average precision of rare classes.
     shift = [statistic(np.ones(images)) for statistic in statistics.values()] - middle
-    ends = {"low": (low + shift).clip(0, 1), "high": (high + shift).clip(0, 1)}
+    ends = {"low": (low + shift).clip(0, most), "high": (high + shift).clip(0, most)}
     # Where every draw agrees, as when all of five images are right, the bootstrap knows nothing.
     varying = [(column, name) for column, name in enumerate(statistics) if low[column] < high[column]]
     return {f"{name}_{end}": float(ends[end][column]) for column, name in varying for end in ends}
+
+
+def with_intervals(statistics: Mapping[str, Statistic], images: int, seed: int, most: float = 1) -> dict[str, float]:
+    figures = {name: float(statistic(np.ones(images))) for name, statistic in statistics.items()}
+    return figures | intervals(statistics, images, seed, most)
 
 
 def mean(values: np.ndarray, image_of: np.ndarray | slice = slice(None)) -> Statistic:

@@ -9,7 +9,7 @@ from torch.nn import functional as F
 
 from vtssl.evaluation import bootstrap
 from vtssl.evaluation.metrics import average_precisions, multi_label_metrics, single_label_metrics
-from vtssl.evaluation.probe import Probe, frequency_logits
+from vtssl.evaluation.probe import frequency_logits
 from vtssl.seeds import stable_hash
 
 _SCORES_AT_ONCE = 2**24
@@ -41,10 +41,10 @@ def rarest_labels(labels: np.ndarray) -> np.ndarray:
     return np.where(labels.any(axis=1), by_rarity[labels[:, by_rarity].argmax(axis=1)], -1)
 
 
-def score_probe(
-    probe: Probe, train_labels: np.ndarray, val: Labelled, classes: list[str], exclusive: bool, seed: int
+def score_logits(
+    logits: np.ndarray, truth: np.ndarray, train_labels: np.ndarray, classes: list[str], exclusive: bool, seed: int
 ) -> dict[str, Any]:
-    truth, logits = val.labels, probe(val.z).numpy()
+    """Those of the probe, or of a fine-tuned model."""
     guess = np.broadcast_to(frequency_logits(torch.from_numpy(train_labels), exclusive).numpy(), truth.shape)
     if exclusive:
         measure, statistics = single_label_metrics, {"top1": bootstrap.mean(_best_is_right(truth, logits))}
@@ -64,7 +64,6 @@ def score_probe(
         **measure(truth, logits),
         **bootstrap.intervals(statistics, len(truth), seed),
         **{f"baseline_{name}": value for name, value in measure(truth, guess).items()},
-        "penalty": probe.penalty,
         "classes": len(classes),
         "classes_without_positives": precisions.count(None),
         **{f"average_precision/{name}": value for name, value in zip(classes, precisions, strict=True)},
@@ -78,7 +77,7 @@ def score_neighbours(train: Labelled, val: Labelled, seed: int) -> dict[str, Any
     nearest = torch.cat([(block @ train.z.T / lengths).argmax(dim=1) for block in blocks]).numpy()
     right = bootstrap.mean((train.labels[nearest] & val.labels).any(axis=1))
     commonest = val.labels[:, train.labels.sum(axis=0).argmax()]
-    return _with_intervals({"top1": right}, len(nearest), seed) | {"baseline_top1": float(commonest.mean())}
+    return bootstrap.with_intervals({"top1": right}, len(nearest), seed) | {"baseline_top1": float(commonest.mean())}
 
 
 def score_zero_shot(images: Labelled, prompts: Tensor, exclusive: bool, seed: int) -> dict[str, Any]:
@@ -90,13 +89,8 @@ def score_zero_shot(images: Labelled, prompts: Tensor, exclusive: bool, seed: in
     if not exclusive:
         statistics["mean_average_precision"] = bootstrap.mean_average_precision(truth, scores)
         baselines["baseline_mean_average_precision"] = float(truth[:, truth.any(axis=0)].mean())
-    return _with_intervals(statistics, len(truth), seed) | baselines | {"classes": len(prompts)}
+    return bootstrap.with_intervals(statistics, len(truth), seed) | baselines | {"classes": len(prompts)}
 
 
 def _best_is_right(truth: np.ndarray, scores: np.ndarray) -> np.ndarray:
     return truth[np.arange(len(truth)), scores.argmax(axis=1)]
-
-
-def _with_intervals(statistics: dict[str, bootstrap.Statistic], images: int, seed: int) -> dict[str, float]:
-    figures = {name: float(statistic(np.ones(images))) for name, statistic in statistics.items()}
-    return figures | bootstrap.intervals(statistics, images, seed)

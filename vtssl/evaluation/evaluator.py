@@ -4,24 +4,31 @@ import unicodedata
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from vtssl.config import Config
 from vtssl.data.records import Records
 from vtssl.data.sources import Shots, Splits
+from vtssl.data.usable import with_text
 from vtssl.distributed import Processes
 from vtssl.errors import InputError
 from vtssl.evaluation import classification
+from vtssl.evaluation.blanks import score_blanks
 from vtssl.evaluation.cached import CachedTower
 from vtssl.evaluation.classification import Labelled
-from vtssl.evaluation.features import Features, image_features, text_features
+from vtssl.evaluation.features import Features, image_features, record_text_features, text_features
 from vtssl.evaluation.information import Gauge
+from vtssl.evaluation.lean import score_lean
+from vtssl.evaluation.pretext import score_pretext
 from vtssl.evaluation.probe import CannotFit, fit_probe
 from vtssl.evaluation.retrieval import Gallery, retrieval_ranks, score_retrieval
 from vtssl.model import Model
+from vtssl.tasks.labels import Labels
+from vtssl.tasks.language import LanguageModel
 
 Result = dict[str, Any]
 
@@ -31,11 +38,19 @@ class Evaluator:
     """Encodes each split once. Every process computes every result, so that none waits and times out."""
 
     model: Model
-    cached: CachedTower
+    cached: CachedTower | None
+    """The image tower, unless it is the text tower that is evaluated."""
     config: Config
     source: Splits
-    held_out: Records
     processes: Processes
+
+    @cached_property
+    def held_out(self) -> Records:
+        if self.source.val is None:
+            raise InputError(
+                "There is no validation set. Name one with --data.val, or train with a higher data.val_share."
+            )
+        return self.source.val
 
     @cached_property
     def splits(self) -> Splits | Shots:
@@ -43,34 +58,64 @@ class Evaluator:
 
     @cached_property
     def val(self) -> Records:
-        """The images that are scored."""
+        """The records that are scored."""
         return self.splits.val or self.held_out
 
     def possible(self) -> dict[str, Callable[[], Result]]:
-        """The evaluations that the data allows, under the names of their files."""
+        """The evaluations that the run and the data allow, under the names of their files."""
+        probe = self.config.probe
+        if probe.blanks and not isinstance(self.model.task, LanguageModel):
+            raise InputError("probe.blanks needs a language model: a run of --config mlm or causal-lm.")
+        allowed = {"blanks": bool(probe.blanks), "lean": bool(probe.words)}
+        if self.source.val or not any(allowed.values()):
+            allowed |= self._allowed_by_data()
+        return {name: getattr(self, name) for name, allows in allowed.items() if allows}
+
+    def _allowed_by_data(self) -> dict[str, bool]:
+        task, pairs = self.model.task, self.config.has_captions and self.cached is not None
         labelled = bool(self.val.label_counts().any())
-        named = labelled and len(self._classes) > 1 and not all(map(str.isdigit, self._classes))
         can_fit = labelled and bool(self.splits.train.label_counts().any())
-        allowed = {
-            "retrieval": self.config.has_text and len(self.val.captions) > 0,
-            "zero_shot": self.config.has_text and named,
+        return {
+            "retrieval": pairs and len(self.val.captions) > 0,
+            "zero_shot": pairs and labelled and len(self._classes) > 1 and not all(map(str.isdigit, self._classes)),
+            "pretext": task is not None and not isinstance(task, Labels),
+            "finetuned": can_fit and isinstance(task, Labels) and set(self.splits.train.classes) <= set(task.classes),
             "neighbours": can_fit,
             "linear": can_fit,
         }
-        return {name: getattr(self, name) for name, allows in allowed.items() if allows}
 
     def linear(self) -> Result:
-        train, val, seed = self._labelled_train, self._labelled_val, self.config.seed
-        if val.labels.all() or not val.labels.any():
-            raise CannotFit(f"The labels of {self.val.source} do not vary, so a probe cannot be scored on them.")
+        train, val = self._labelled_train, self._scored_val()
         z, labels = train.z.to(self.model.device), torch.from_numpy(train.labels)
-        probe = fit_probe(z, labels, self._exclusive, self.config.probe.penalty, seed, self.processes.is_main)
-        scores = classification.score_probe(probe, train.labels, val, self._classes, self._exclusive, seed)
-        return self._about(len(val.z)) | self._about_train() | scores
+        probe = fit_probe(
+            z, labels, self._exclusive, self.config.probe.penalty, self.config.seed, self.processes.is_main
+        )
+        return self._score(probe(val.z), train.labels) | self._about_train() | {"penalty": probe.penalty}
+
+    def finetuned(self) -> Result:
+        """With the probe's metrics, on the probe's validation set."""
+        own, columns = self.model.classes, {name: column for column, name in enumerate(self._classes)}
+        with self.model.inferring():
+            logits = cast(Labels, self.model.task).linear(self._scored_val().z.to(self.model.device)).cpu()
+        # A class that the model lacks is never predicted.
+        placed = torch.full((len(logits), len(columns)), min(logits.min().item(), 0) - 1)
+        shared = [column for column, name in enumerate(own) if name in columns]
+        placed[:, [columns[own[column]] for column in shared]] = logits[:, shared]
+        return self._score(placed, self._train.label_matrix(self._classes))
 
     def neighbours(self) -> Result:
         scores = classification.score_neighbours(self._labelled_train, self._labelled_val, self.config.seed)
         return self._about(len(self._labelled_val.z)) | self._about_train() | scores
+
+    def pretext(self) -> Result:
+        train = None if self.cached else self.source.train
+        return score_pretext(self.model, self.config, train, self.held_out, self.processes)
+
+    def blanks(self) -> Result:
+        return score_blanks(self.model, self.config, self.processes.is_main)
+
+    def lean(self) -> Result:
+        return score_lean(self.model, self.config.probe)
 
     def zero_shot(self) -> Result:
         prompt, (z, labels) = self.config.probe.prompt, self._labelled_val
@@ -88,7 +133,7 @@ class Evaluator:
 
     @cached_property
     def val_features(self) -> Features:
-        return image_features(self.model, self.cached, self.val, self.processes, self.config.data.max_bad_share)
+        return self._features(self.val)
 
     @cached_property
     def gallery(self) -> Gallery:
@@ -114,7 +159,7 @@ class Evaluator:
                     f"The labels {other!r} and {name!r} count as two classes. Spell them alike if they are one."
                 )
         if known and (unseen := classes[len(known) :]):
-            self.processes.warn(f"{len(unseen)} classes, such as {unseen[0]!r}, are in no training image.")
+            self.processes.warn(f"{len(unseen)} classes, such as {unseen[0]!r}, are in no training example.")
         return classes
 
     @cached_property
@@ -122,12 +167,16 @@ class Evaluator:
         return not (self.splits.train.multi_label or self.val.multi_label)
 
     @cached_property
-    def _train_features(self) -> Features:
+    def _train(self) -> Records:
         self.splits.warn_of_overlap(self.processes.warn)
-        train = self.splits.train.select(self._has_an_answer(self.splits.train))
+        train = self.splits.train if self.cached else with_text(self.splits.train, self.processes.warn)
+        train = train.select(self._has_an_answer(train))
         labels, share = train.label_matrix(self._classes), self.config.probe.label_share
-        train = train.select(classification.labelled_share(labels, share, self.config.seed))
-        return image_features(self.model, self.cached, train, self.processes, self.config.data.max_bad_share)
+        return train.select(classification.labelled_share(labels, share, self.config.seed))
+
+    @cached_property
+    def _train_features(self) -> Features:
+        return self._features(self._train)
 
     @cached_property
     def _labelled_train(self) -> Labelled:
@@ -142,6 +191,25 @@ class Evaluator:
             raise InputError(f"No image of {records.source} that has a label could be read.")
         return Labelled(z[torch.from_numpy(keep)], records.label_matrix(self._classes)[keep])
 
+    @property
+    def _unit(self) -> str:
+        return "images" if self.cached else "texts"
+
+    def _features(self, records: Records) -> Features:
+        if self.cached is None:
+            return record_text_features(self.model, records, self.processes)
+        return image_features(self.model, self.cached, records, self.processes, self.config.data.max_bad_share)
+
+    def _scored_val(self) -> Labelled:
+        if self._labelled_val.labels.all() or not self._labelled_val.labels.any():
+            raise CannotFit(f"The labels of {self.val.source} do not vary, so nothing can be scored on them.")
+        return self._labelled_val
+
+    def _score(self, logits: Tensor, train_labels: np.ndarray) -> Result:
+        truth, seed = self._labelled_val.labels, self.config.seed
+        scores = classification.score_logits(logits.numpy(), truth, train_labels, self._classes, self._exclusive, seed)
+        return self._about(len(truth)) | scores
+
     def _has_an_answer(self, records: Records) -> np.ndarray:
         """Among several labels, none is an answer too. Where each image has one, none means unknown."""
         keep = (records.label_counts() > 0) | (not self._exclusive)
@@ -150,16 +218,16 @@ class Evaluator:
 
     def _note_left_out(self, keep: np.ndarray, records: Records, what: str) -> None:
         if not keep.all():
-            self.processes.warn(f"{np.sum(~keep)} images of {records.source} have no {what} and are left out.")
+            self.processes.warn(f"{np.sum(~keep)} {self._unit} of {records.source} have no {what} and are left out.")
 
-    def _about(self, images: int) -> Result:
+    def _about(self, count: int) -> Result:
         unreadable = self.val_features.unreadable
-        return {"split": "val", "data": self.val.source, "images": images, "unreadable_images": unreadable}
+        return {"split": "val", "data": self.val.source, self._unit: count, f"unreadable_{self._unit}": unreadable}
 
     def _about_train(self) -> Result:
         return {
-            "train_images": len(self._train_features.z),
-            "unreadable_train_images": self._train_features.unreadable,
+            f"train_{self._unit}": len(self._train_features.z),
+            f"unreadable_train_{self._unit}": self._train_features.unreadable,
             "label_share": self.config.probe.label_share,
             "shots": self.config.probe.shots,
         }

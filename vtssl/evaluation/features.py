@@ -28,7 +28,7 @@ def encode_readable(
     model: Model, images: Iterable[Any], cached: CachedTower | None = None
 ) -> Iterator[Tensor | BadImage]:
     """For each image in turn, its Z_X or the reason that it has none."""
-    resize = model.image_tower.resize
+    resize = model.needed_image_tower().resize
 
     def prepare(image: Any) -> Any:
         try:
@@ -57,7 +57,7 @@ def image_features(
     model: Model, cached: CachedTower | None, records: Records, processes: Processes, max_bad_share: float
 ) -> Features:
     rows = encode_readable(model, map(records.image, processes.share(len(records))), cached)
-    return collect_features(rows, model.image_tower.width, model, records, processes, max_bad_share)
+    return collect_features(rows, model.width, model, records, processes, max_bad_share)
 
 
 def collect_features(
@@ -91,15 +91,22 @@ def collect_features(
     return Features(records.select(keep), z[keep] if unreadable else z, unreadable)
 
 
-def text_features(model: Model, texts: Sequence[str], processes: Processes) -> Tensor:
-    """G(Z_S) at unit length."""
+def text_features(model: Model, texts: Sequence[str], processes: Processes, projected: bool = True) -> Tensor:
     share = processes.share(len(texts))
-    parts = [model.encode_texts([], projected=True)]
+    parts = [model.encode_texts([], projected)]
     with Bar("Encoding texts", len(share), show=processes.is_main) as bar:
         for batch in batched(texts[share.start : share.stop], 2048):
-            parts.append(model.encode_texts(batch, projected=True))
+            parts.append(model.encode_texts(batch, projected))
             bar.advance(len(batch))
     return _gather(torch.cat(parts), len(texts), model, processes)
+
+
+def record_text_features(model: Model, records: Records, processes: Processes) -> Features:
+    """Z_S of each record's text."""
+    records = records.select(records.caption_counts() > 0)
+    if not records:
+        raise InputError(f"{records.source} has no text. Name its column with data.caption_column.")
+    return Features(records, text_features(model, list(map(records.text, range(len(records)))), processes, False), 0)
 
 
 def _gather(mine: Tensor, rows: int, model: Model, processes: Processes) -> Tensor:

@@ -9,7 +9,6 @@ from torch import Tensor
 
 from vtssl.config import Config
 from vtssl.console import track
-from vtssl.data.pairs import PAIRS
 from vtssl.data.records import Records
 from vtssl.data.scenes import read_parts
 from vtssl.distributed import Processes
@@ -20,6 +19,7 @@ from vtssl.information.collapse import Extent
 from vtssl.information.rows import FEWEST_ROWS
 from vtssl.model import Model
 from vtssl.seeds import stable_hash
+from vtssl.tasks import PAIRS
 
 Result = dict[str, Any]
 
@@ -28,6 +28,11 @@ class Gauge:
     """Measures any weights on the same held-out pairs. Every process computes every figure, so that none waits."""
 
     def __init__(self, config: Config, val: Records | None, processes: Processes) -> None:
+        if config.data.pairing.has_target:
+            raise InputError(
+                f"Information is measured on pairs with a caption or a view, not on {config.data.pairs}. "
+                "vtssl.information takes the features of any run."
+            )
         records = PAIRS[config.data.pairs].usable(val, processes.warn) if val else None
         if records is None or len(records) < FEWEST_ROWS:
             raise InputError(

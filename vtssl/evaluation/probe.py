@@ -43,7 +43,7 @@ def fit_probe(
 ) -> Probe:
     """Fits booleans (rows, classes). With no `penalty`, a held-out fifth of the rows chooses it."""
     if not _varying(labels).any():
-        raise CannotFit("All training images have the same labels, so a probe has nothing to learn.")
+        raise CannotFit("All training examples have the same labels, so a probe has nothing to learn.")
     order = torch.randperm(len(features), generator=torch.Generator().manual_seed(seed))
     mean, basis = _principal_axes(features)
     x = features.new_ones(len(features), len(basis) + 1)
@@ -64,7 +64,7 @@ def _choose_penalty(x: Tensor, y: Tensor, exclusive: bool, weights: Tensor, show
     held = len(x) // 5
     known = _varying(y[held:])
     if not held or not known.any():
-        raise CannotFit(f"{len(x)} labelled images are too few to choose a penalty. Set --probe.penalty 0.1.")
+        raise CannotFit(f"{len(x)} labelled examples are too few to choose a penalty. Set --probe.penalty 0.1.")
     held_out, rest = (Logistic(x[rows], y[rows, known], exclusive) for rows in (slice(held), slice(held, None)))
     best_loss, best = math.inf, PENALTIES[0]
     with Bar("Choosing the penalty", len(PENALTIES), show=show) as bar:

@@ -13,7 +13,6 @@ from torch.nn import functional as F
 
 from vtssl.config import Config
 from vtssl.data.images import BadImage
-from vtssl.data.pairs import PAIRS
 from vtssl.data.records import Records
 from vtssl.data.squares import Squares
 from vtssl.data.views import DRAWS, Sources, ViewMaker
@@ -21,6 +20,7 @@ from vtssl.distributed import Processes
 from vtssl.evaluation.features import Features, collect_features, encode_prepared, image_features
 from vtssl.model import Model
 from vtssl.seeds import stable_hash
+from vtssl.tasks import PAIRS
 
 _WORDS = 500
 _PIXEL_VALUES = 256
@@ -30,11 +30,11 @@ _WORD = re.compile(r"[\u3040-\u9fff]|[^\W\u3040-\u9fff]+")
 
 def encode_pairs(model: Model, config: Config, records: Records, processes: Processes) -> tuple[Features, Tensor]:
     """One pair an image, and the same ones each time. A second would let a critic recognise the image."""
-    if config.has_text:
+    if config.has_captions:
         features = image_features(model, None, records, processes, config.data.max_bad_share)
         captions = [own[stable_hash(config.seed, image.name) % len(own)] for image, own, _ in features.records]
         return features, word_counts(captions)
-    tower = model.image_tower
+    tower = model.needed_image_tower()
     side = min(tower.resize.size, math.isqrt(_PIXEL_VALUES // len(tower.mean)))
     widths = [tower.width, len(tower.mean) * side**2]
     rows = _views(model, config, records, processes.share(len(records)), side)
@@ -52,7 +52,7 @@ def word_counts(captions: Sequence[str]) -> Tensor:
 
 def _views(model: Model, config: Config, records: Records, share: range, side: int) -> Iterator[Tensor | BadImage]:
     """Z_X and the reduced pixels of S, joined. Both are augmented as in training, or X would be S."""
-    tower, seed = model.image_tower, stable_hash(config.seed, "information")
+    tower, seed = model.needed_image_tower(), stable_hash(config.seed, "information")
     views = ViewMaker(config.augment, config.views, tower.resize.size)
     squares = Squares(tower.resize._replace(size=views.source_size), config.data.reduced_decoding)
     draws = torch.rand(len(records), 2, DRAWS, generator=torch.Generator().manual_seed(seed))

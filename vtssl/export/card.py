@@ -27,6 +27,8 @@ def write_card(model: Model, config: Config | None, kind: str, folder: Path) -> 
         config=config,
         image=model.image_tower,
         text=model.text_tower,
+        width=model.width,
+        task=model.task,
         projection=_PROJECTIONS[model.head_settings.kind],
     )
     (folder / "README.md").write_text(card, encoding="utf-8")

@@ -9,12 +9,13 @@ from torch import Tensor, nn
 from vtssl.errors import InputError
 from vtssl.model import Model
 from vtssl.runs import write_json
+from vtssl.tasks.labels import Labels
 from vtssl.towers import conv4
 from vtssl.towers.text import quiet, untrained
 
 
 def save_for_timm(model: Model, folder: Path) -> None:
-    tower = model.image_tower
+    tower = model.needed_image_tower()
     about, size = tower.description, tower.resize.size
     if about["small_stem"] or about["architecture"] == conv4.NAME:
         raise InputError("timm cannot build conv4 or a ResNet with image.small_stem. Use --format onnx.")
@@ -36,6 +37,8 @@ def save_for_timm(model: Model, folder: Path) -> None:
 
 def save_for_transformers(model: Model, folder: Path) -> None:
     tower = model.needed_text_tower()
+    if tower.averages_words:
+        raise InputError("transformers cannot build a tower of word vectors. Use --format onnx.")
     network = tower.backbone
     with quiet():
         if tower.network_config.is_encoder_decoder:
@@ -45,6 +48,13 @@ def save_for_transformers(model: Model, folder: Path) -> None:
         network.save_pretrained(folder)
         tower.tokenizer.inner.save_pretrained(folder)
     _save_maps(model, folder, model.text_map.state_dict(prefix="text_map."))
+
+
+def save_classifier(model: Model, folder: Path) -> None:
+    """If the model is fine-tuned."""
+    if isinstance(model.task, Labels):
+        safetensors.torch.save_file(model.task.linear.state_dict(), folder / "classifier.safetensors")
+        write_json(folder / "classes.json", {"classes": model.classes})
 
 
 def _save_maps(model: Model, folder: Path, maps: dict[str, Tensor]) -> None:

@@ -29,7 +29,7 @@ class _Side(nn.Module):
 
 class _Images(_Side):
     def forward(self, pixels: Tensor) -> tuple[Tensor, Tensor]:
-        tower = self.model.image_tower
+        tower = self.model.needed_image_tower()
         return self.outputs(tower.backbone(tower.normalize(pixels)))
 
 
@@ -44,10 +44,12 @@ def save_as_onnx(model: Model, folder: Path) -> None:
         import onnxscript  # noqa: F401
     # A channels-last weight would fix the batch size in the traced strides.
     model.to(memory_format=torch.contiguous_format)
-    resize, dice = model.image_tower.resize, torch.Generator().manual_seed(0)
-    pixels = torch.randint(256, (3, 3, resize.size, resize.size), dtype=torch.uint8, generator=dice)
-    _export(_Images(model), {"pixels": pixels[:2]}, {"pixels": pixels}, {0: _FREE}, folder / "image.onnx")
-    preprocessing = resize._asdict()
+    preprocessing: dict[str, object] = {}
+    if model.image_tower:
+        resize, dice = model.image_tower.resize, torch.Generator().manual_seed(0)
+        pixels = torch.randint(256, (3, 3, resize.size, resize.size), dtype=torch.uint8, generator=dice)
+        _export(_Images(model), {"pixels": pixels[:2]}, {"pixels": pixels}, {0: _FREE}, folder / "image.onnx")
+        preprocessing |= resize._asdict()
     if model.text_tower:
         _save_text_side(model, model.text_tower, folder)
         preprocessing["max_length"] = model.text_tower.tokenizer.max_length

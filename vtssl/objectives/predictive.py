@@ -37,3 +37,11 @@ def inverse_predictive(zx: Tensor, zs: Tensor) -> Tensor:
     """
     check_pairs(zx, zs)
     return (widen(zx) - widen(zs)).square().sum(dim=1).mean()
+
+
+def discrete_predictive(logits: Tensor, targets: Tensor) -> Tensor:
+    """Eq. 2, summed over the rows. Q is categorical for classes, and Bernoulli for rows of booleans."""
+    logits, targets = widen(logits), targets.to(logits.device, non_blocking=True)
+    if targets.ndim > 1:
+        return F.binary_cross_entropy_with_logits(logits, targets.to(logits.dtype), reduction="sum")
+    return F.cross_entropy(logits, targets, reduction="sum")

@@ -18,19 +18,25 @@ KINDS = {
     "zero_shot": Kind(
         "Zero-shot", "Chance", "{images:,} validation images and {classes:,} classes, each as “{prompt}”."
     ),
+    "pretext": Kind("Its own task", "Without the input", "{targets:,} targets in {count:,} validation {unit}."),
+    "blanks": Kind("Blanks filled", "Commonest answers", "{count:,} sentences."),
+    "finetuned": Kind("Fine-tuned", "Class frequencies", "Scored on {count:,} validation {unit}."),
     "neighbours": Kind(
-        "Nearest neighbour", "Commonest class", "{images:,} validation images, among {train_images:,} labelled images."
+        "Nearest neighbour", "Commonest class", "{count:,} validation {unit}, among {train_count:,} labelled {unit}."
     ),
     "linear": Kind(
         "Linear probe",
         "Class frequencies",
-        "Fitted on {train_images:,} images with penalty {penalty:.2g}; scored on {images:,} validation images.",
+        "Fitted on {train_count:,} {unit} with penalty {penalty:.2g}; scored on {count:,} validation {unit}.",
     ),
 }
 _TITLES = {
     **{f"text_to_image_r{k}": f"Text to image, recall at {k}" for k in (1, 5, 10)},
     **{f"image_to_text_r{k}": f"Image to text, recall at {k}" for k in (1, 5, 10)},
+    "perplexity": "Perplexity",
     "top1": "Top-1 accuracy",
+    "top5": "Top-5 accuracy",
+    "sentences_top1": "Pairs of sentences judged right",
     "micro_roc_auc": "Micro ROC-AUC",
     "micro_roc_auc_thresholded": "Micro ROC-AUC, thresholded",
     "hamming_loss": "Hamming loss",
@@ -49,18 +55,43 @@ class Figure(NamedTuple):
 
 
 def figures(result: Result) -> list[Figure]:
+    """Those of the whole, then those of each group."""
+    groups = {key[5:]: f" of {key[6:]} ({count:,})" for key, count in result.items() if key.startswith("texts/")}
     return [
-        Figure(key, title, result[key], result.get(f"{key}_low"), result.get(f"{key}_high"), result[f"baseline_{key}"])
+        Figure(
+            key + group,
+            title + of_group,
+            result[key + group],
+            result.get(f"{key}_low{group}"),
+            result.get(f"{key}_high{group}"),
+            result[f"baseline_{key}{group}"],
+        )
+        for group, of_group in ({"": ""} | groups).items()
         for key, title in _TITLES.items()
-        if key in result
+        if key + group in result
     ]
 
 
+def unit(result: Result) -> str:
+    return "texts" if "texts" in result else "images"
+
+
 def counts(name: str, result: Result) -> str:
-    unreadable = result["unreadable_images"] + result.get("unreadable_train_images", 0)
+    unreadable = result.get("unreadable_images", 0) + result.get("unreadable_train_images", 0)
     shots = f" The labels are of the first {result['shots']} of each validation class." if result.get("shots") else ""
     left_out = f" {unreadable} unreadable images were left out." if unreadable else ""
-    return KINDS[name].counts.format_map(result) + shots + left_out
+    words = {"unit": unit(result), "count": result[unit(result)], "train_count": result.get(f"train_{unit(result)}")}
+    return KINDS[name].counts.format_map({**result, **words}) + shots + left_out
+
+
+def leans(result: Result) -> dict[str, float | None]:
+    """From the first end to the second, then the words that the tower does not know."""
+    found = {key.removeprefix("lean/"): lean for key, lean in result.items() if key.startswith("lean/")}
+    return dict(sorted(found.items(), key=lambda item: 2 if item[1] is None else -item[1]))
+
+
+def lean_note(result: Result) -> str:
+    return f"+1 is {', '.join(result['towards'])}, and -1 is {', '.join(result['away_from'])}."
 
 
 def class_precisions(linear: Result) -> dict[str, float]:
@@ -73,6 +104,6 @@ def class_precisions(linear: Result) -> dict[str, float]:
 
 def classes_note(linear: Result) -> str:
     classes, absent, shown = linear["classes"], linear["classes_without_positives"], len(class_precisions(linear))
-    left_out = f"{absent} of {classes} classes are in no validation image, and are left out. " * bool(absent)
+    left_out = f"{absent} of {classes} classes are not in the validation set, and are left out. " * bool(absent)
     cut = f"These are the best and the worst {shown // 2}; linear.json has all." * (shown < classes - absent)
     return (left_out + cut).strip()

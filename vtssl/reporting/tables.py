@@ -9,7 +9,7 @@ from rich.table import Column, Table
 from rich.text import Text
 
 from vtssl.reporting import readings
-from vtssl.reporting.figures import KINDS, Result, class_precisions, classes_note, counts, figures
+from vtssl.reporting.figures import KINDS, Result, class_precisions, classes_note, counts, figures, lean_note, leans
 from vtssl.reporting.summary import Mean
 
 
@@ -23,6 +23,9 @@ def print_results(results: Mapping[str, Result]) -> None:
         if note := classes_note(linear):
             console.print(note)
     for name, result in results.items():
+        if name == "lean":
+            console.print(_leans(result), lean_note(result), sep="")
+            continue
         table = _table(KINDS[name].title, "Model", "95% interval", KINDS[name].baseline)
         for figure in figures(result):
             interval = "" if figure.low is None else f"{figure.low:.3f} to {figure.high:.3f}"
@@ -36,6 +39,14 @@ def print_information(result: Result) -> None:
     for reading in readings.readings(result):
         table.add_row(reading.title, reading.value, reading.interval, reading.meaning)
     Console(markup=False, highlight=False, emoji=False).print(table, readings.counts(result), sep="")
+
+
+def print_analogies(sections: Mapping[str, tuple[int, int, int]]) -> None:
+    table = _table("Analogies", "Questions", "With known words", "Of those, right")
+    totals = tuple(map(sum, zip(*sections.values(), strict=True)))
+    for name, (asked, known, right) in [*sections.items(), ("All", totals)]:
+        table.add_row(name, f"{asked:,}", f"{known:,}", f"{right / known:.1%}" if known else "")
+    Console(markup=False, highlight=False, emoji=False).print(table)
 
 
 def print_side_by_side(runs: Mapping[str, Mapping[str, Result]]) -> None:
@@ -54,6 +65,13 @@ def print_means(title: str, means: Iterable[Mean], in_steps: bool) -> None:
     for mean in means:
         table.add_row(mean.label, "" if in_steps else str(mean.epochs), str(len(mean.values)), str(mean))
     Console(markup=False, highlight=False, emoji=False).print(table)
+
+
+def _leans(result: Result) -> Table:
+    table = _table("Word", "Lean")
+    for word, lean in leans(result).items():
+        table.add_row(word, "unknown" if lean is None else f"{lean:+.3f}")
+    return table
 
 
 def _table(title: str, *columns: str) -> Table:

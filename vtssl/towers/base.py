@@ -8,6 +8,8 @@ from typing import Any, Self
 import torch
 from torch import nn
 
+from vtssl.console import log
+
 
 class Tower(nn.Module, ABC):
     """A backbone and its pooling: inputs in, one row of `width` features out for each."""
@@ -46,6 +48,14 @@ class Tower(nn.Module, ABC):
         # Attributes such as timm's num_features are not always the pooled width.
         with torch.no_grad():
             _, self.width = self.eval()(self.example()).shape
+
+
+def still_free(options: Mapping[str, Any], own: Mapping[str, Any], key: str) -> dict[str, Any]:
+    """Of the options for a run's tower, those that leave its weights meaning what they did: the rates of dropout."""
+    free = {name: value for name, value in given(options).items() if "drop" in name}
+    if others := [name for name, value in given(options).items() if name not in free and own.get(name) != value]:
+        log.warning(f"A run's tower keeps its shape, so these {key} are not applied: {', '.join(others)}.")
+    return free
 
 
 def given(options: Mapping[str, Any]) -> dict[str, Any]:

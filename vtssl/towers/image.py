@@ -11,10 +11,11 @@ from timm.models._hub import load_model_config_from_path
 from torch import Tensor, nn
 
 from vtssl import config_sections
+from vtssl.console import log
 from vtssl.data.images import Resize
 from vtssl.errors import InputError, did_you_mean
 from vtssl.towers import conv4
-from vtssl.towers.base import Tower, given
+from vtssl.towers.base import Tower, given, still_free
 from vtssl.towers.hub import check_reachable, explained
 
 # Arguments of timm's factory, not of an architecture. Some of them name files to load.
@@ -70,6 +71,17 @@ class ImageTower(Tower):
             raise InputError(f"This timm does not know {description['architecture']}. Upgrade timm.")
         options = _checked(description["options"])
         return cls(timm.create_model(description["architecture"], num_classes=0, **options), description)
+
+    def restarted(self, settings: config_sections.Image, size: int) -> Self:
+        """A run's tower, as the start of another run."""
+        own, before = self.description["options"], self.resize.size
+        options = own | still_free(settings.options, own, "image.options")
+        with explained("image.name", settings.name, f"It was trained with data.image_size {before}."):
+            tower = self.restore(self.description | {"options": options, "size": size})
+            tower.load_state_dict(self.state_dict())
+        if size != before:
+            log.warning(f"{settings.name} was trained on {before} pixels, and data.image_size is {size}.")
+        return tower
 
     def describe(self, folder: Path) -> dict[str, Any]:
         return self.description

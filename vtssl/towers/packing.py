@@ -51,11 +51,11 @@ def allow_packing(network: Any) -> bool:
     return network.config._attn_implementation == _ATTENTION
 
 
-def encode_packed(network: Any, ids: Tensor, mask: Tensor, packing: Packing, first_position: int) -> Tensor:
-    """The last hidden states, (texts, length, width)."""
+def encode_packed(network: Any, ids: dict[str, Tensor], mask: Tensor, packing: Packing, first_position: int) -> Tensor:
+    """The last hidden states, (texts, length, width). `ids` has input_ids, and perhaps token_type_ids."""
     row = network(
-        input_ids=packing.pack(ids),
-        position_ids=packing.slots[None] % ids.shape[1] + first_position,
+        **{name: packing.pack(rows) for name, rows in ids.items()},
+        position_ids=packing.slots[None] % mask.shape[1] + first_position,
         # transformers hands a mask of four dimensions to the attention as it is.
         attention_mask=mask.bool()[:, None, None],
         packing=packing,

@@ -1,9 +1,10 @@
-"""The text tower: any transformers encoder."""
+"""The text tower: any transformers model, or word vectors."""
 
 import json
 import re
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, Self
 
@@ -14,7 +15,8 @@ from transformers import CONFIG_MAPPING, AutoConfig, AutoModel
 
 from vtssl import config_sections
 from vtssl.errors import InputError, did_you_mean
-from vtssl.towers.base import Tower, given
+from vtssl.towers import word_vectors
+from vtssl.towers.base import Tower, given, still_free
 from vtssl.towers.hub import check_reachable, explained
 from vtssl.towers.packing import Packing, allow_packing, encode_packed
 from vtssl.towers.tokenizer import Tokenizer, learn_vocabulary, load_vocabulary
@@ -40,6 +42,8 @@ class TextTower(Tower):
 
     @classmethod
     def build(cls, settings: config_sections.Text, captions: Iterable[str]) -> Self:
+        if Path(settings.name).is_file():
+            return cls(*word_vectors.build(settings), settings.max_length, "mean")
         with explained("text.name", settings.name, _REMEDY), quiet():
             shape, vocabulary = _shape_and_vocabulary(settings, captions)
             network = _pretrained(settings.name, shape) if settings.pretrained else untrained(shape)
@@ -52,6 +56,25 @@ class TextTower(Tower):
             shape = AutoConfig.for_model(**{k: v for k, v in stored.items() if not _NAMES_CODE.search(k)})
             vocabulary = load_vocabulary(str(folder), local_files_only=True)
             return cls(untrained(shape), vocabulary, description["max_length"], description["pooling"])
+
+    def restarted(self, settings: config_sections.Text) -> Self:
+        """A run's tower, as the start of another run."""
+        shape = self.plain_config()
+        settings = replace(settings, options=still_free(settings.options, shape.to_dict(), "text.options"))
+        pooling = "mean" if self.averages_words else settings.pooling
+        with explained("text.name", settings.name, "Check text.options."), quiet():
+            network = untrained(_with_options(shape, settings))
+            tower = type(self)(network, self.tokenizer.inner, settings.max_length, pooling)
+            tower.load_state_dict(self.state_dict())
+        return tower
+
+    @property
+    def averages_words(self) -> bool:
+        return isinstance(self.backbone, word_vectors.WordVectors)
+
+    def plain_config(self) -> Any:
+        """A copy, without the packed attention."""
+        return type(self.network_config).from_dict(self.network_config.to_dict())
 
     def describe(self, folder: Path) -> dict[str, Any]:
         self.network_config.save_pretrained(folder)
@@ -78,23 +101,30 @@ class TextTower(Tower):
         return [sorted(shape.items()), sorted(vocabulary.items()), sample, self.tokenizer.max_length, self.pooling]
 
     def forward(self, tokens: Mapping[str, Tensor]) -> Tensor:
-        def on_device(tensor: Tensor) -> Tensor:
-            return tensor.to(self.backbone.device, non_blocking=True)
-
-        ids, mask = on_device(tokens["input_ids"]), on_device(tokens["attention_mask"])
-        if self.packs:
-            packing = Packing(*map(on_device, Packing.of(tokens["attention_mask"].cpu())))
-            states = encode_packed(self.backbone, ids, mask, packing, _first_position(self.backbone))
-        else:
-            states = self.backbone(input_ids=ids, attention_mask=mask).last_hidden_state
+        states = self.states(tokens)
         if self.pooling == "first":
             return states[:, 0]
-        weights = mask[..., None].to(torch.promote_types(states.dtype, torch.float32))
+        weights = self._on_device(tokens["attention_mask"])[..., None]
+        weights = weights.to(torch.promote_types(states.dtype, torch.float32))
         return (states * weights).sum(dim=1) / weights.sum(dim=1).clamp(min=1)
+
+    def states(self, tokens: Mapping[str, Tensor]) -> Tensor:
+        """(n, length, width), before the pooling."""
+        ids = {name: self._on_device(tokens[name]) for name in ("input_ids", "token_type_ids") if name in tokens}
+        mask = self._on_device(tokens["attention_mask"])
+        if not self.packs:
+            return self.backbone(**ids, attention_mask=mask).last_hidden_state
+        packing = Packing(*map(self._on_device, Packing.of(tokens["attention_mask"].cpu())))
+        return encode_packed(self.backbone, ids, mask, packing, _first_position(self.backbone))
+
+    def _on_device(self, tensor: Tensor) -> Tensor:
+        return tensor.to(self.backbone.device, non_blocking=True)
 
 
 def build_tokenizer(settings: config_sections.Text, captions: Iterable[str]) -> Tokenizer:
     """The one that the tower would have, without fetching its weights."""
+    if Path(settings.name).is_file():
+        return TextTower.build(settings, captions).tokenizer
     with explained("text.name", settings.name, _REMEDY), quiet():
         shape, vocabulary = _shape_and_vocabulary(settings, captions)
         with torch.device("meta"):
@@ -114,6 +144,7 @@ def _shape_and_vocabulary(settings: config_sections.Text, captions: Iterable[str
         return shape, load_vocabulary(name)
     vocabulary = learn_vocabulary(captions, settings.vocabulary_size)
     shape.update({"vocab_size": len(vocabulary), "pad_token_id": vocabulary.pad_token_id})
+    shape.update({"bos_token_id": vocabulary.cls_token_id, "eos_token_id": vocabulary.sep_token_id})
     return shape, vocabulary
 
 

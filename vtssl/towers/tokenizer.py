@@ -28,15 +28,21 @@ class Tokenizer:
             inner.pad_token = inner.eos_token or inner.unk_token
 
     def __call__(self, texts: Sequence[str]) -> dict[str, Tensor]:
+        return inputs(self.encode(texts))
+
+    def encode(self, texts: Sequence[str], seconds: Sequence[str] = (), **more: bool) -> Any:
+        """All that transformers gives. `seconds` makes pairs of the texts, and `more` has its return_* arguments."""
         # An empty text would have no token to pool, for a model that adds none of its own.
-        tokens = self.inner(
-            [_encodable(text) or " " for text in texts], padding=True, truncation=True, return_tensors="pt"
-        )
-        return {name: tokens[name] for name in ("input_ids", "attention_mask")}
+        firsts, seconds = ([_encodable(text) or " " for text in side] for side in (texts, seconds))
+        return self.inner(firsts, seconds or None, padding=True, truncation=True, return_tensors="pt", **more)
 
     def count_cut(self, texts: Sequence[str]) -> int:
         rows = self.inner(list(map(_encodable, texts)), truncation=True, max_length=self.max_length + 1)["input_ids"]
         return sum(len(row) > self.max_length for row in rows)
+
+
+def inputs(tokens: Any) -> dict[str, Tensor]:
+    return {name: tokens[name] for name in ("input_ids", "attention_mask")}
 
 
 def load_vocabulary(name: str, **where: Any) -> Any:

@@ -14,13 +14,15 @@ from vtssl.console import log
 from vtssl.data.augment import NO_AUGMENTATION, Augmentation
 from vtssl.data.batches import Batch, Maker
 from vtssl.data.loader import Loader
-from vtssl.data.pairs import PAIRS, CaptionPairs, ViewPairs
+from vtssl.data.pairs import CaptionPairs, ViewPairs
 from vtssl.data.sampler import Sampler
 from vtssl.data.squares import Squares
-from vtssl.data.views import ViewMaker
+from vtssl.data.views import Sources, ViewMaker
 from vtssl.distributed import Processes, cores_per_process
 from vtssl.evaluation.cached import CachedTower
 from vtssl.model import Model
+from vtssl.tasks import PAIRS
+from vtssl.tasks.images import ImageTargets
 
 Batches = Generator[tuple[Batch, int], None, None]
 
@@ -44,25 +46,24 @@ class Feed:
         """What frozen towers and views took of the last batch's time, which was no wait for data."""
         self._device = model.device
         self._named: set[str] = set()
-        self._finish: list[Any]
-        resize, reduced = model.image_tower.resize, config.data.reduced_decoding
+        self._cached: dict[str, CachedTower] = {}
+        self._views = ViewMaker(config.augment, config.views, config.data.image_size)
         pairs: Maker
-        if model.text_tower:
-            augment = NO_AUGMENTATION if validating else config.augment
-            changes = replace(augment, stretch=NO_AUGMENTATION.stretch) != NO_AUGMENTATION
-            cached = {modality: tower for modality, tower in frozen.items() if not (modality == "image" and changes)}
-            caches = {modality: tower.cache for modality, tower in cached.items()}
-            augmentation = Augmentation(augment, resize, reduced and changes)
-            pairs = CaptionPairs(augmentation, model.text_tower.tokenizer, config.seed, caches)
-            self._finish = [cached.get("image"), cached.get("text")]
+        if model.task:
+            pairs = model.task.maker(model.first_tower, config, training=not validating)
+        elif model.text_tower:
+            pairs = self._caption_pairs(model, frozen, config, validating)
         else:
             # Validation is augmented too, the same way each time, or X would be S.
-            views = ViewMaker(config.augment, config.views, resize.size)
-            squares = Squares(resize._replace(size=views.source_size), reduced)
-            if sampler.records and not validating and config.train.steps != 0:
-                squares.hold(sampler.records, show=processes.is_main)
-            pairs = ViewPairs(squares, PAIRS[config.data.pairs].two_images)
-            self._finish = [lambda side: views(side._replace(pixels=self._to_device(side.pixels)))] * 2
+            resize = model.needed_image_tower().resize._replace(size=self._views.source_size)
+            pairs = ViewPairs(Squares(resize, config.data.reduced_decoding), PAIRS[config.data.pairs].two_images)
+        if (
+            isinstance(pairs, ViewPairs | ImageTargets)
+            and sampler.records
+            and not validating
+            and config.train.steps != 0
+        ):
+            pairs.squares.hold(sampler.records, show=processes.is_main)
         # A GPU's work is queued, so a copy on this stream runs while it still finishes the step before.
         self._copying = torch.cuda.Stream(self._device) if self._device.type == "cuda" else None
         self.workers = _workers(model.device) if config.data.workers is None else config.data.workers
@@ -72,17 +73,34 @@ class Feed:
     def batches(self, steps: range) -> Batches:
         """Each with the number of its images that were replaced."""
         with closing(self._loader.batches(steps)) as loaded:
-            for (*sides, keys), skipped in loaded:
+            for (x, s, keys), skipped in loaded:
                 for message in set(skipped) - self._named:
                     self._named.add(message)
                     log.warning(f"{message} Another takes its place.")
                 started = time.perf_counter()
-                x, s = (finish(side) if finish else side for finish, side in zip(self._finish, sides, strict=True))
+                x, s = self._finished(x, "image"), self._finished(s, "text")
                 self.encoding_seconds = time.perf_counter() - started
                 yield Batch(*map(self._to_device, (x, s, keys))), len(skipped)
 
+    def _caption_pairs(
+        self, model: Model, frozen: Mapping[str, CachedTower], config: Config, validating: bool
+    ) -> Maker:
+        augment = NO_AUGMENTATION if validating else config.augment
+        changes = replace(augment, stretch=NO_AUGMENTATION.stretch) != NO_AUGMENTATION
+        self._cached = {modality: tower for modality, tower in frozen.items() if not (modality == "image" and changes)}
+        caches = {modality: tower.cache for modality, tower in self._cached.items()}
+        augmentation = Augmentation(
+            augment, model.needed_image_tower().resize, config.data.reduced_decoding and changes
+        )
+        return CaptionPairs(augmentation, model.needed_text_tower().tokenizer, config.seed, caches)
+
+    def _finished(self, side: Any, cached_as: str) -> Any:
+        if isinstance(side, Sources):
+            return self._views(side._replace(pixels=self._to_device(side.pixels)))
+        return self._cached[cached_as](side) if cached_as in self._cached else side
+
     def _to_device(self, part: Any) -> Any:
-        """Tokens stay on the host, where their tower packs them."""
+        """Tokens and targets stay on the host, where their tower packs them and their task picks them."""
         if not isinstance(part, Tensor):
             return part
         if self._copying is None or part.is_cuda:

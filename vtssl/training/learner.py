@@ -8,13 +8,13 @@ from torch.nn import functional as F
 
 from vtssl.config import Config
 from vtssl.data.batches import Batch
-from vtssl.data.pairs import PAIRS
 from vtssl.distributed import Processes
 from vtssl.errors import InputError
 from vtssl.model import Model
 from vtssl.objectives.contrastive import BOUNDS, Negatives
 from vtssl.objectives.inputs import widen
-from vtssl.objectives.predictive import forward_predictive, inverse_predictive
+from vtssl.objectives.predictive import discrete_predictive, forward_predictive, inverse_predictive
+from vtssl.tasks.base import Targets, Task, counted
 from vtssl.towers.precision import computing_in
 
 
@@ -35,8 +35,9 @@ class Learner(nn.Module):
         self.model = model
         self.precision = precision
         self._objective = objective = config.objective
-        self._modalities = PAIRS[config.data.pairs].modalities
+        self._modalities = config.data.pairing.sides
         weights = {"contrastive": objective.contrastive, "forward": objective.forward, "inverse": objective.inverse}
+        weights |= dict.fromkeys(model.task.terms if model.task else (), objective.forward)
         self.weights = {name: weight for name, weight in weights.items() if weight}
         self._frozen_batch_norm = config.image.frozen_batch_norm
         for name, tower in model.towers().items():
@@ -59,6 +60,25 @@ class Learner(nn.Module):
         return self
 
     def forward(self, chunk: Batch) -> Encoded:
+        return self._predict(chunk, self.model.task) if self.model.task else self._compare(chunk)
+
+    def divisors(self, batch: Batch, rows: int, processes: Processes) -> dict[str, Tensor | int]:
+        """What each term is a mean over, in the whole batch: its pairs, or its targets, which vary by row."""
+        if not self.model.task:
+            return dict.fromkeys(self.weights, rows)
+        targets = cast(Targets, batch.s)
+        own = torch.stack([counted(targets[name]).sum() for name in self.weights])
+        return dict(
+            zip(self.weights, processes.sum(own.to(self.model.device, non_blocking=True)).clamp(min=1), strict=True)
+        )
+
+    def _predict(self, chunk: Batch, task: Task) -> Encoded:
+        s = cast(Targets, chunk.s)
+        with computing_in(self.precision, self.model.device):
+            logits = task(self.model.first_tower, chunk.x, s)
+        return Encoded(None, {name: discrete_predictive(logits[name], s[name][counted(s[name])]) for name in logits})
+
+    def _compare(self, chunk: Batch) -> Encoded:
         objective = self._objective
         with computing_in(self.precision, self.model.device):
             # X last, so that its backward pass frees the image's activations before S's gradients take room.
@@ -74,7 +94,7 @@ class Learner(nn.Module):
             # Each side carries the root of the temperature, whose gradient then travels with theirs.
             joint = scored * (-self.model.log_temperature / 2).exp()
         if decoded is not None:
-            s = self.model.image_tower.levels(cast(Tensor, chunk.s))
+            s = self.model.needed_image_tower().levels(cast(Tensor, chunk.s))
             sums["forward"] = forward_predictive(decoded, s, objective.reconstruction) * len(z)
         if "inverse" in self.weights:
             compared = z if objective.inverse_on == "features" else projected
@@ -90,7 +110,12 @@ class Learner(nn.Module):
 
     def _freeze_unused(self) -> None:
         """DDP would wait for the gradient of a parameter that the loss never reaches, such as BERT's pooler."""
-        x, s = (self.model.tower(modality).example() for modality in self._modalities)
+        model = self.model
+        x, s = (
+            model.task.example(model.first_tower)
+            if model.task
+            else (model.tower(m).example() for m in self._modalities)
+        )
         # In fp32, since an emulated precision is slow.
         precision, self.precision = self.precision, "fp32"
         joint, sums = self.eval()(Batch(x, s, torch.empty(2, 0)))

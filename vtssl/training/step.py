@@ -69,7 +69,7 @@ class Step:
         its own on to the weights. With one chunk, that is the plain step.
         """
         rows = self._train.batch_size
-        chunks = self._chunks(batch, rows)
+        chunks, divisors = self._chunks(batch, rows), self.learner.divisors(batch, rows, self.processes)
         self._statistics.remember()
         cached = []
         if "contrastive" in self.learner.weights and len(chunks) > 1:
@@ -83,7 +83,7 @@ class Step:
                 joint, sums = self._encode(chunks, index, step)
                 if joint is not None and index == 0:
                     sums |= self.learner.joint_sums(torch.cat([joint, *leaves]), batch.keys, rows, self.processes)
-                terms = self._terms(sums, rows)
+                terms = self._terms(sums, divisors)
                 # DDP averages the processes' gradients, but their parts add up.
                 target = self.scaler.scale(terms["loss"] * self.processes.count)
                 if joint is not None and index > 0:
@@ -105,7 +105,7 @@ class Step:
         if encoded[0].joint is not None:
             joint = torch.cat([part.joint for part in encoded])
             sums |= self.learner.joint_sums(joint, batch.keys, rows, self.processes)
-        terms = self._terms(sums, rows)
+        terms = self._terms(sums, self.learner.divisors(batch, rows, self.processes))
         return dict(zip(terms, self.processes.sum(torch.stack(list(terms.values()))).tolist(), strict=True))
 
     def share_statistics(self) -> None:
@@ -127,9 +127,9 @@ class Step:
             torch.get_device_module(kind).manual_seed(seed)
         return self._wrapped(chunks[index])
 
-    def _terms(self, sums: dict[str, Tensor], rows: int) -> dict[str, Tensor]:
+    def _terms(self, sums: dict[str, Tensor], divisors: dict[str, Tensor | int]) -> dict[str, Tensor]:
         weights = self.learner.weights
-        means = {name: sums[name] / rows for name in weights if name in sums}
+        means = {name: sums[name] / divisors[name] for name in weights if name in sums}
         zero = self.learner.model.log_temperature.new_zeros(())
         return {"loss": sum((weights[name] * mean for name, mean in means.items()), zero), **means}
 

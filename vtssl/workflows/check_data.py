@@ -2,12 +2,13 @@
 
 from typing import Any
 
-from vtssl.config import Config
+from vtssl.config import Config, is_run
 from vtssl.console import log
 from vtssl.data.inspection import Inspection
-from vtssl.data.sources import Splits, manifest_hint
+from vtssl.data.sources import Splits, lists_nothing, manifest_hint
 from vtssl.data.threads import batched
 from vtssl.errors import InputError
+from vtssl.model import load
 from vtssl.towers.text import build_tokenizer
 
 
@@ -15,14 +16,14 @@ def check_data(config: Config) -> dict[str, Any]:
     """Counts are as listed: they include what is missing or empty."""
     inspection = Inspection()
     for split, listing in Splits(config.data, labels=True).listings().items():
-        inspection.add(split, listing)
-        if not inspection.counts[split]["images"]:
-            raise InputError(f"{listing.source} lists no image.{manifest_hint(listing.source)}")
-        if config.has_text and not inspection.counts[split]["captions"]:
+        (inspection.add if config.data.pairing.reads_images else inspection.add_texts)(split, listing)
+        if not any(inspection.counts[split].values()):
+            raise lists_nothing(listing.source, config.data)
+        if config.has_captions and not inspection.counts[split]["captions"]:
             log.warning(
                 f"{listing.source} has no captions.{manifest_hint(listing.source) or ' Is data.caption_column needed?'}"
             )
-    totals = {name: sum(counts[name] for counts in inspection.counts.values()) for name in ("images", "captions")}
+    totals = {name: sum(counts[name] for counts in inspection.counts.values()) for name in inspection.counts[split]}
     problems = [problem._asdict() for problem in inspection.problems]
     return totals | {"splits": inspection.counts} | _cut(inspection, config) | {"problems": problems}
 
@@ -30,7 +31,9 @@ def check_data(config: Config) -> dict[str, Any]:
 def _cut(inspection: Inspection, config: Config) -> dict[str, int | None]:
     tokenizer = None
     try:
-        if config.has_text:
+        if "text" in config.towers and is_run(config.text.name):
+            tokenizer = load(config.text.name).needed_text_tower().restarted(config.text).tokenizer
+        elif "text" in config.towers:
             tokenizer = build_tokenizer(config.text, inspection.captions)
     except InputError as error:
         log.warning(f"Cut captions are not counted: {error}")

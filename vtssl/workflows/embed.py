@@ -37,6 +37,7 @@ def embed_images(run: Path, images: Path, out: Path, projected: bool) -> None:
         return (str(images / name) for name, _ in image_files(images, warn)) if images.is_dir() else [str(images)]
 
     model, (ids, files) = _model(run, out), tee(paths(warn=True))
+    model.needed_image_tower()
     rows = track(
         zip(ids, encode_readable(model, files), strict=True), "Encoding images", sum(1 for _ in paths(warn=False))
     )

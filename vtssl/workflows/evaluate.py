@@ -2,11 +2,11 @@
 
 import os
 from collections.abc import Collection, Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from vtssl.console import log
-from vtssl.data.pairs import PAIRS
 from vtssl.data.sources import Splits
 from vtssl.distributed import join_launch
 from vtssl.errors import InputError
@@ -26,6 +26,7 @@ from vtssl.runs import (
     write_json,
     write_versioned,
 )
+from vtssl.workflows.samplers import training_sampler
 
 _OTHER_DATA = "Name other data with --data.train or --data.root."
 
@@ -49,14 +50,16 @@ def evaluate(
     folder = Run(Path(run).expanduser())
     evaluator = _evaluator(folder, overrides)
     if not (possible := evaluator.possible()):
-        lacks = "neither captions nor labels" if evaluator.config.has_text else "no labels"
+        lacks = "neither captions nor labels" if evaluator.config.has_captions and evaluator.cached else "no labels"
         raise InputError(f"{evaluator.val.source} has {lacks} to evaluate with. {_OTHER_DATA}")
     results = {}
     for name, compute in possible.items():
         try:
             results[name] = _store(folder, name, compute(), evaluator)
         except CannotFit as error:
-            evaluator.processes.warn(f"There is no linear probe. {error}")
+            evaluator.processes.warn(
+                f"There is no {'linear probe' if name == 'linear' else 'score of the fine-tuned model'}. {error}"
+            )
     # They are of other data, and the report would show them beside these.
     evaluator.processes.on_main(lambda: folder.move_results(set(EVALUATIONS) - results.keys(), "earlier"))
     if report:
@@ -86,19 +89,26 @@ def _evaluator(run: Run, overrides: Mapping[str, Any] | None) -> Evaluator:
     config = trained.for_evaluation(overrides or {})
     accelerator, processes = join_launch()
     model = load(run.path, accelerator.device)
-    splits = Splits(config.data, labels=True)
-    if splits.val is None:
-        raise InputError("There is no validation set. Name one with --data.val, or train with a higher data.val_share.")
-    if splits.is_held_out and (config.data.root, config.data.train) == (trained.data.root, trained.data.train):
-        kind = PAIRS[config.data.pairs]
-        usable = kind.usable(splits.train, lambda _: None)
-        if kind.sampler(usable, 1, 0).fingerprint() != read_versioned(run.description)["data_fingerprint"]:
+    modality = config.probe.tower or config.data.pairing.sides[0]
+    model.tower(modality)  # Says if it has none.
+    # The text tower of an aligned model is probed on texts that may have no image.
+    only_text = modality == "text" and config.has_captions
+    splits = Splits(replace(config.data, pairs="text_label") if only_text else config.data, labels=True)
+    if (
+        splits.val
+        and splits.is_held_out
+        and (config.data.root, config.data.train) == (trained.data.root, trained.data.train)
+    ):
+        fingerprint = training_sampler(trained, splits.train, lambda _: None).fingerprint()
+        if fingerprint != read_versioned(run.description)["data_fingerprint"]:
             processes.warn(
-                "The data or data.val_share has changed since training, so the images that are held out now "
-                "may have been trained on. Name others with --data.val."
+                "The data or data.val_share has changed since training, so what is held out now "
+                "may have been trained on. Name other data with --data.val."
             )
-    cached = CachedTower(model, "image", run.cache(config), config.data.cache_gigabytes)
-    return Evaluator(model, cached, config, splits, splits.val, processes)
+    cached = (
+        CachedTower(model, "image", run.cache(config), config.data.cache_gigabytes) if modality == "image" else None
+    )
+    return Evaluator(model, cached, config, splits, processes)
 
 
 def _store(run: Run, name: str, result: Result, evaluator: Evaluator) -> Result:
@@ -108,7 +118,8 @@ def _store(run: Run, name: str, result: Result, evaluator: Evaluator) -> Result:
 
 
 def _report(run: Run, evaluator: Evaluator, with_searches: bool) -> None:
-    features, seed = evaluator.val_features, evaluator.config.seed
-    searches = examples.searches(features.records, evaluator.gallery, seed) if with_searches else None
-    write_versioned(run.result(EXAMPLES), {"map": examples.embedding_map(features, seed), "searches": searches})
+    seed, shows_images = evaluator.config.seed, evaluator.cached and evaluator.source.val
+    searches = examples.searches(evaluator.val_features.records, evaluator.gallery, seed) if with_searches else None
+    image_map = examples.embedding_map(evaluator.val_features, seed) if shows_images else None
+    write_versioned(run.result(EXAMPLES), {"map": image_map, "searches": searches})
     log.info(f"The report is in {write_report(run)}")

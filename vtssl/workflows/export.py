@@ -4,7 +4,7 @@ from pathlib import Path
 
 from vtssl.console import log
 from vtssl.export.card import write_card
-from vtssl.export.folders import save_for_timm, save_for_transformers
+from vtssl.export.folders import save_classifier, save_for_timm, save_for_transformers
 from vtssl.export.graphs import save_as_onnx
 from vtssl.model import load
 from vtssl.runs import Run, new_folder
@@ -18,5 +18,6 @@ def export(run: Path, kind: str, out: Path) -> None:
     config = folder.read_config() if folder.description.exists() else None
     with new_folder(out) as partial:
         FORMATS[kind](model, partial)
+        save_classifier(model, partial)
         write_card(model, config, kind, partial)
     log.info(f"Exported. {out / 'README.md'} has the lines that reproduce vtssl's features.")

@@ -71,7 +71,7 @@ def read_file(content: dict[str, Any], captions: Path, data: Data) -> Listing:
 
 
 def _read_split(captions: Path, year: int, data: Data) -> Listing:
-    if not (_official_folder(captions, data) or data.images):
+    if data.pairing.reads_images and not (_official_folder(captions, data) or data.images):
         root = captions.parent.parent
         raise InputError(
             f"The images of {captions.name} are not in {root / captions.stem.removeprefix('captions_')}. "

@@ -12,7 +12,7 @@ from typing import Any
 from vtssl.config_sections import Data
 from vtssl.data.images import StoredImage
 from vtssl.data.listing import Row
-from vtssl.data.records import Record
+from vtssl.data.records import Record, document
 from vtssl.errors import InputError
 
 # Names as `plain` spells them. A later set counts only where no name of an earlier one is present.
@@ -49,14 +49,19 @@ def matching(names: Sequence[str], role: str, data: Data) -> list[int]:
     return []
 
 
+def needed_role(data: Data) -> str:
+    return "image" if data.pairing.reads_images else "caption"
+
+
 class Columns:
-    """For one header. `strict` refuses a header that lacks the image's column or one that a setting names."""
+    """For one header. `strict` refuses a header that lacks the needed column or one that a setting names."""
 
     def __init__(self, names: Sequence[str], manifest: Path, data: Data, strict: bool = True) -> None:
         self.names = names
         self._manifest = manifest
         self._folder = image_folder(manifest, data)
         self._separator = data.label_separator
+        self._reads_images = data.pairing.reads_images
         self.image, self.caption, self.label = (self.find(role, data, strict) for role in USUAL_NAMES)
 
     def row(self, cells: Sequence[Any], place: str, image: StoredImage | None = None) -> Row:
@@ -65,9 +70,11 @@ class Columns:
             for position in (self.image, self.caption, self.label)
         )
         try:
-            image = image or named_image(_text(name), self._folder, place)
             captions = [] if self.caption is None else _captions(captions)
-            return Row(place, Record(image, captions, label_names(labels, self._separator)))
+            labels = label_names(labels, self._separator)
+            if not (self._reads_images or image or _text(name).strip()):
+                return Row(place, document(captions, labels, place))
+            return Row(place, Record(image or named_image(_text(name), self._folder, place), captions, labels))
         except TypeError as error:
             raise InputError(f"{self._manifest}, {place}: {error}.") from None
 
@@ -81,9 +88,10 @@ class Columns:
             both = " and ".join(self.names[position].strip() for position in found)
             remedy = "Rename one." if given else f"Choose one with data.{role}_column."
             raise InputError(f"{self._manifest}: the columns {both} could each hold the {role}. {remedy}")
-        if not found and strict and (given or role == "image"):
+        if not found and strict and (given or role == needed_role(data)):
             raise InputError(
-                f"{self._manifest} has no column {given or 'of image paths'}, only {preview(self.names)}. "
+                f"{self._manifest} has no column {given or ('of image paths' if role == 'image' else 'of texts')}, "
+                f"only {preview(self.names)}. "
                 f"Name one with data.{role}_column."
             )
         return found[0] if found else None

@@ -18,20 +18,25 @@ def read(folder: Path, data: Data) -> Parts:
     return {"train": lambda: _listing(folder, data)}
 
 
-def image_files(folder: Path, warn: bool = True) -> Iterator[tuple[str, str | None]]:
-    """Each image below `folder` and its caption file, as relative paths, in an order that is the same anywhere."""
+def visible_files(folder: Path) -> Iterator[tuple[str, list[str]]]:
+    """Each folder from `folder` down, as a prefix, with its files, in an order that is the same anywhere."""
 
     def refuse(error: OSError) -> None:
         raise InputError(f"{error.filename} cannot be read ({error.strerror}).")
 
-    visited, endings = set(), Counter[str]()
+    visited = set()
     for parent, folders, files in os.walk(folder, onerror=refuse, followlinks=True):
         visited.add(Path(parent).resolve())
         folders[:] = sorted(
             name for name in folders if is_visible(name) and Path(parent, name).resolve() not in visited
         )
-        above = "".join(f"{part}/" for part in Path(parent).relative_to(folder).parts)
-        files = sorted(filter(is_visible, files))
+        yield "".join(f"{part}/" for part in Path(parent).relative_to(folder).parts), sorted(filter(is_visible, files))
+
+
+def image_files(folder: Path, warn: bool = True) -> Iterator[tuple[str, str | None]]:
+    """Each image below `folder` and its caption file, as relative paths."""
+    endings = Counter[str]()
+    for above, files in visible_files(folder):
         texts = {name[:-4]: above + name for name in files if name.lower().endswith(".txt")}
         texts = {stem.casefold(): text for stem, text in texts.items()} | texts
         unused = {above + name for name in files if not is_image_name(name)}

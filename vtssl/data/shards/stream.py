@@ -34,6 +34,7 @@ class StreamSampler:
     """An epoch is whole batches: the few samples left over differ from one epoch to the next."""
 
     records = None
+    unit = "images"
 
     def __init__(self, catalogue: Catalogue, data: Data, batch_size: int, seed: int) -> None:
         self.batch_size = batch_size

@@ -1,0 +1,53 @@
+"""Plain text: a sentence a line, and an empty line between documents. One file, or a folder of them."""
+
+import itertools
+from collections.abc import Iterator
+from pathlib import Path
+
+from vtssl.config_sections import Data
+from vtssl.data.listing import Listing, Parts, Row
+from vtssl.data.readers.folders import visible_files
+from vtssl.data.readers.text import read_lines
+from vtssl.data.records import document
+from vtssl.data.threads import batched
+from vtssl.errors import InputError
+
+# A file that is one document could have nothing held out, so it is taken in stretches.
+_STRETCH = 20
+_LONGEST_DOCUMENT = 10_000
+
+
+def read(path: Path, data: Data) -> Parts:
+    if data.pairing.reads_images:
+        raise InputError(
+            f"{path} is read as text, and data.pairs {data.pairs} needs images. For text, try --config mlm."
+        )
+    return {"train": lambda: Listing(str(path), _folder(path, data) if path.is_dir() else _documents(path, "", data))}
+
+
+def _documents(path: Path, name: str, data: Data) -> Iterator[Row]:
+    has_several = sum(1 for _ in itertools.islice(_paragraphs(path, data), 2)) > 1
+    for paragraph in _paragraphs(path, data):
+        for lines in batched(paragraph, _LONGEST_DOCUMENT if has_several else _STRETCH):
+            place = f"{name} line {lines[0][0]}".lstrip()
+            yield Row(place, document([line for _, line in lines], (), place))
+
+
+def _paragraphs(path: Path, data: Data) -> Iterator[Iterator[tuple[int, str]]]:
+    lines = enumerate(map(str.strip, read_lines(path, data.encoding)), start=1)
+    return (group for has_text, group in itertools.groupby(lines, lambda line: bool(line[1])) if has_text)
+
+
+def _folder(folder: Path, data: Data) -> Iterator[Row]:
+    """Where the files are in two or more folders, those are classes, and each file is one text."""
+    names = [above + name for above, files in visible_files(folder) for name in files if name.lower().endswith(".txt")]
+    strays = [name for name in names if "/" not in name]
+    by_class = len({name.partition("/")[0] for name in names if "/" in name}) > 1
+    if by_class and strays and data.pairing.labelled:
+        raise InputError(f"{folder} has a folder for each class, but {strays[0]} is in none. Move it.")
+    for name in names:
+        if by_class and not strays:
+            sentences = [line for paragraph in _paragraphs(folder / name, data) for _, line in paragraph]
+            yield Row(name, document(sentences, [name.partition("/")[0]], name))
+        else:
+            yield from _documents(folder / name, name, data)

@@ -1,0 +1,121 @@
+"""How well a tower that trained alone does its own task, on held-out data."""
+
+import itertools
+import math
+from collections.abc import Iterator
+from typing import Any, cast
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from vtssl.config import Config
+from vtssl.console import log, track
+from vtssl.data.batches import Maker, Pair
+from vtssl.data.images import BadImage
+from vtssl.data.records import Records
+from vtssl.data.sampler import IndexSampler
+from vtssl.data.threads import batched
+from vtssl.distributed import Processes
+from vtssl.errors import InputError
+from vtssl.evaluation import bootstrap
+from vtssl.model import Model
+from vtssl.seeds import stable_hash
+from vtssl.tasks import PAIRS
+from vtssl.tasks.base import Targets, Task, counted
+from vtssl.tasks.language import LanguageModel
+
+_AT_ONCE = 32
+_SENTENCES_FOR_UNIGRAMS = 500_000
+# The sums that are kept for each record, since the bootstrap draws whole records.
+_TARGETS, _RIGHT, _NATS, _GUESSED, _GUESS_NATS = range(5)
+
+
+def score_pretext(
+    model: Model, config: Config, train: Records | None, val: Records, processes: Processes
+) -> dict[str, Any]:
+    """`train` gives a language model its baseline: the tokens' frequencies."""
+    task, kind = cast(Task, model.task), PAIRS[config.data.pairs]
+    sampler = kind.sampler(kind.usable(val, processes.warn), 1, config.seed)
+    guesses = {"forward": _unigrams(model, task, train)} if isinstance(task, LanguageModel) and train else {}
+    sums = _sums(model, task, config, sampler, guesses, processes)
+    if not sums[0, :, _TARGETS].any():
+        raise InputError(f"{val.source} has nothing to predict. Name more with --data.val.")
+    result: dict[str, Any] = {"split": "val", "data": val.source, "targets": int(sums[0, :, _TARGETS].sum())}
+    if config.data.pairing.reads_images:
+        read = int(np.count_nonzero(sums[0, :, _TARGETS]))
+        result |= {"images": read, "unreadable_images": len(sampler.records) - read}
+    else:
+        result["texts"] = sampler.epoch_size
+    for term, own in zip(task.terms, sums, strict=True):
+        name = "top1" if term == "forward" else f"{term}_top1"
+        result |= _figure(name, own, _RIGHT, _GUESSED, config.seed)
+        if term in guesses:
+            nats = _figure("perplexity", own, _NATS, _GUESS_NATS, config.seed, math.inf)
+            result |= {key: math.exp(min(value, 700)) for key, value in nats.items()}
+    return result
+
+
+def _sums(
+    model: Model, task: Task, config: Config, sampler: IndexSampler, guesses: dict[str, Tensor], processes: Processes
+) -> np.ndarray:
+    """(terms, records, sums)."""
+    maker = task.maker(model.first_tower, config, training=False)
+    sums = torch.zeros(len(task.terms), len(sampler.records), 5, dtype=torch.float64)
+    rows = processes.share(sampler.epoch_size)
+    pairs = _pairs(
+        maker, sampler, track(rows, "Predicting", len(rows), show=processes.is_main), task.passes, config.seed
+    )
+    with model.inferring():
+        for batch in batched(pairs, _AT_ONCE):
+            owners, (x, s, _) = torch.tensor([owner for owner, _ in batch]), maker.collate([pair for _, pair in batch])
+            logits = task(model.first_tower, x.to(model.device) if isinstance(x, Tensor) else x, s)
+            for own, term in zip(sums, task.terms, strict=True):
+                asked = counted(targets := cast(Targets, s)[term])
+                own.index_add_(
+                    0, owners[asked.nonzero()[:, 0]], _scores(logits[term], targets[asked], guesses.get(term))
+                )
+    if not sums.isfinite().all():
+        raise InputError("The model's predictions are not finite. Train it again, with a lower train.lr.")
+    return processes.sum(sums.to(model.device)).cpu().numpy()
+
+
+def _pairs(maker: Maker, sampler: IndexSampler, rows: Any, passes: int, seed: int) -> Iterator[tuple[int, Pair]]:
+    """Each with its record. They are the same ones for any weights, and in any number of processes."""
+    for row in rows:
+        with torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(stable_hash(seed, "pretext", row))
+            try:
+                made = [maker.make(sampler.draw(row, epoch)) for epoch in range(passes)]
+            except BadImage as error:
+                log.warning(f"{error} It is left out.")
+                continue
+        yield from ((sampler.record_of(row), pair) for pair in made)
+
+
+def _scores(logits: Tensor, targets: Tensor, guess: Tensor | None) -> Tensor:
+    """A row of sums for each target. With no `guess`, the baseline is chance."""
+    nats = F.cross_entropy(logits, targets.to(logits.device), reduction="none").cpu()
+    ones, right = torch.ones_like(nats), logits.argmax(dim=1).cpu() == targets
+    guessed = (ones / logits.shape[1], ones) if guess is None else (targets == guess.argmax(), -guess[targets])
+    return torch.stack([part.double() for part in (ones, right, nats, *guessed)], dim=1)
+
+
+def _unigrams(model: Model, task: LanguageModel, train: Records) -> Tensor:
+    """The logarithm of each token's frequency, with one more of each."""
+    tokenizer = model.needed_text_tower().tokenizer
+    counts = torch.ones(len(tokenizer.inner), dtype=torch.float64)
+    every = math.ceil(len(train.captions) / _SENTENCES_FOR_UNIGRAMS) or 1
+    for sentences in batched(itertools.islice(train.captions, 0, None, every), 1024):
+        tokens = tokenizer.encode(sentences, return_special_tokens_mask=True)
+        counts += tokens["input_ids"][task.eligible(tokens)].bincount(minlength=len(counts))
+    return (counts / counts.sum()).log()
+
+
+def _figure(name: str, sums: np.ndarray, own: int, guessed: int, seed: int, most: float = 1) -> dict[str, float]:
+    def statistic(drawn: np.ndarray) -> float:
+        return drawn @ sums[:, own] / (drawn @ sums[:, _TARGETS])
+
+    baseline = float(sums[:, guessed].sum() / sums[:, _TARGETS].sum())
+    return bootstrap.with_intervals({name: statistic}, len(sums), seed, most) | {f"baseline_{name}": baseline}

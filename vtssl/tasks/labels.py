@@ -1,0 +1,73 @@
+"""Fine-tuning: S is an image's or a text's label, or its set of labels."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+
+from vtssl.config import Config
+from vtssl.data.batches import Batch, Maker, Pair
+from vtssl.data.records import Records
+from vtssl.data.sampler import Draw
+from vtssl.tasks.base import IGNORED, Targets, Task, batch_of, counted, stacked
+from vtssl.tasks.images import ImageTargets
+from vtssl.towers.base import Tower
+from vtssl.towers.image import ImageTower
+from vtssl.towers.tokenizer import Tokenizer
+
+
+class Labels(Task):
+    name = "labels"
+
+    def __init__(self, tower: Tower, classes: list[str], exclusive: bool) -> None:
+        super().__init__(tower)
+        self.classes, self.exclusive = classes, exclusive
+        self.linear = nn.Linear(tower.width, len(classes))
+
+    @classmethod
+    def build(cls, tower: Tower, config: Config, records: Records | None, earlier: Task | None) -> Self:
+        """It starts as the class frequencies, so that the first steps do not bend the tower to learn them."""
+        assert records is not None
+        task = cls(tower, records.classes, not records.multi_label)
+        shares = torch.from_numpy((records.class_counts() + 0.5) / (len(records) + 1))
+        with torch.no_grad():
+            task.linear.weight.zero_()
+            task.linear.bias.copy_(shares.log() if task.exclusive else shares.logit())
+        return task
+
+    def arguments(self) -> dict[str, Any]:
+        return {"classes": self.classes, "exclusive": self.exclusive}
+
+    def maker(self, tower: Any, config: Config, training: bool) -> Maker:
+        target = partial(_target, {name: index for index, name in enumerate(self.classes)}, self.exclusive)
+        if isinstance(tower, ImageTower):
+            return ImageTargets(tower.resize, config, training, target)
+        return _Texts(tower.tokenizer, target)
+
+    def example(self, tower: Tower) -> tuple[Any, Targets]:
+        targets = torch.arange(2) if self.exclusive else torch.eye(2, len(self.classes), dtype=torch.bool)
+        return tower.example(), {"forward": targets}
+
+    def forward(self, tower: Tower, x: Any, s: Targets) -> dict[str, Tensor]:
+        return {"forward": self.linear(tower(x))[counted(s["forward"]).nonzero()[:, 0]]}
+
+
+def _target(columns: dict[str, int], exclusive: bool, draw: Draw) -> Tensor:
+    """A validation set may have classes that training does not."""
+    known = [columns[label] for label in draw.labels if label in columns]
+    if exclusive:
+        return torch.tensor(known[0] if len(known) == 1 else IGNORED)
+    return torch.zeros(len(columns), dtype=torch.bool).index_fill(0, torch.tensor(known, dtype=torch.long), True)
+
+
+class _Texts:
+    def __init__(self, tokenizer: Tokenizer, target: Callable[[Draw], Tensor]) -> None:
+        self._tokenizer, self._target = tokenizer, target
+
+    def make(self, draw: Draw) -> Pair:
+        return Pair(" ".join(draw.captions), self._target(draw), ())
+
+    def collate(self, pairs: Sequence[Pair]) -> Batch:
+        return batch_of(self._tokenizer([pair.x for pair in pairs]), {"forward": stacked(pairs)})

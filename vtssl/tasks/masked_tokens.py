@@ -1,0 +1,70 @@
+"""The masked language model (Devlin et al., 2018): X is a sentence with some tokens hidden, and S is those tokens."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import AutoModelForMaskedLM
+
+from vtssl.config import Config
+from vtssl.data.batches import Batch, Pair
+from vtssl.data.sampler import Draw
+from vtssl.tasks.base import IGNORED, Targets, batch_of
+from vtssl.tasks.language import LanguageModel, looks_ahead
+from vtssl.towers.text import TextTower
+from vtssl.towers.tokenizer import Tokenizer, inputs
+
+# Of the chosen tokens. The rest stay as they are.
+_MASKED, _REPLACED = 0.8, 0.1
+
+
+class MaskedTokens(LanguageModel):
+    name = "masked_tokens"
+    family = AutoModelForMaskedLM
+    suits = "an encoder with a mask token, such as BERT"
+
+    @staticmethod
+    def can_learn(tower: TextTower) -> bool:
+        return tower.tokenizer.inner.mask_token_id is not None and looks_ahead(tower)
+
+    @staticmethod
+    def eligible(tokens: Any) -> Tensor:
+        return tokens["special_tokens_mask"] == 0
+
+    @staticmethod
+    def asking(tower: TextTower, tokens: Any, asked: Tensor) -> tuple[dict[str, Tensor], Targets]:
+        ids = tokens["input_ids"]
+        hidden = ids.masked_fill(asked, tower.tokenizer.inner.mask_token_id)
+        return inputs(tokens) | {"input_ids": hidden}, {"forward": ids.where(asked, IGNORED)}
+
+    def maker(self, tower: TextTower, config: Config, training: bool) -> "Masking":
+        return Masking(tower.tokenizer, config.objective.mask_share)
+
+
+class Masking:
+    """Each row draws its own numbers. transformers' collator draws a batch's at once, so a split would change them."""
+
+    def __init__(self, tokenizer: Tokenizer, share: float) -> None:
+        self._tokenizer, self._share = tokenizer, share
+        every = torch.arange(len(tokenizer.inner))
+        self._ordinary = every[~torch.isin(every, torch.tensor(tokenizer.inner.all_special_ids))]
+
+    def make(self, draw: Draw) -> Pair:
+        return Pair((draw.captions, torch.rand(3, self._tokenizer.max_length)), None, ())
+
+    def collate(self, pairs: Sequence[Pair]) -> Batch:
+        tokens = self._tokenizer.encode(
+            *zip(*(pair.x[0] for pair in pairs), strict=True),
+            return_special_tokens_mask=True,
+            return_token_type_ids=True,
+        )
+        ids = tokens["input_ids"]
+        choice, fate, other = torch.stack([pair.x[1][:, : ids.shape[1]] for pair in pairs], dim=1)
+        chosen = MaskedTokens.eligible(tokens) & (choice < self._share)
+        shown = ids.where(
+            ~chosen | (fate >= _MASKED + _REPLACED), self._ordinary[(other.double() * len(self._ordinary)).long()]
+        )
+        shown = shown.masked_fill(chosen & (fate < _MASKED), self._tokenizer.inner.mask_token_id)
+        segments = {"token_type_ids": tokens["token_type_ids"]} if len(pairs[0].x[0]) == 2 else {}
+        return batch_of(inputs(tokens) | segments | {"input_ids": shown}, {"forward": ids.where(chosen, IGNORED)})

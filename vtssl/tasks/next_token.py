@@ -1,0 +1,53 @@
+"""The causal language model (Radford et al., 2018): X is the start of a sentence, and S its next token."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from torch import Tensor
+from torch.nn import functional as F
+from transformers import AutoModelForCausalLM
+
+from vtssl.config import Config
+from vtssl.data.batches import Batch, Pair
+from vtssl.data.sampler import Draw
+from vtssl.tasks.base import IGNORED, Targets, batch_of
+from vtssl.tasks.language import LanguageModel, looks_ahead
+from vtssl.towers.text import TextTower
+from vtssl.towers.tokenizer import Tokenizer, inputs
+
+
+class NextToken(LanguageModel):
+    name = "next_token"
+    family = AutoModelForCausalLM
+    suits = "a decoder that cannot see ahead, such as GPT-2"
+
+    @staticmethod
+    def can_learn(tower: TextTower) -> bool:
+        return not looks_ahead(tower)
+
+    @staticmethod
+    def eligible(tokens: Any) -> Tensor:
+        return F.pad(tokens["attention_mask"][:, 1:], (1, 0)).bool()
+
+    @staticmethod
+    def asking(tower: TextTower, tokens: Any, asked: Tensor) -> tuple[dict[str, Tensor], Targets]:
+        return inputs(tokens), _shifted(tokens, asked)
+
+    def maker(self, tower: TextTower, config: Config, training: bool) -> "_Sentences":
+        return _Sentences(tower.tokenizer)
+
+
+class _Sentences:
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        self._tokenizer = tokenizer
+
+    def make(self, draw: Draw) -> Pair:
+        return Pair(draw.captions[0], None, ())
+
+    def collate(self, pairs: Sequence[Pair]) -> Batch:
+        tokens = self._tokenizer([pair.x for pair in pairs])
+        return batch_of(tokens, _shifted(tokens, NextToken.eligible(tokens)))
+
+
+def _shifted(tokens: Any, asked: Tensor) -> Targets:
+    return {"forward": F.pad(tokens["input_ids"].where(asked, IGNORED)[:, 1:], (0, 1), value=IGNORED)}

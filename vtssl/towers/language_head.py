@@ -1,0 +1,63 @@
+"""transformers' own language-model heads, on states that a text tower has already computed.
+
+A head's layers have no common name or order, so the whole model is kept, with a body that hands on what it is given.
+It then scores only the tokens that are asked for.
+"""
+
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from vtssl.console import log
+from vtssl.errors import InputError
+from vtssl.towers.text import TextTower, quiet
+
+
+class LanguageHead(nn.Module):
+    def __init__(self, tower: TextTower, family: Any, published: str | None = None) -> None:
+        """`family` is a class such as AutoModelForMaskedLM, and `published` a model whose head to start from."""
+        super().__init__()
+        with quiet():
+            network = _network(family, tower.plain_config(), published)
+        setattr(network, network.base_model_prefix, tower.backbone)
+        network.tie_weights()
+        self.network, tokens = network.eval(), tower.example()
+        with torch.no_grad():
+            expected = network(**tokens)[0][tokens["attention_mask"].bool()]
+            setattr(network, network.base_model_prefix, _Body())
+            states = tower.states(tokens)
+            found = self(states[tokens["attention_mask"].bool()], states[:, 0])[0]
+        if not torch.allclose(found, expected, atol=1e-3 * expected.abs().max().item()):
+            raise InputError(f"The head of {network.config.model_type} cannot be run apart. Choose another text.name.")
+
+    def forward(self, states: Tensor, pooled: Tensor | None = None) -> tuple[Tensor, Tensor | None]:
+        """For (tokens, width): logits (tokens, vocabulary), and (texts, 2) if the head judges pairs of sentences."""
+        output = self.network(inputs_embeds=states[None], pooled=pooled)
+        return output[0][0], output.get("seq_relationship_logits", output.get("sop_logits"))
+
+
+class _Body(nn.Module):
+    def forward(self, *_: Any, inputs_embeds: Tensor, pooled: Tensor | None = None, **__: Any) -> "_Output":
+        return _Output(last_hidden_state=inputs_embeds, pooler_output=pooled)
+
+
+class _Output(SimpleNamespace):
+    def __getitem__(self, index: Any) -> Any:
+        return (self.last_hidden_state, self.pooler_output)[index]
+
+    def __getattr__(self, name: str) -> None:
+        """Attentions, caches and the like, which a head only passes on."""
+
+
+def _network(family: Any, shape: Any, published: str | None) -> Any:
+    safely = {"dtype": torch.float32, "trust_remote_code": False}
+    if published is None:
+        return family.from_config(shape, **safely)
+    network, loading = family.from_pretrained(published, config=shape, output_loading_info=True, **safely)
+    if missing := sorted(loading["missing_keys"]):
+        log.warning(
+            f"{published} lacks {len(missing)} weights of this head, such as {missing[0]}. They start at random."
+        )
+    return network

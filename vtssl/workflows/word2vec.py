@@ -1,0 +1,81 @@
+"""`vtssl word2vec`. gensim does the training and answers the analogies."""
+
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from vtssl.config import Config
+from vtssl.console import Bar, log
+from vtssl.data.readers.analogies import Questions
+from vtssl.data.sources import Splits
+from vtssl.errors import InputError, needs_extra
+from vtssl.runs import atomic
+from vtssl.towers.word_vectors import is_binary, word_splitter
+
+
+class Recipe(NamedTuple):
+    method: str
+    dimensions: int
+    window: int
+    min_count: int
+    epochs: int
+
+
+def train_vectors(config: Config, recipe: Recipe, out: Path) -> None:
+    """On the training split alone, so that a run on the same source is still validated on unseen text."""
+    with needs_extra("word2vec"):
+        from gensim.models import Word2Vec
+    if out.exists():
+        raise InputError(f"{out} exists. Delete it, or choose another --out.")
+    records = Splits(config.data).train
+    # With a second thread, the same seed would give other vectors.
+    model = Word2Vec(
+        sg=recipe.method == "skip-gram",
+        vector_size=recipe.dimensions,
+        window=recipe.window,
+        min_count=recipe.min_count,
+        seed=config.seed,
+        workers=1,
+    )
+    with atomic(out) as partial, Bar("Training word vectors", len(records.captions) * (recipe.epochs + 1)) as bar:
+        sentences = _Sentences(records.captions, bar)
+        model.build_vocab(sentences)
+        if len(model.wv) < 2:
+            raise InputError(
+                f"{records.source} has {len(model.wv)} words that occur {recipe.min_count} times. Lower --min-count."
+            )
+        model.train(sentences, total_examples=model.corpus_count, epochs=recipe.epochs)
+        # gensim compresses by the ending, which a partial file does not have.
+        with tempfile.TemporaryDirectory(dir=out.parent, prefix=".vtssl-") as folder:
+            model.wv.save_word2vec_format(str(Path(folder, out.name)), binary=is_binary(out))
+            Path(folder, out.name).replace(partial)
+    log.info(
+        f"Wrote {len(model.wv):,} vectors from {len(records.captions):,} sentences. Use them with --text.name {out}"
+    )
+
+
+def score_analogies(vectors: Any, questions: Questions) -> dict[str, tuple[int, int, int]]:
+    """For each section: the questions, those whose four words have vectors, and those answered right."""
+    with tempfile.TemporaryDirectory() as folder:
+        # gensim passes over a line that it cannot read, so it gets a clean copy.
+        lines = (line for asked in questions.values() for line in (": section", *map(" ".join, asked)))
+        (clean := Path(folder, "questions.txt")).write_text("\n".join(lines) + "\n", encoding="utf-8")
+        _, sections = vectors.evaluate_word_analogies(str(clean), restrict_vocab=len(vectors))
+    return {
+        name: (len(asked), len(section["correct"]) + len(section["incorrect"]), len(section["correct"]))
+        for (name, asked), section in zip(questions.items(), sections, strict=False)
+    }
+
+
+class _Sentences:
+    """As lists of words, split the way that the tower splits them. gensim reads them once for each epoch."""
+
+    def __init__(self, sentences: Any, bar: Bar) -> None:
+        self._sentences, self._bar, self._splitter = sentences, bar, word_splitter([])
+
+    def __iter__(self) -> Iterator[list[str]]:
+        for sentence in self._sentences:
+            plain = self._splitter.normalizer.normalize_str(sentence.encode(errors="replace").decode())
+            yield [word for word, _ in self._splitter.pre_tokenizer.pre_tokenize_str(plain)]
+            self._bar.advance()
