@@ -56,7 +56,7 @@ def test_the_whole_way_from_unpaired_data_to_a_classifier(command, scenes, tmp_p
 
 def test_a_fine_tuned_text_tower_classifies_here_and_once_exported(command, masked_run, labelled_texts, tmp_path):
     flags = ("--text.name", masked_run, "--data.train", labelled_texts, "--train.lr", 0.02, "--text.lr_scale", 0.3)
-    assert command("pretrain", "--config", "finetune-text", *flags, "--train.epochs", 10, "--out", "run").code == 0
+    assert command("pretrain", "--config", "finetune-text", *flags, "--train.epochs", 30, "--out", "run").code == 0
     results, model = vtssl.evaluate("run"), vtssl.load("run")
     assert (results["finetuned"]["top1"], results["linear"]["top1"], results["linear"]["texts"]) == (1, 1, 20)
     texts = [f"first a {animal} enters barn 7" for animal in model.classes]
@@ -131,7 +131,7 @@ def test_rotation_is_scored_on_every_turn_of_every_readable_image(own_scenes, tm
 
 
 def test_sentence_order_is_learned(corpus, tmp_path):
-    changes = {"data.pairs": "sentence_order", "train.steps": 200, "train.lr": 0.005, "train.validate_every": 99}
+    changes = {"data.pairs": "sentence_order", "train.steps": 600, "train.lr": 0.005, "train.validate_every": 99}
     result = vtssl.evaluate(vtssl.pretrain(one_tower("mlm", corpus, tmp_path, changes)))["pretext"]
     assert result["sentences_top1"] > 0.85
     assert result["baseline_sentences_top1"] == 0.5

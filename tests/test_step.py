@@ -3,7 +3,7 @@ import math
 import pytest
 import torch
 from launching import run_ranks
-from stepping import EXACT, OBJECTIVES, ROWS, SPLITS, gradients, poison, prepared, state
+from stepping import EXACT, OBJECTIVES, ROWS, SPLITS, TEXT_TASKS, gradients, poison, prepared, prepared_task, state
 from support import ROOT, column, tiny
 from torch.nn import functional as F
 
@@ -44,6 +44,14 @@ def test_the_gradient_is_the_whole_batchs_however_it_is_split(split, two_process
     expected = plain_gradients(split)
     for found in (gradients(step), *(rank[split] for rank in two_processes)):
         torch.testing.assert_close(found, expected, rtol=0, atol=1e-9)
+
+
+@pytest.mark.parametrize("pairs", TEXT_TASKS)
+def test_a_task_is_the_same_in_processes_with_unequal_numbers_of_targets(pairs, two_processes):
+    step, batch = prepared_task(pairs)
+    expected = step.backward(batch, 0)["loss"], gradients(step)
+    for rank in two_processes:
+        torch.testing.assert_close(rank[pairs], expected, rtol=0, atol=1e-9)
 
 
 @pytest.mark.parametrize("name", OBJECTIVES)
