@@ -152,3 +152,33 @@ def test_collapse_is_few_directions_or_one_point():
     eight = Extent.of(z * (torch.arange(16) < 8))
     assert (eight.effective_rank, eight.collapsed) == (pytest.approx(8, abs=0.01), False)
     assert [Extent.of(rows).collapsed for rows in (z[:, :1] * z[0], 1 + 1e-3 * z, 0 * z)] == [True] * 3
+
+
+def test_heavy_tails_of_z_are_followed():
+    tails = np.random.default_rng(0).standard_cauchy((1000, 3))
+    assert conditional_entropy(tails, tails).unexplained < 0.01
+
+
+def test_integers_that_seldom_repeat_are_amounts_and_strings_never_are():
+    x, noise = normal(2, 3000)
+    assert mutual_information(x, (1000 * (x + 0.1 * noise)).astype(int)).nats == pytest.approx(
+        math.log(101) / 2, rel=0.15
+    )
+    classes = np.arange(600) % 220
+    assert conditional_entropy(normal(220, 4)[classes], classes.astype(str)).unexplained < 0.5
+    with pytest.raises(vtssl.Error, match="lacks some"):
+        mutual_information(x[:100], ["a"] * 99 + [math.nan])
+
+
+def test_one_direction_over_faint_noise_is_a_collapse():
+    assert Extent.of(torch.from_numpy(normal(1000, 512) * np.r_[225, np.ones(511)])).collapsed
+
+
+def test_the_default_dtype_neither_matters_nor_changes():
+    x, y = gaussians(200, 2, 1)
+    expected = mutual_information(x, y)
+    torch.set_default_dtype(torch.float64)
+    try:
+        assert (mutual_information(x, y), torch.get_default_dtype()) == (expected, torch.float64)
+    finally:
+        torch.set_default_dtype(torch.float32)

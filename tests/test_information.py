@@ -105,6 +105,7 @@ def test_the_signal_is_the_pixels_of_the_partner_whatever_the_weights(more_drawi
 
 def test_words_are_counted_in_any_script():
     assert word_counts(["A dog, a cat", "a 犬猫", "?"]).tolist() == [[2, 1, 1, 0, 0], [1, 0, 0, 1, 1], [0] * 5]
+    assert word_counts(["बिल्ली कुत्ता। बिल्ली"]).tolist() == [[2, 1]]
 
 
 def test_a_collapsed_tower_is_warned_of(more_drawings, caplog):

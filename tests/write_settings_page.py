@@ -18,7 +18,8 @@ def tables():
             choices = SCHEMA.placeholder(key).split("|")
             among = f" One of {', '.join(choices)}." if len(choices) > 1 and "true" not in choices else ""
             about = SCHEMA.help[key].replace("<", "\\<").replace("|", "\\|")
-            lines.append(f"| `{key}` | `{value if isinstance(value, str) else json.dumps(value)}` | {about}{among} |")
+            default = (value if isinstance(value, str) else json.dumps(value)).replace("|", "\\|")
+            lines.append(f"| `{key}` | `{default}` | {about}{among} |")
     return "\n".join(lines) + "\n"
 
 

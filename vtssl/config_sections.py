@@ -158,7 +158,7 @@ class Objective:
     forward: float = 0.0
     """The weight of L_FP, for which a decoder draws the image S from Z_X, or a head predicts the target S."""
     inverse: float | None = None
-    """The weight of L_IP. If unset 0.1, or 0 with a frozen image tower, which can discard nothing."""
+    """The weight of L_IP. If unset 0.1; 0 for one tower alone, or a frozen image tower, which can discard nothing."""
     bound: Literal["cpc", "js"] = "cpc"
     """The form of L_CL."""
     negatives: Literal["one_way", "both_ways", "both_views"] = "both_ways"

@@ -229,7 +229,7 @@ def load(path: str | os.PathLike[str], device: str | torch.device = "cpu") -> Mo
             f"The run in {path} has not finished, so it has no model yet. "
             f"Repeat its command to resume it, or load one of the folders in {run.checkpoints}."
         )
-    raise InputError(f"There is no run in {path}. Name the folder that `vtssl pretrain` wrote, or train one.")
+    raise run.missing()
 
 
 def _image_tower(config: Config, run: Model | None) -> ImageTower:

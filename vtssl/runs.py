@@ -16,6 +16,8 @@ from vtssl.errors import InputError
 
 FORMAT_VERSION = 1
 
+Result = dict[str, Any]
+
 MODEL_DESCRIPTION = "model.json"
 EVALUATIONS = ("linear", "retrieval", "zero_shot", "neighbours", "finetuned", "pretext", "blanks", "lean")
 INFORMATION = "information"
@@ -85,12 +87,13 @@ class Run:
 
     def read_config(self) -> Config:
         if not (self.description.exists() and self.config.exists()):
-            raise InputError(
-                f"There is no run in {self.path}. Name the folder that `vtssl pretrain` wrote, or train one."
-            )
+            raise self.missing()
         read_versioned(self.description)
         # Not on top of its preset: the file is complete, and presets may change between releases.
         return SCHEMA.instantiate(SCHEMA.read_file(self.config))
+
+    def missing(self) -> InputError:
+        return InputError(f"There is no run in {self.path}. Name the folder that `vtssl pretrain` wrote, or train one.")
 
     def write_config(self, config: Config) -> None:
         with atomic(self.config) as partial:

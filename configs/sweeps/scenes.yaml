@@ -16,4 +16,4 @@ panels:
     grid:
       objective.inverse: [0, 0.1, 1, 10]
   untrained:
-    settings: {train.epochs: 0}
+    settings: {train.steps: 0}

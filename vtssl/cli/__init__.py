@@ -11,11 +11,11 @@ from vtssl.errors import Error
 
 COMMANDS = {
     "demo": "draw a small data set, pretrain on it and probe the result; needs no network",
-    "prepare": "download a data set, or pack one into shards",
+    "prepare": "download or draw a data set, or pack one into shards",
     "check-data": "read a data set whole, and list its problems",
     "pretrain": "train the towers, or resume a run",
     "linear-eval": "fit a linear probe on a run's features",
-    "evaluate": "run every evaluation that a run's data allows, and write its report",
+    "evaluate": "score a run on all that its data allows, and write its report",
     "information": "measure what a run's image features keep, and what else they carry",
     "sweep": "train and evaluate a grid of settings times seeds, such as one of the paper's figures",
     "report": "write the report.html of a run or a sweep again, from its stored results",

@@ -3,7 +3,6 @@ from pathlib import Path
 
 from vtssl.cli import settings
 from vtssl.config import SCHEMA
-from vtssl.errors import InputError
 
 
 def run(parser: ArgumentParser, argv: list[str]) -> None:
@@ -14,8 +13,7 @@ def run(parser: ArgumentParser, argv: list[str]) -> None:
     parser.add_argument("--out", type=Path, required=True, metavar="FILE.npz", help="gets ids, features and unreadable")
     parser.add_argument("--projected", action="store_true", help="G(Z) at unit length, to compare images with texts")
     arguments, given = settings.parse(parser, argv, offered=lambda key: key == "data.encoding")
-    if others := given.keys() - {"data.encoding"}:
-        raise InputError(f"{min(others)} has no effect on `vtssl embed`, which uses the run as it was trained.")
+    settings.refuse_others(given, lambda key: key == "data.encoding", "embed")
     encoding, out = SCHEMA.build(given).data.encoding, arguments.out.expanduser()
     from vtssl.workflows.embed import embed_images, embed_texts
 

@@ -9,6 +9,7 @@ from vtssl.reporting.tables import print_results
 def run(parser: ArgumentParser, argv: list[str]) -> None:
     parser.add_argument("run", metavar="RUN", help="the run folder")
     arguments, given = settings.parse(parser, argv, offered=for_probes)
+    settings.refuse_others(given, lambda key: not key.startswith("information."), "evaluate")
     from vtssl.workflows.evaluate import evaluate
 
     results = evaluate(arguments.run, given)

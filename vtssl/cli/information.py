@@ -8,10 +8,14 @@ from vtssl.reporting.tables import print_information
 
 def run(parser: ArgumentParser, argv: list[str]) -> None:
     parser.add_argument("run", metavar="RUN", help="the run folder")
-    own = ("information.images", "information.estimator")
-    arguments, given = settings.parse(parser, argv, offered=lambda key: names_data(key) or key in own)
+    arguments, given = settings.parse(parser, argv, _offered)
+    settings.refuse_others(given, _offered, "information")
     from vtssl.workflows.evaluate import information
 
     result = information(arguments.run, given)
     if is_main_process():
         print_information(result)
+
+
+def _offered(key: str) -> bool:
+    return names_data(key) or key in ("information.images", "information.estimator")

@@ -6,7 +6,7 @@ from pathlib import Path
 from vtssl.cli import settings
 from vtssl.config import SCHEMA, names_data
 from vtssl.config_files import DEFAULT_PRESET
-from vtssl.runs import new_folder
+from vtssl.console import log
 
 
 def run(parser: ArgumentParser, argv: list[str]) -> None:
@@ -37,8 +37,8 @@ def _scenes(parser: ArgumentParser, argv: list[str]) -> None:
     from vtssl.data.scenes import draw_scenes
 
     # More validation images than the demo has, since the estimates of information are fitted on them.
-    with new_folder(out) as folder:
-        draw_scenes(folder, train=4000, val=5000)
+    draw_scenes(out, train=4000, val=5000)
+    log.info(f"Next: vtssl sweep scenes --out sweeps/scenes --data.root {out}")
 
 
 def _shards(parser: ArgumentParser, argv: list[str]) -> None:

@@ -6,6 +6,7 @@ from typing import Any
 
 from vtssl.config import SCHEMA
 from vtssl.config_files import Layer, presets
+from vtssl.errors import InputError
 
 
 class _Apply(argparse.Action):
@@ -17,6 +18,11 @@ class _Apply(argparse.Action):
 def add_config_flag(parser: argparse.ArgumentParser, default: str) -> None:
     about = f"a YAML file, or a preset: {', '.join(presets())} (default: {default}). A later one wins."
     parser.add_argument("--config", action=_Apply, metavar="NAME_OR_FILE", help=about)
+
+
+def refuse_others(given: Layer, offered: Callable[[str], bool], command: str) -> None:
+    if others := [key for key in given if not offered(key)]:
+        raise InputError(f"{others[0]} has no effect on `vtssl {command}`. Its --help lists what has.")
 
 
 def parse(

@@ -21,8 +21,7 @@ def run(parser: ArgumentParser, argv: list[str]) -> None:
     ):
         parser.add_argument(flag, type=_positive, default=default, metavar="N", help=f"{about} (default: {default})")
     arguments, given = settings.parse(parser, argv, offered=_offered)
-    if others := [key for key in given if not _offered(key)]:
-        raise InputError(f"{others[0]} has no effect on `vtssl word2vec`. Its --help lists what has.")
+    settings.refuse_others(given, _offered, "word2vec")
     if arguments.vectors and not arguments.analogies:
         raise InputError("--vectors needs --analogies to score them on.")
     # The text is read as for a language model.

@@ -1,4 +1,4 @@
-"""From a path to its reader. A new format is a module in readers/ and a line of READERS."""
+"""From a path to its reader. A new format is a module in readers/, a line of READERS, and a name in `Format`."""
 
 from collections.abc import Callable
 from dataclasses import replace

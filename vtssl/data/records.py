@@ -135,6 +135,10 @@ class Records:
     def label_counts(self) -> np.ndarray:
         return np.diff(self._label_ends)
 
+    def answered(self, multi_label: bool) -> np.ndarray:
+        """Among several labels, none is an answer too. Where each record has one, none means unknown."""
+        return (self.label_counts() > 0) | multi_label
+
     def class_counts(self) -> np.ndarray:
         return np.bincount(self._label_ids, minlength=len(self.classes))
 

@@ -6,7 +6,6 @@ in the image alone. annotations/scenes_*.json records all of them.
 
 import math
 import random
-import shutil
 from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
@@ -17,7 +16,7 @@ from PIL import Image, ImageDraw
 from vtssl.config_sections import Data
 from vtssl.console import track
 from vtssl.data.records import Records
-from vtssl.runs import read_versioned, write_json, write_versioned
+from vtssl.runs import new_folder, read_versioned, write_json, write_versioned
 
 SIZE = 48
 SHAPES = {
@@ -54,15 +53,13 @@ Scene = dict[str, Any]
 
 def draw_scenes(root: Path, train: int, val: int) -> None:
     """The same scenes every time. `root` appears only when it is whole."""
-    partial = root.with_name(f".{root.name}.partial")
-    shutil.rmtree(partial, ignore_errors=True)
-    for split, ids in (("train2017", range(train)), ("val2017", range(train, train + val))):
-        (partial / split).mkdir(parents=True)
-        scenes = [_invent(image_id) for image_id in ids]
-        for scene in track(scenes, "Drawing scenes", len(scenes)):
-            _paint(scene).save(partial / split / scene["file_name"])
-        _annotate(partial / "annotations", split, scenes)
-    partial.rename(root)
+    with new_folder(root) as partial:
+        for split, ids in (("train2017", range(train)), ("val2017", range(train, train + val))):
+            (partial / split).mkdir()
+            scenes = [_invent(image_id) for image_id in ids]
+            for scene in track(scenes, "Drawing scenes", len(scenes)):
+                _paint(scene).save(partial / split / scene["file_name"])
+            _annotate(partial / "annotations", split, scenes)
 
 
 def read_parts(data: Data, records: Records) -> dict[str, np.ndarray]:

@@ -19,8 +19,8 @@ def every(records: Records, warn: Warn) -> Records:
 def captioned(records: Records, warn: Warn) -> Records:
     if not len(records.captions) and records.label_counts().any():
         warn(f"{records.source} has no captions, so its labels serve as captions.")
-        named = (Record(image, [label.replace("_", " ") for label in labels]) for image, _, labels in records)
-        records = Records(records.source, named)
+        named = (Record(image, [label.replace("_", " ") for label in labels], labels) for image, _, labels in records)
+        records = Records(records.source, named, records.classes, records.multi_label)
     return _kept(records, records.caption_counts() > 0, "images", "a caption", warn)
 
 
@@ -34,13 +34,12 @@ def of_one_class(records: Records, warn: Warn) -> Records:
 
 
 def labelled(records: Records, warn: Warn) -> Records:
-    """Among several labels, none is an answer too. Where each record has one, none means unknown."""
     if len(records.classes) < 2:
         raise InputError(
             f"Fine-tuning needs two classes or more, and {records.source} has {len(records.classes)}. "
             "Give each class a folder, or name the column of labels with data.label_column."
         )
-    return _kept(records, (records.label_counts() > 0) | records.multi_label, "examples", "a label", warn)
+    return _kept(records, records.answered(records.multi_label), "examples", "a label", warn)
 
 
 def with_text(records: Records, warn: Warn) -> Records:

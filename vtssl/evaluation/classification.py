@@ -9,7 +9,7 @@ from torch.nn import functional as F
 
 from vtssl.evaluation import bootstrap
 from vtssl.evaluation.metrics import average_precisions, multi_label_metrics, single_label_metrics
-from vtssl.evaluation.probe import frequency_logits
+from vtssl.objectives.predictive import frequency_logits
 from vtssl.seeds import stable_hash
 
 _SCORES_AT_ONCE = 2**24
@@ -45,7 +45,8 @@ def score_logits(
     logits: np.ndarray, truth: np.ndarray, train_labels: np.ndarray, classes: list[str], exclusive: bool, seed: int
 ) -> dict[str, Any]:
     """Those of the probe, or of a fine-tuned model."""
-    guess = np.broadcast_to(frequency_logits(torch.from_numpy(train_labels), exclusive).numpy(), truth.shape)
+    counts = torch.from_numpy(train_labels.sum(axis=0))
+    guess = np.broadcast_to(frequency_logits(counts, len(train_labels), exclusive).numpy(), truth.shape)
     if exclusive:
         measure, statistics = single_label_metrics, {"top1": bootstrap.mean(_best_is_right(truth, logits))}
     else:

@@ -4,7 +4,7 @@ import unicodedata
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, cast
+from typing import cast
 
 import numpy as np
 import torch
@@ -27,10 +27,9 @@ from vtssl.evaluation.pretext import score_pretext
 from vtssl.evaluation.probe import CannotFit, fit_probe
 from vtssl.evaluation.retrieval import Gallery, retrieval_ranks, score_retrieval
 from vtssl.model import Model
+from vtssl.runs import Result
 from vtssl.tasks.labels import Labels
 from vtssl.tasks.language import LanguageModel
-
-Result = dict[str, Any]
 
 
 @dataclass
@@ -129,7 +128,7 @@ class Evaluator:
         return self._about(len(self.gallery.rows)) | counts | score_retrieval(self.gallery, self.config.seed)
 
     def information(self) -> Result:
-        return Gauge(self.config, self.held_out, self.processes)(self.model)
+        return Gauge(self.config, self.held_out, self.processes)(self.model, self.cached)
 
     @cached_property
     def val_features(self) -> Features:
@@ -211,8 +210,7 @@ class Evaluator:
         return self._about(len(truth)) | scores
 
     def _has_an_answer(self, records: Records) -> np.ndarray:
-        """Among several labels, none is an answer too. Where each image has one, none means unknown."""
-        keep = (records.label_counts() > 0) | (not self._exclusive)
+        keep = records.answered(not self._exclusive)
         self._note_left_out(keep, records, "label")
         return keep
 

@@ -5,6 +5,7 @@ from dataclasses import asdict
 from typing import Any
 
 import numpy as np
+from scipy import special
 from torch import Tensor
 
 from vtssl.config import Config
@@ -13,15 +14,17 @@ from vtssl.data.records import Records
 from vtssl.data.scenes import read_parts
 from vtssl.distributed import Processes
 from vtssl.errors import InputError
+from vtssl.evaluation.cached import CachedTower
 from vtssl.evaluation.signals import encode_pairs
 from vtssl.information import Estimate, conditional_entropy, mutual_information
 from vtssl.information.collapse import Extent
 from vtssl.information.rows import FEWEST_ROWS
 from vtssl.model import Model
+from vtssl.runs import Result
 from vtssl.seeds import stable_hash
 from vtssl.tasks import PAIRS
 
-Result = dict[str, Any]
+_FEWEST_OF_A_CLASS = 5
 
 
 class Gauge:
@@ -43,8 +46,8 @@ class Gauge:
         self._records = records.select(order < config.information.images)
         self._config, self._processes = config, processes
 
-    def __call__(self, model: Model) -> Result:
-        (records, z, unreadable), s = encode_pairs(model, self._config, self._records, self._processes)
+    def __call__(self, model: Model, cached: CachedTower | None = None) -> Result:
+        (records, z, unreadable), s = encode_pairs(model, self._config, self._records, self._processes, cached)
         extent = Extent.of(z)
         if extent.collapsed:
             self._processes.warn(
@@ -61,19 +64,31 @@ class Gauge:
     def _estimates(self, records: Records, z: Tensor, s: Tensor) -> Iterator[Result]:
         yield self._against("s", z, s, self._config.information.estimator)
         labels = records.label_matrix(records.classes)
-        # Among several labels, none is an answer too. Where each image has one, none means unknown.
-        known: Any = labels.any(axis=1) | (records.multi_label and labels.any())
+        known: Any = records.answered(records.multi_label) & labels.any()
         if known.sum() >= FEWEST_ROWS:
-            t = labels[known] if records.multi_label else labels[known].argmax(axis=1)
-            # The classifier's bound needs H(T), which cannot be counted for sets of labels.
-            estimator = self._config.information.estimator if records.multi_label else "classifier"
-            yield self._against("t", z[known], t, estimator) | {"labelled_images": int(known.sum())}
+            against = self._against_sets if records.multi_label else self._against_classes
+            yield against(z[known], labels[known]) | {"labelled_images": int(known.sum())}
         elif known.any():
             self._processes.warn(f"Only {known.sum()} images have a label, too few for I(Z;T) and H(Z|T).")
         for name, part in read_parts(self._config.data, records).items():
             left = conditional_entropy(part, z, seed=self._config.seed)
             ends = {"": left.unexplained, "_low": left.unexplained_high, "_high": left.unexplained_low}
             yield {f"readable/{name}{end}": 1 - share for end, share in ends.items()}
+
+    def _against_classes(self, z: Tensor, labels: np.ndarray) -> Result:
+        if (each := len(labels) / labels.any(axis=0).sum()) < _FEWEST_OF_A_CLASS:
+            self._processes.warn(
+                f"There are {each:.1f} images to a class, so figures that rest on classes will be far too low. "
+                "Raise information.images, or name more with --data.val."
+            )
+        return self._against("t", z, labels.argmax(axis=1).astype(str), "classifier")
+
+    def _against_sets(self, z: Tensor, labels: np.ndarray) -> Result:
+        """The classifier's bound needs H(T), which cannot be counted for sets. Its labels' entropies add up to more."""
+        result, shares = self._against("t", z, labels, self._config.information.estimator), labels.mean(axis=0)
+        most = float(np.sum(special.entr(shares) + special.entr(1 - shares)))
+        near = result["i_z_t_near_ceiling"] or result["i_z_t"] >= 0.9 * most
+        return result | {"i_z_t_ceiling": min(most, result["i_z_t_ceiling"]), "i_z_t_near_ceiling": near}
 
     def _against(self, letter: str, z: Tensor, other: Any, estimator: str) -> Result:
         kept = mutual_information(z, other, estimator, seed=self._config.seed)

@@ -9,6 +9,7 @@ from torch import Tensor
 from vtssl.console import Bar
 from vtssl.errors import InputError
 from vtssl.evaluation.logistic import Logistic
+from vtssl.objectives.predictive import frequency_logits
 
 PENALTIES = [10 ** (exponent / 2) for exponent in range(2, -13, -1)]
 
@@ -32,12 +33,6 @@ class Probe(NamedTuple):
         return (features - self.mean) @ self.weights + self.biases
 
 
-def frequency_logits(labels: Tensor, exclusive: bool) -> Tensor:
-    """The best logits that ignore the image. Half a count more keeps them finite."""
-    frequencies = (labels.sum(dim=0) + 0.5) / (len(labels) + 1)
-    return frequencies.log() if exclusive else frequencies.logit()
-
-
 def fit_probe(
     features: Tensor, labels: Tensor, exclusive: bool, penalty: float | None, seed: int, show: bool = False
 ) -> Probe:
@@ -51,7 +46,7 @@ def fit_probe(
         block[:, :-1] = (features[rows] - mean) @ basis
     y = labels[order].to(x)
     weights = x.new_zeros(x.shape[1], y.shape[1])
-    weights[-1] = frequency_logits(y, exclusive)
+    weights[-1] = frequency_logits(y.sum(dim=0), len(y), exclusive)
     if penalty is None:
         penalty = _choose_penalty(x, y, exclusive, weights, show)
     known = _varying(y)

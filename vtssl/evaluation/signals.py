@@ -17,6 +17,7 @@ from vtssl.data.records import Records
 from vtssl.data.squares import Squares
 from vtssl.data.views import DRAWS, Sources, ViewMaker
 from vtssl.distributed import Processes
+from vtssl.evaluation.cached import CachedTower
 from vtssl.evaluation.features import Features, collect_features, encode_prepared, image_features
 from vtssl.model import Model
 from vtssl.seeds import stable_hash
@@ -25,13 +26,16 @@ from vtssl.tasks import PAIRS
 _WORDS = 500
 _PIXEL_VALUES = 256
 # Chinese and Japanese have no spaces, so each of their characters counts as a word.
-_WORD = re.compile(r"[\u3040-\u9fff]|[^\W\u3040-\u9fff]+")
+# Python's \w lacks the marks that carry accents and, in India's and Thailand's scripts, vowels.
+_WORD = re.compile(r"[\u3040-\u9fff]|(?:[^\W\u3040-\u9fff]|[\u0300-\u036f\u0900-\u0963\u0970-\u0eff])+")
 
 
-def encode_pairs(model: Model, config: Config, records: Records, processes: Processes) -> tuple[Features, Tensor]:
+def encode_pairs(
+    model: Model, config: Config, records: Records, processes: Processes, cached: CachedTower | None = None
+) -> tuple[Features, Tensor]:
     """One pair an image, and the same ones each time. A second would let a critic recognise the image."""
     if config.has_captions:
-        features = image_features(model, None, records, processes, config.data.max_bad_share)
+        features = image_features(model, cached, records, processes, config.data.max_bad_share)
         captions = [own[stable_hash(config.seed, image.name) % len(own)] for image, own, _ in features.records]
         return features, word_counts(captions)
     tower = model.needed_image_tower()

@@ -9,7 +9,7 @@ from torch.nn import functional as F
 
 class Extent(NamedTuple):
     effective_rank: float
-    """Roy and Vetterli (2007): e to the entropy of the singular values, here those of the centred rows."""
+    """Roy and Vetterli's (2007), of the covariance. That of the rows would count faint noise as many directions."""
     spread: float
     """The variance of the rows at unit length: 0 if all point one way, 1 if they favour none."""
     width: int
@@ -17,11 +17,11 @@ class Extent(NamedTuple):
     @classmethod
     def of(cls, z: Tensor) -> Self:
         z = z.double()
-        singular = torch.linalg.svdvals(z - z.mean(dim=0))
-        rank = torch.special.entr(singular / singular.sum()).sum().exp().nan_to_num(0)
+        variances = torch.linalg.svdvals(z - z.mean(dim=0)).square()
+        rank = torch.special.entr(variances / variances.sum()).sum().exp().nan_to_num(0)
         return cls(rank.item(), F.normalize(z, dim=1).var(dim=0, correction=0).sum().item(), z.shape[1])
 
     @property
     def collapsed(self) -> bool:
         """The rank alone would miss a point with faint noise around it, which has every direction."""
-        return self.effective_rank < min(3, self.width / 2) or self.spread < 1e-3
+        return self.effective_rank < min(2, self.width / 2) or self.spread < 1e-3

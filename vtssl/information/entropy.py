@@ -11,10 +11,11 @@ from torch import Tensor
 from vtssl.errors import InputError
 from vtssl.information.estimate import Estimate, with_interval
 from vtssl.information.fitting import Network, fit, isolated
-from vtssl.information.rows import Parts, checked, normal_scores
+from vtssl.information.rows import Parts, checked, is_labels, normal_scores
 
 # A smaller share is rounding, and 0 would be minus infinity in nats.
 _LEAST_SHARE = 1e-12
+_CLEARLY_LESS = 0.8
 
 
 @dataclass(frozen=True)
@@ -33,14 +34,14 @@ class ConditionalEntropy(Estimate, _Share):
 def conditional_entropy(z: Any, given: Any, *, seed: int = 0) -> ConditionalEntropy:
     """An upper bound on H(Z|Y): the entropy of a Gaussian around the best prediction of z from `given`.
 
-    Neither figure falls when z merely shrinks. `given` may be labels.
+    Neither figure falls when z shrinks evenly. `given` may be labels.
     """
     z, given = checked(z=z, given=given)
     if z.dtype.kind in "US":
         raise InputError("z must be numbers. For labels, H(Y|X) is mutual_information's ceiling less its nats.")
     with isolated(seed):
         z, parts = _at_fixed_scale(z), Parts.of(len(z))
-        errors = _errors(z, normal_scores(given), parts).square().sum(dim=1)
+        errors = _errors(z, given, parts).square().sum(dim=1)
         spreads = (z[parts.score] - z[parts.fit].mean(dim=0)).square().sum(dim=1)
     shares = (1.0, 1.0, 1.0)  # A constant z has nothing to explain, and gets no credit for that.
     if spreads.any():
@@ -63,9 +64,14 @@ def _at_fixed_scale(z: np.ndarray) -> Tensor:
     return rows.float()
 
 
-def _errors(z: Tensor, y: Tensor, parts: Parts) -> Tensor:
+def _errors(z: Tensor, given: np.ndarray, parts: Parts) -> Tensor:
     """On the scored rows. A ridge regression has a closed form, and a network then learns what it left."""
+    y = normal_scores(given)
     left = z - _ridge(z, y, parts)
+    # Ranks flatten a heavy tail, which z may follow.
+    if not is_labels(given) and (unranked := _at_fixed_scale(given)).numel():
+        other = z - _ridge(z, unranked / unranked.std(dim=0).clamp(min=1e-20), parts)
+        left = other if other[parts.stop].square().sum() < _CLEARLY_LESS * left[parts.stop].square().sum() else left
     if left.numel():
         network = Network(y[parts.fit], z.shape[1])
         fit(network, lambda rows: (left[rows] - network(y[rows])).square().mean(), parts)

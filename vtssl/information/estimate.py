@@ -17,7 +17,7 @@ class Estimate:
     bound: Bound
     """Whether `nats` bounds the true value from below or above, up to the interval."""
     ceiling: float
-    """The most that this estimator can show on these rows."""
+    """The most that a bound can show on these rows. `smile` can pass it, but is then unreliable."""
     near_ceiling: bool
     scored_rows: int
 

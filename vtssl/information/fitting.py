@@ -86,8 +86,13 @@ def blocks(rows: Tensor, most: int) -> tuple[Tensor, ...]:
 
 @contextmanager
 def isolated(seed: int) -> Iterator[None]:
-    """Neither depends on the caller's generator, gradient mode or autocast, nor changes them."""
+    """Neither depends on the caller's generator, gradient mode, dtype or autocast, nor changes them."""
     with torch.random.fork_rng(devices=[]), torch.inference_mode(False), torch.enable_grad():
         torch.default_generator.manual_seed(seed)
-        with torch.autocast("cpu", enabled=False), torch.device("cpu"):
-            yield
+        dtype = torch.get_default_dtype()
+        torch.set_default_dtype(torch.float32)
+        try:
+            with torch.autocast("cpu", enabled=False), torch.device("cpu"):
+                yield
+        finally:
+            torch.set_default_dtype(dtype)

@@ -17,13 +17,13 @@ def mutual_information(x: Any, y: Any, estimator: str | None = None, *, seed: in
     """I(X;Y) from tensors or arrays with a row for each sample.
 
     `estimator` is `smile`, `infonce` or `classifier`. The default is `classifier` where y is labels, which is
-    one integer, boolean or string a row, and `smile` otherwise. The last two are lower bounds.
+    one string, boolean or often repeated integer a row, and `smile` otherwise. The last two are lower bounds.
     """
     if estimator not in (None, *METHODS, "classifier"):
         raise InputError(f"estimator is {estimator!r}, but must be {', '.join(METHODS)} or classifier.")
     x, y = checked(x=x, y=y)
     estimator = estimator or ("classifier" if is_labels(y) else "smile")
-    if estimator == "classifier" and not is_labels(y):
+    if estimator == "classifier" and (y.ndim > 1 or y.dtype.kind == "f"):
         raise InputError("The classifier needs y to be labels: one integer, boolean or string a row.")
     with isolated(seed):
         parts = Parts.of(len(x))

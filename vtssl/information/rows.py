@@ -38,7 +38,9 @@ def checked(**named: Any) -> list[np.ndarray]:
 
 
 def is_labels(array: np.ndarray) -> bool:
-    """One integer, boolean or string a row."""
+    """One string, boolean or integer a row. Integers that seldom repeat are amounts."""
+    if array.ndim == 1 and array.dtype.kind in "iu":
+        return len(np.unique(array)) <= len(array) // 3
     return array.ndim == 1 and array.dtype.kind != "f"
 
 
@@ -51,9 +53,7 @@ def normal_scores(array: np.ndarray) -> Tensor:
     if is_labels(array):
         numbers = class_numbers(array)
         classes = torch.arange(int(numbers.max()) + 1)
-        # Integers that seldom repeat are amounts, of which only the order can be learned.
-        repeats = len(classes) <= min(len(array) // 3, _MOST_CELLS // len(array))
-        array = (numbers[:, None] == classes if repeats else numbers).numpy()
+        array = (numbers[:, None] == classes if len(classes) * len(array) <= _MOST_CELLS else numbers).numpy()
     columns = array.reshape(len(array), -1).T
     scores = np.empty(columns.shape[::-1], dtype=np.float32)
     for index, column in enumerate(columns):
@@ -67,6 +67,9 @@ def _array(name: str, values: Any) -> np.ndarray:
         values = values.float() if values.dtype == torch.bfloat16 else values
     try:
         array = np.asarray(values)
+        # NumPy would turn a NaN among strings into the class "nan".
+        if array.dtype.kind == "U" and not isinstance(values, np.ndarray):
+            array = np.asarray(values, dtype=object)
         # pandas holds strings, and tables of mixed columns, as objects.
         if array.dtype == object:
             array = np.asarray(array.tolist(), dtype=str if all(isinstance(v, str) for v in array.flat) else float)

@@ -45,3 +45,9 @@ def discrete_predictive(logits: Tensor, targets: Tensor) -> Tensor:
     if targets.ndim > 1:
         return F.binary_cross_entropy_with_logits(logits, targets.to(logits.dtype), reduction="sum")
     return F.cross_entropy(logits, targets, reduction="sum")
+
+
+def frequency_logits(counts: Tensor, rows: int, exclusive: bool) -> Tensor:
+    """The best logits that ignore the input, for classes of these counts. Half a count more keeps them finite."""
+    frequencies = (counts + 0.5) / (rows + 1)
+    return frequencies.log() if exclusive else frequencies.logit()

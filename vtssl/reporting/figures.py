@@ -1,9 +1,8 @@
 """The figures of each result, with the words that the terminal and the report both use for them."""
 
-from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-Result = Mapping[str, Any]
+from vtssl.runs import Result
 
 
 class Kind(NamedTuple):

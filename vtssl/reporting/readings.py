@@ -1,9 +1,9 @@
 """The figures of information.json, each with a plain sentence, for the terminal and the report."""
 
-from collections.abc import Iterator, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Iterator
+from typing import NamedTuple
 
-Result = Mapping[str, Any]
+from vtssl.runs import Result
 
 _BOUNDS = {"lower": "at least", "upper": "at most", "neither": "about"}
 _NATS, _SHARE = "{:.2f} nats", "{:.0%}"
@@ -29,7 +29,7 @@ def _readings(result: Result) -> Iterator[Reading]:
         ("i_z_t", "I(Z;T)", "How much the features say about the labels: what the task can use."),
     ):
         if key in result:
-            near = f" It is near the most that this data can show, {_NATS.format(result[f'{key}_ceiling'])}."
+            near = f" That nears or passes what this data can show, {_NATS.format(result[f'{key}_ceiling'])}."
             value = f"{_BOUNDS[result[f'{key}_bound']]} {_NATS.format(result[key])}"
             meaning += near * result[f"{key}_near_ceiling"]
             yield Reading(key, title, "nats", value, _interval(result, key, "{:.2f}"), meaning)

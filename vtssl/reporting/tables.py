@@ -9,12 +9,13 @@ from rich.table import Column, Table
 from rich.text import Text
 
 from vtssl.reporting import readings
-from vtssl.reporting.figures import KINDS, Result, class_precisions, classes_note, counts, figures, lean_note, leans
+from vtssl.reporting.figures import KINDS, class_precisions, classes_note, counts, figures, lean_note, leans
 from vtssl.reporting.summary import Mean
+from vtssl.runs import Result
 
 
 def print_results(results: Mapping[str, Result]) -> None:
-    console = Console(markup=False, highlight=False, emoji=False)
+    console = _console()
     if linear := results.get("linear"):
         console.print("Average precision of the linear probe, by class")
         console.print(
@@ -38,7 +39,7 @@ def print_information(result: Result) -> None:
     table.add_column("Meaning")
     for reading in readings.readings(result):
         table.add_row(reading.title, reading.value, reading.interval, reading.meaning)
-    Console(markup=False, highlight=False, emoji=False).print(table, readings.counts(result), sep="")
+    _console().print(table, readings.counts(result), sep="")
 
 
 def print_analogies(sections: Mapping[str, tuple[int, int, int]]) -> None:
@@ -46,7 +47,7 @@ def print_analogies(sections: Mapping[str, tuple[int, int, int]]) -> None:
     totals = tuple(map(sum, zip(*sections.values(), strict=True)))
     for name, (asked, known, right) in [*sections.items(), ("All", totals)]:
         table.add_row(name, f"{asked:,}", f"{known:,}", f"{right / known:.1%}" if known else "")
-    Console(markup=False, highlight=False, emoji=False).print(table)
+    _console().print(table)
 
 
 def print_side_by_side(runs: Mapping[str, Mapping[str, Result]]) -> None:
@@ -64,7 +65,7 @@ def print_means(title: str, means: Iterable[Mean], in_steps: bool) -> None:
     table = _table(title, "Epochs", "Seeds", "Mean, with its 95% interval")
     for mean in means:
         table.add_row(mean.label, "" if in_steps else str(mean.epochs), str(len(mean.values)), str(mean))
-    Console(markup=False, highlight=False, emoji=False).print(table)
+    _console().print(table)
 
 
 def _leans(result: Result) -> Table:
@@ -76,3 +77,8 @@ def _leans(result: Result) -> Table:
 
 def _table(title: str, *columns: str) -> Table:
     return Table(title, *(Column(name, justify="right") for name in columns), box=box.SIMPLE_HEAD)
+
+
+def _console() -> Console:
+    """Users' names and labels stay text."""
+    return Console(markup=False, highlight=False, emoji=False)

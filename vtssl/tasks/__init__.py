@@ -1,4 +1,4 @@
-"""What each value of `data.pairs` runs. A new task for one tower is a file here, a line of PAIRS and of PAIRINGS."""
+"""What each value of `data.pairs` runs. A new task is a file here, a line of PAIRS, and its name in pairings.py."""
 
 from typing import NamedTuple
 

@@ -11,6 +11,7 @@ from vtssl.config import Config
 from vtssl.data.batches import Batch, Maker, Pair
 from vtssl.data.records import Records
 from vtssl.data.sampler import Draw
+from vtssl.objectives.predictive import frequency_logits
 from vtssl.tasks.base import IGNORED, Targets, Task, batch_of, counted, stacked
 from vtssl.tasks.images import ImageTargets
 from vtssl.towers.base import Tower
@@ -31,10 +32,11 @@ class Labels(Task):
         """It starts as the class frequencies, so that the first steps do not bend the tower to learn them."""
         assert records is not None
         task = cls(tower, records.classes, not records.multi_label)
-        shares = torch.from_numpy((records.class_counts() + 0.5) / (len(records) + 1))
         with torch.no_grad():
             task.linear.weight.zero_()
-            task.linear.bias.copy_(shares.log() if task.exclusive else shares.logit())
+            task.linear.bias.copy_(
+                frequency_logits(torch.from_numpy(records.class_counts()), len(records), task.exclusive)
+            )
         return task
 
     def arguments(self) -> dict[str, Any]:

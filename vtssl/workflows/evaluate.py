@@ -12,7 +12,7 @@ from vtssl.distributed import join_launch
 from vtssl.errors import InputError
 from vtssl.evaluation import examples
 from vtssl.evaluation.cached import CachedTower
-from vtssl.evaluation.evaluator import Evaluator, Result
+from vtssl.evaluation.evaluator import Evaluator
 from vtssl.evaluation.probe import CannotFit
 from vtssl.model import load
 from vtssl.reporting.report import write_report
@@ -21,6 +21,7 @@ from vtssl.runs import (
     EXAMPLES,
     FORMAT_VERSION,
     INFORMATION,
+    Result,
     Run,
     read_versioned,
     write_json,
