@@ -6,7 +6,7 @@ import warnings
 import pytest
 import torch
 from launching import PRETRAIN, run_ranks
-from stepping import EXACT, SPLITS, gradients, poison, prepared, state
+from stepping import EXACT, SPLITS, TEXT_TASKS, gradients, poison, prepared, prepared_task, state
 from support import ROOT, column, settings_file, tiny, weights
 from test_resume import TEN, crash
 from test_step import plain_gradients
@@ -105,3 +105,11 @@ def test_batch_norm_on_two_gpus_sees_the_whole_batch(scenes, tmp_path):
     )
     alone = vtssl.pretrain(tiny(scenes, tmp_path / "one", settings))
     torch.testing.assert_close(weights(tmp_path / "two"), weights(alone), rtol=0.01, atol=1e-3)
+
+
+@pytest.mark.parametrize("pairs", TEXT_TASKS)
+def test_a_task_has_the_gradient_that_it_has_on_the_cpu(pairs):
+    steps = [prepared_task(pairs, {"train.micro_batch_size": 3}, device) for device in ("cpu", "cuda")]
+    for step, batch in steps:
+        step.backward(batch, 0)
+    torch.testing.assert_close(*(gradients(step) for step, _ in steps), rtol=0, atol=1e-9)

@@ -9,6 +9,7 @@ from collections import Counter
 import numpy as np
 import pytest
 import torch
+import transformers
 from safetensors.torch import load_file
 from support import SOUNDS, metrics, one_tower, tiny, weights
 
@@ -41,7 +42,7 @@ def test_the_whole_way_from_unpaired_data_to_a_classifier(command, scenes, tmp_p
     assert 0 < (weights("tuned")[first] - weights("aligned")[first]).abs().max() < 0.001
 
     results = vtssl.evaluate("tuned")
-    of_the_fit = {"penalty", "train_images", "unreadable_train_images", "label_share", "shots"}
+    of_the_fit = {"penalty", "train_images", "unreadable_train_images", "shots"}
     assert {
         key for key in results["linear"].keys() ^ results["finetuned"].keys() if not key.endswith(("_low", "_high"))
     } == of_the_fit
@@ -178,3 +179,20 @@ def test_embed_takes_what_the_run_has_a_tower_for(command, masked_run, corpus, s
     assert command("embed", masked_run, "--texts", corpus, "--out", "texts.npz").code == 0
     assert np.load("texts.npz")["features"].shape == (600, 16)
     assert "no image tower" in command("embed", masked_run, "--images", scenes, "--out", "images.npz").err
+
+
+def test_an_exported_language_model_keeps_its_head(command, masked_run):
+    assert command("export", masked_run, "--format", "transformers", "--out", "out").code == 0
+    network, model = transformers.AutoModelForMaskedLM.from_pretrained("out"), vtssl.load(masked_run)
+    tokens = model.tokenize(["at last it sleeps"])
+    expected = model.task.head(model.text_tower.states(tokens)[0])[0]
+    torch.testing.assert_close(network(**tokens).logits[0], expected, atol=1e-4, rtol=0)
+
+
+def test_each_evaluation_needs_only_its_own_data(corpus, labelled_texts, tmp_path):
+    source = shutil.copy(corpus, tmp_path / "a.txt")
+    run = vtssl.pretrain(one_tower("mlm", source, tmp_path / "run", {"data.pairs": "next_sentence"}))
+    source.unlink()
+    assert vtssl.evaluate(run, {"probe.words": "dog"}).keys() == {"lean"}
+    assert vtssl.evaluate(run, {"data.train": labelled_texts}).keys() == {"linear", "neighbours"}
+    assert (run / "eval/lean.json").exists()

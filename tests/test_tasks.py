@@ -208,7 +208,7 @@ def test_a_published_head_is_loaded_and_stays_tied(tmp_path, corpus):
         ("mlm", {"data.pairs": "next_sentence", "text.name": "roberta"}, "a BERT or an ALBERT"),
         ("mlm", {"objective.contrastive": 1}, "Start from --config mlm"),
         ("finetune", {"text.name": "bert"}, "--config finetune-text"),
-        ("finetune-text", {}, "two classes or more"),
+        ("finetune-text", {}, "needs labels"),
         ("rotation", {"data.format": "text"}, "needs images"),
         ("mlm", {"information.every": 1}, "vtssl.information"),
     ],

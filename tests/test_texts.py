@@ -69,7 +69,19 @@ def test_folders_of_text_files_are_classes(tmp_path):
     written(tmp_path / "stray.txt", "text")
     with pytest.raises(InputError, match=r"stray\.txt is in none"):
         read(tmp_path, "text_label")
-    assert len(read(tmp_path)) == 7
+    (tmp_path / "stray.txt").unlink()
+    assert len(read(tmp_path)) == 6
+
+
+def test_a_manifest_in_a_folder_is_not_read_as_prose(tmp_path):
+    written(tmp_path / "captions.txt", "image,caption\na.jpg,A dog\n")
+    with pytest.raises(InputError, match="is a manifest"):
+        read(tmp_path)
+
+
+def test_only_an_image_joins_labelled_rows(tmp_path):
+    file = written(tmp_path / "a.csv", "file,text,label\na.pdf,one,x\na.pdf,two,y\nb.jpg,three,x\nb.jpg,four,x\n")
+    assert read(file, "text_label") == [(["one"], ["x"]), (["two"], ["y"]), (["three", "four"], ["x"])]
 
 
 def test_captions_need_no_images_and_are_held_out_by_image(tmp_path):

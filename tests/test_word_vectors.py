@@ -98,3 +98,11 @@ def test_a_bad_file_is_explained(content, scenes, tmp_path):
     (tmp_path / "words.vec").write_text(content)
     with pytest.raises(InputError, match="not in the word2vec format"):
         vtssl.pretrain(tiny(scenes, tmp_path / "run", {"text.name": tmp_path / "words.vec"}))
+
+
+def test_a_repeated_word_and_one_in_capitals_do_no_harm(command, labelled_texts, tmp_path):
+    (tmp_path / "v.txt").write_text("6 2\nUNK 9 9\na 1 0\na 5 5\nb 0 1\nc 2 0\nd 1 2\n")
+    (tmp_path / "q.txt").write_text("a b c d")
+    assert command("word2vec", "--vectors", "v.txt", "--analogies", "q.txt").code == 0
+    run = vtssl.pretrain(one_tower("finetune-text", labelled_texts, "run", {"text.name": "v.txt", "train.steps": 0}))
+    assert vtssl.load(run).encode_texts(["A D"]).tolist() == [[1, 1]]

@@ -112,9 +112,9 @@ class Config:
             raise InputError("objective.forward and views.* do not go with captions. Unset them, or set data.pairs.")
         if self.head.kind == "mlp" and self.train.micro_batch_size == 1 and not self.image.frozen_batch_norm:
             raise InputError("The BatchNorm of head.kind mlp needs more than one pair. Raise train.micro_batch_size.")
-        if self.image.small_stem and self.image.pretrained:
+        if self.image.small_stem and self.image.pretrained and not _brings_weights(self.image.name):
             raise InputError("image.small_stem has no pretrained weights. Set image.pretrained to false.")
-        if self.text.vocabulary_size and self.text.pretrained:
+        if self.text.vocabulary_size and self.text.pretrained and not _brings_weights(self.text.name):
             raise InputError(
                 "text.vocabulary_size learns a new vocabulary, which pretrained weights cannot read. "
                 "Set it to null, or set text.pretrained to false."
@@ -154,7 +154,7 @@ class Config:
             path = Path(values[key]).expanduser()
             if key in _PATHS or path.exists():
                 values[key] = str(path.resolve())
-            if key in _BROUGHT and (is_run(path) or path.is_file()):
+            if key in _BROUGHT and _brings_weights(values[key]):
                 values |= _BROUGHT[key]
         return SCHEMA.instantiate(values)
 
@@ -191,6 +191,11 @@ class Config:
 def is_run(path: str | Path) -> bool:
     """A run folder, its model/ alone, or a checkpoint."""
     return any(Path(path, file).is_file() for file in ("run.json", "model.json"))
+
+
+def _brings_weights(name: str) -> bool:
+    path = Path(name).expanduser()
+    return is_run(path) or path.is_file()
 
 
 def names_data(key: str) -> bool:

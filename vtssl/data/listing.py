@@ -26,7 +26,10 @@ class Listing(NamedTuple):
     def checked_rows(self, reads_images: bool = True) -> Iterator[Row]:
         for row in self.rows:
             if any(len(caption) > MAX_CAPTION for caption in row.record.captions):
-                raise InputError(f"{self.source}, {row.place}: a caption has more than {MAX_CAPTION:,} characters.")
+                raise InputError(
+                    f"{self.source}, {row.place}: a caption has more than {MAX_CAPTION:,} characters. "
+                    "Give each caption or sentence a line of its own."
+                )
             if reads_images and row.record.image.size < 0 and "://" in row.record.image.name:
                 raise InputError(
                     f"{self.source}, {row.place}: the image is a URL, and vtssl reads files. "

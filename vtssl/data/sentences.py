@@ -26,7 +26,7 @@ class SentenceSampler(IndexSampler):
 
 
 class SentencePairSampler(SentenceSampler):
-    """Draws a sentence, the one after it, and one of another document. Every document has two or more."""
+    """Draws a sentence, the one after it, and one of another document. There are two or more of each."""
 
     unit = "pairs of sentences"
 
@@ -46,8 +46,6 @@ class SentencePairSampler(SentenceSampler):
         first = row + record
         # Like the true one, it does not open its document: opening sentences could be told by their style.
         start, end = int(self._pair_ends[record - 1]) if record else 0, int(self._pair_ends[record])
-        other = (
-            end + stable_hash(self._seed, "other", epoch, row) % max(1, self.epoch_size - end + start)
-        ) % self.epoch_size
+        other = (end + stable_hash(self._seed, "other", epoch, row) % (self.epoch_size - end + start)) % self.epoch_size
         rows = (first, first + 1, other + self.record_of(other) + 1)
         return Draw(self.records.image(record), [sentences[index] for index in rows], epoch)

@@ -34,9 +34,9 @@ def of_one_class(records: Records, warn: Warn) -> Records:
 
 
 def labelled(records: Records, warn: Warn) -> Records:
-    if len(records.classes) < 2:
+    if not records.classes:
         raise InputError(
-            f"Fine-tuning needs two classes or more, and {records.source} has {len(records.classes)}. "
+            f"Fine-tuning needs labels, and {records.source} has none. "
             "Give each class a folder, or name the column of labels with data.label_column."
         )
     return _kept(records, records.answered(records.multi_label), "examples", "a label", warn)
@@ -51,13 +51,15 @@ def labelled_texts(records: Records, warn: Warn) -> Records:
 
 
 def with_two_sentences(records: Records, warn: Warn) -> Records:
-    return _kept(records, records.caption_counts() > 1, "documents", "a second sentence", warn)
+    """Or none, where there is no other document to take a wrong sentence from."""
+    records = _kept(records, records.caption_counts() > 1, "documents", "a second sentence", warn)
+    return records.select(np.full(len(records), len(records) > 1))
 
 
 def explain_none(records: Records) -> InputError:
     """For records of which none is usable."""
     if len(records.captions):
-        return InputError(f"No document of {records.source} has two sentences. Set --data.pairs masked_tokens.")
+        return InputError(f"{records.source} lacks two documents of two sentences. Set --data.pairs masked_tokens.")
     return InputError(
         f"No image of {records.source} has a caption.{manifest_hint(records.source)} "
         "If a manifest's captions are in a column with an unusual name, set data.caption_column."

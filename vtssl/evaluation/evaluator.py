@@ -28,6 +28,7 @@ from vtssl.evaluation.probe import CannotFit, fit_probe
 from vtssl.evaluation.retrieval import Gallery, retrieval_ranks, score_retrieval
 from vtssl.model import Model
 from vtssl.runs import Result
+from vtssl.tasks import PAIRS
 from vtssl.tasks.labels import Labels
 from vtssl.tasks.language import LanguageModel
 
@@ -40,8 +41,21 @@ class Evaluator:
     cached: CachedTower | None
     """The image tower, unless it is the text tower that is evaluated."""
     config: Config
+    tuned_share: float
+    """The probe.label_share of the run's training."""
     source: Splits
     processes: Processes
+
+    @cached_property
+    def has_data(self) -> bool:
+        """Blanks and words need none, so for them the training data may be gone."""
+        try:
+            return self.source.val is not None
+        except InputError as error:
+            if not (self.config.probe.blanks or self.config.probe.words):
+                raise
+            self.processes.warn(f"{error} Only blanks and words are scored.")
+            return False
 
     @cached_property
     def held_out(self) -> Records:
@@ -66,18 +80,19 @@ class Evaluator:
         if probe.blanks and not isinstance(self.model.task, LanguageModel):
             raise InputError("probe.blanks needs a language model: a run of --config mlm or causal-lm.")
         allowed = {"blanks": bool(probe.blanks), "lean": bool(probe.words)}
-        if self.source.val or not any(allowed.values()):
+        if self.has_data or not any(allowed.values()):
             allowed |= self._allowed_by_data()
         return {name: getattr(self, name) for name, allows in allowed.items() if allows}
 
     def _allowed_by_data(self) -> dict[str, bool]:
         task, pairs = self.model.task, self.config.has_captions and self.cached is not None
+        has_pretext = task is not None and not isinstance(task, Labels)
         labelled = bool(self.val.label_counts().any())
         can_fit = labelled and bool(self.splits.train.label_counts().any())
         return {
             "retrieval": pairs and len(self.val.captions) > 0,
             "zero_shot": pairs and labelled and len(self._classes) > 1 and not all(map(str.isdigit, self._classes)),
-            "pretext": task is not None and not isinstance(task, Labels),
+            "pretext": has_pretext and len(PAIRS[self.config.data.pairs].usable(self.held_out, lambda _: None)) > 0,
             "finetuned": can_fit and isinstance(task, Labels) and set(self.splits.train.classes) <= set(task.classes),
             "neighbours": can_fit,
             "linear": can_fit,
@@ -100,7 +115,7 @@ class Evaluator:
         placed = torch.full((len(logits), len(columns)), min(logits.min().item(), 0) - 1)
         shared = [column for column, name in enumerate(own) if name in columns]
         placed[:, [columns[own[column]] for column in shared]] = logits[:, shared]
-        return self._score(placed, self._train.label_matrix(self._classes))
+        return self._score(placed, self._train.label_matrix(self._classes)) | {"label_share": self.tuned_share}
 
     def neighbours(self) -> Result:
         scores = classification.score_neighbours(self._labelled_train, self._labelled_val, self.config.seed)

@@ -11,6 +11,7 @@ from vtssl.console import Bar, log
 from vtssl.data.images import BadImage, decode
 from vtssl.data.records import Records
 from vtssl.data.threads import batched, in_threads
+from vtssl.data.usable import with_text
 from vtssl.distributed import Processes
 from vtssl.errors import InputError
 from vtssl.evaluation.cached import CachedTower
@@ -103,7 +104,7 @@ def text_features(model: Model, texts: Sequence[str], processes: Processes, proj
 
 def record_text_features(model: Model, records: Records, processes: Processes) -> Features:
     """Z_S of each record's text."""
-    records = records.select(records.caption_counts() > 0)
+    records = with_text(records, processes.warn)
     if not records:
         raise InputError(f"{records.source} has no text. Name its column with data.caption_column.")
     return Features(records, text_features(model, list(map(records.text, range(len(records)))), processes, False), 0)

@@ -76,9 +76,10 @@ def _sums(
                 own.index_add_(
                     0, owners[asked.nonzero()[:, 0]], _scores(logits[term], targets[asked], guesses.get(term))
                 )
+    sums = processes.sum(sums.to(model.device)).cpu() if processes.count > 1 else sums
     if not sums.isfinite().all():
         raise InputError("The model's predictions are not finite. Train it again, with a lower train.lr.")
-    return processes.sum(sums.to(model.device)).cpu().numpy()
+    return sums.numpy()
 
 
 def _pairs(maker: Maker, sampler: IndexSampler, rows: Any, passes: int, seed: int) -> Iterator[tuple[int, Pair]]:

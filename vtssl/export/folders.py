@@ -10,6 +10,7 @@ from vtssl.errors import InputError
 from vtssl.model import Model
 from vtssl.runs import write_json
 from vtssl.tasks.labels import Labels
+from vtssl.tasks.language import LanguageModel
 from vtssl.towers import conv4
 from vtssl.towers.text import quiet, untrained
 
@@ -45,6 +46,8 @@ def save_for_transformers(model: Model, folder: Path) -> None:
             # AutoModel builds the decoder too, which a run does not keep.
             network = untrained(tower.network_config)
             network.get_encoder().load_state_dict(tower.backbone.state_dict())
+        if isinstance(model.task, LanguageModel):
+            network = model.task.head.around(tower)
         network.save_pretrained(folder)
         tower.tokenizer.inner.save_pretrained(folder)
     _save_maps(model, folder, model.text_map.state_dict(prefix="text_map."))

@@ -19,7 +19,11 @@ KINDS = {
     ),
     "pretext": Kind("Its own task", "Without the input", "{targets:,} targets in {count:,} validation {unit}."),
     "blanks": Kind("Blanks filled", "Commonest answers", "{count:,} sentences."),
-    "finetuned": Kind("Fine-tuned", "Class frequencies", "Scored on {count:,} validation {unit}."),
+    "finetuned": Kind(
+        "Fine-tuned",
+        "Class frequencies",
+        "Tuned on {label_share:.0%} of the labels; scored on {count:,} validation {unit}.",
+    ),
     "neighbours": Kind(
         "Nearest neighbour", "Commonest class", "{count:,} validation {unit}, among {train_count:,} labelled {unit}."
     ),

@@ -54,6 +54,12 @@ def counted(targets: Tensor) -> Tensor:
     return torch.ones(len(targets), dtype=torch.bool) if targets.dtype == torch.bool else targets != IGNORED
 
 
+def at_targets(values: Tensor, targets: Tensor) -> Tensor:
+    """The row of `values` for each target that is counted."""
+    places = counted(targets).flatten().nonzero()[:, 0]
+    return values.flatten(0, -2).index_select(0, places.to(values.device, non_blocking=True))
+
+
 def batch_of(x: Any, s: Targets) -> Batch:
     """With no negatives, it needs no keys."""
     return Batch(x, s, torch.empty(len(s["forward"]), 0, dtype=torch.long))

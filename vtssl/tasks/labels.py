@@ -11,8 +11,9 @@ from vtssl.config import Config
 from vtssl.data.batches import Batch, Maker, Pair
 from vtssl.data.records import Records
 from vtssl.data.sampler import Draw
+from vtssl.errors import InputError
 from vtssl.objectives.predictive import frequency_logits
-from vtssl.tasks.base import IGNORED, Targets, Task, batch_of, counted, stacked
+from vtssl.tasks.base import IGNORED, Targets, Task, at_targets, batch_of, stacked
 from vtssl.tasks.images import ImageTargets
 from vtssl.towers.base import Tower
 from vtssl.towers.image import ImageTower
@@ -31,6 +32,8 @@ class Labels(Task):
     def build(cls, tower: Tower, config: Config, records: Records | None, earlier: Task | None) -> Self:
         """It starts as the class frequencies, so that the first steps do not bend the tower to learn them."""
         assert records is not None
+        if len(records.classes) < 2:
+            raise InputError(f"Fine-tuning needs two classes or more, and {records.source} has only one.")
         task = cls(tower, records.classes, not records.multi_label)
         with torch.no_grad():
             task.linear.weight.zero_()
@@ -53,7 +56,7 @@ class Labels(Task):
         return tower.example(), {"forward": targets}
 
     def forward(self, tower: Tower, x: Any, s: Targets) -> dict[str, Tensor]:
-        return {"forward": self.linear(tower(x))[counted(s["forward"]).nonzero()[:, 0]]}
+        return {"forward": at_targets(self.linear(tower(x)), s["forward"])}
 
 
 def _target(columns: dict[str, int], exclusive: bool, draw: Draw) -> Tensor:

@@ -8,7 +8,7 @@ from torch import Tensor
 from vtssl.config import Config, is_run
 from vtssl.data.records import Records
 from vtssl.errors import InputError
-from vtssl.tasks.base import Targets, Task, counted
+from vtssl.tasks.base import Targets, Task, at_targets
 from vtssl.towers.hub import explained
 from vtssl.towers.language_head import LanguageHead
 from vtssl.towers.text import TextTower
@@ -27,10 +27,10 @@ class LanguageModel(Task):
 
     @classmethod
     def build(cls, tower: TextTower, config: Config, records: Records | None, earlier: Task | None) -> Self:
-        name, remedy = config.text.name, f"data.pairs {config.data.pairs} needs {cls.suits}."
+        name = config.text.name
         if tower.averages_words or tower.network_config.is_encoder_decoder or not cls.can_learn(tower):
-            raise InputError(f"text.name is {name}, but {remedy}")
-        with explained("text.name", name, remedy):
+            raise InputError(f"text.name is {name}, but data.pairs {config.data.pairs} needs {cls.suits}.")
+        with explained("text.name", name, "vtssl cannot use the head of this architecture. Choose another."):
             task = cls(tower, name if config.text.pretrained and not is_run(name) else None)
         if isinstance(earlier, LanguageModel):
             task.load_state_dict(earlier.state_dict(), strict=False)
@@ -55,12 +55,7 @@ class LanguageModel(Task):
         return self.asking(tower, tokens, self.eligible(tokens))
 
     def forward(self, tower: TextTower, x: dict[str, Tensor], s: Targets) -> dict[str, Tensor]:
-        return {"forward": self.head(at_targets(tower.states(x), s))[0]}
-
-
-def at_targets(states: Tensor, s: Targets) -> Tensor:
-    places = counted(s["forward"]).flatten().nonzero()[:, 0]
-    return states.flatten(0, 1).index_select(0, places.to(states.device, non_blocking=True))
+        return {"forward": self.head(at_targets(tower.states(x), s["forward"]))[0]}
 
 
 def looks_ahead(tower: TextTower) -> bool:

@@ -10,8 +10,7 @@ from transformers import AutoModelForPreTraining
 from vtssl.config import Config
 from vtssl.data.batches import Batch, Pair
 from vtssl.data.sampler import Draw
-from vtssl.tasks.base import Targets, stacked
-from vtssl.tasks.language import at_targets
+from vtssl.tasks.base import Targets, at_targets, stacked
 from vtssl.tasks.masked_tokens import MaskedTokens, Masking
 from vtssl.towers.text import TextTower
 from vtssl.towers.tokenizer import Tokenizer
@@ -40,7 +39,7 @@ class SentencePairs(MaskedTokens):
         # The network's own call of its pooler saw the packed row.
         is_bert = network.config.model_type == "bert"
         pooled = network.pooler(states) if is_bert else network.pooler_activation(network.pooler(states[:, 0]))
-        return dict(zip(self.terms, self.head(at_targets(states, s), pooled), strict=True))
+        return dict(zip(self.terms, self.head(at_targets(states, s["forward"]), pooled), strict=True))
 
 
 class NextSentence(SentencePairs):

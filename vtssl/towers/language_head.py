@@ -4,6 +4,7 @@ A head's layers have no common name or order, so the whole model is kept, with a
 It then scores only the tokens that are asked for.
 """
 
+import copy
 from types import SimpleNamespace
 from typing import Any
 
@@ -36,6 +37,12 @@ class LanguageHead(nn.Module):
         """For (tokens, width): logits (tokens, vocabulary), and (texts, 2) if the head judges pairs of sentences."""
         output = self.network(inputs_embeds=states[None], pooled=pooled)
         return output[0][0], output.get("seq_relationship_logits", output.get("sop_logits"))
+
+    def around(self, tower: TextTower) -> Any:
+        """transformers' whole model, which shares the weights."""
+        whole = copy.copy(self.network)
+        whole._modules = whole._modules | {whole.base_model_prefix: tower.backbone}
+        return whole
 
 
 class _Body(nn.Module):

@@ -14,6 +14,7 @@ from torch import Tensor
 from transformers import CONFIG_MAPPING, AutoConfig, AutoModel
 
 from vtssl import config_sections
+from vtssl.console import log
 from vtssl.errors import InputError, did_you_mean
 from vtssl.towers import word_vectors
 from vtssl.towers.base import Tower, given, still_free
@@ -62,6 +63,8 @@ class TextTower(Tower):
         shape = self.plain_config()
         settings = replace(settings, options=still_free(settings.options, shape.to_dict(), "text.options"))
         pooling = "mean" if self.averages_words else settings.pooling
+        if pooling != self.pooling:
+            log.warning(f"{settings.name} was trained with text.pooling {self.pooling}, and it is now {pooling}.")
         with explained("text.name", settings.name, "Check text.options."), quiet():
             network = untrained(_with_options(shape, settings))
             tower = type(self)(network, self.tokenizer.inner, settings.max_length, pooling)

@@ -33,11 +33,11 @@ class Tokenizer:
     def encode(self, texts: Sequence[str], seconds: Sequence[str] = (), **more: bool) -> Any:
         """All that transformers gives. `seconds` makes pairs of the texts, and `more` has its return_* arguments."""
         # An empty text would have no token to pool, for a model that adds none of its own.
-        firsts, seconds = ([_encodable(text) or " " for text in side] for side in (texts, seconds))
+        firsts, seconds = ([encodable(text) or " " for text in side] for side in (texts, seconds))
         return self.inner(firsts, seconds or None, padding=True, truncation=True, return_tensors="pt", **more)
 
     def count_cut(self, texts: Sequence[str]) -> int:
-        rows = self.inner(list(map(_encodable, texts)), truncation=True, max_length=self.max_length + 1)["input_ids"]
+        rows = self.inner(list(map(encodable, texts)), truncation=True, max_length=self.max_length + 1)["input_ids"]
         return sum(len(row) > self.max_length for row in rows)
 
 
@@ -66,7 +66,7 @@ def learn_vocabulary(texts: Iterable[str], size: int) -> Any:
         initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
         show_progress=False,
     )
-    learner.train_from_iterator(map(_encodable, texts), trainer)
+    learner.train_from_iterator(map(encodable, texts), trainer)
     learner.post_processor = processors.TemplateProcessing(
         single="[CLS] $A [SEP]",
         pair="[CLS] $A [SEP] $B:1 [SEP]:1",
@@ -75,6 +75,6 @@ def learn_vocabulary(texts: Iterable[str], size: int) -> Any:
     return PreTrainedTokenizerFast(tokenizer_object=learner, **_SPECIAL)
 
 
-def _encodable(text: str) -> str:
+def encodable(text: str) -> str:
     """JSON can hold half of an emoji, a lone surrogate, on which tokenizers raises."""
     return text.encode(errors="replace").decode()

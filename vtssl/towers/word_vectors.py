@@ -11,7 +11,9 @@ from transformers import AutoConfig, AutoModel, PreTrainedConfig, PreTrainedMode
 from transformers.modeling_outputs import BaseModelOutput
 
 from vtssl import config_sections
+from vtssl.console import log
 from vtssl.errors import InputError, first_line, needs_extra
+from vtssl.towers.base import given
 
 # Token 0, for padding and for unknown words. The space keeps it apart from every word of a file.
 _NO_WORD = "[NO WORD]"
@@ -44,18 +46,22 @@ AutoModel.register(WordVectorsConfig, WordVectors)
 
 def build(settings: config_sections.Text) -> tuple[WordVectors, Any]:
     """The network and its vocabulary."""
+    if others := given(settings.options).keys() - {"words"}:
+        log.warning(
+            f"The one option of word vectors is `words`, so these are not applied: {', '.join(sorted(others))}."
+        )
     keyed = read_vectors(Path(settings.name), settings.options.get("words"))
     network = WordVectors(WordVectorsConfig(vocab_size=len(keyed) + 1, hidden_size=keyed.vector_size))
     with torch.no_grad():
         network.vectors.weight[0], network.vectors.weight[1:] = 0, torch.from_numpy(keyed.vectors)
-    words = word_splitter([word for word in keyed.index_to_key if word is not None])
+    words = word_splitter(keyed.index_to_key)
     return network, PreTrainedTokenizerFast(tokenizer_object=words, pad_token=_NO_WORD, unk_token=_NO_WORD)
 
 
 def word_splitter(known: list[str]) -> tokenizers.Tokenizer:
-    """It lowers the case, unless a known word has capitals."""
+    """It lowers the case, unless capitals are common among the known words: a lower-cased file may have an UNK."""
     splitter = tokenizers.Tokenizer(models.WordLevel({word: i for i, word in enumerate([_NO_WORD, *known])}, _NO_WORD))
-    cased = any(word != word.lower() for word in known if word.isalpha())
+    cased = sum(word.istitle() for word in known) > len(known) / 20
     splitter.normalizer = normalizers.Sequence([normalizers.NFC(), *([] if cased else [normalizers.Lowercase()])])
     splitter.pre_tokenizer = pre_tokenizers.Whitespace()
     # So that an empty text has a token too.
@@ -82,4 +88,5 @@ def read_vectors(path: Path, most: int | None = None) -> Any:
             f"{path} is not in the word2vec format ({first_line(error)}). That is UTF-8 with no byte-order mark: a "
             "line with the numbers of words and of dimensions, then a word and its vector a line. A .bin is binary."
         ) from None
-    return keyed
+    # gensim passes over a repeated word, and leaves an empty row for it.
+    return keyed.vectors_for_all(filter(None, keyed.index_to_key)) if None in keyed.index_to_key else keyed

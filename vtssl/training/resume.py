@@ -113,7 +113,7 @@ def _refuse_other_run(run: Run, before: Config, config: Config, earlier: Launch,
         if value != old[key]
     ]
     if not differences and launch.data_fingerprint != earlier.data_fingerprint:
-        differences.append("\n  the training data: its images, texts or labels have changed")
+        differences.append("\n  the training data: its images, texts or labels have changed, or the share that is used")
     if not differences and launch.steps < earlier.steps:
         differences.append(f"\n  train.epochs or train.steps: {earlier.steps} steps there, only {launch.steps} now")
     if differences:

@@ -62,7 +62,8 @@ def evaluate(
                 f"There is no {'linear probe' if name == 'linear' else 'score of the fine-tuned model'}. {error}"
             )
     # They are of other data, and the report would show them beside these.
-    evaluator.processes.on_main(lambda: folder.move_results(set(EVALUATIONS) - results.keys(), "earlier"))
+    outdated = set(EVALUATIONS) - {*results, "blanks", "lean"} if evaluator.has_data else set()
+    evaluator.processes.on_main(lambda: folder.move_results(outdated, "earlier"))
     if report:
         evaluator.processes.on_main(lambda: _report(folder, evaluator, with_searches="retrieval" in results))
     return results
@@ -92,24 +93,23 @@ def _evaluator(run: Run, overrides: Mapping[str, Any] | None) -> Evaluator:
     model = load(run.path, accelerator.device)
     modality = config.probe.tower or config.data.pairing.sides[0]
     model.tower(modality)  # Says if it has none.
-    # The text tower of an aligned model is probed on texts that may have no image.
-    only_text = modality == "text" and config.has_captions
-    splits = Splits(replace(config.data, pairs="text_label") if only_text else config.data, labels=True)
-    if (
-        splits.val
-        and splits.is_held_out
-        and (config.data.root, config.data.train) == (trained.data.root, trained.data.train)
-    ):
+    # Asked for by name, it is probed as fine-tuning would read the data: with no images, and a file as one text.
+    splits = Splits(
+        replace(config.data, pairs="text_label") if config.probe.tower == "text" else config.data, labels=True
+    )
+    cached = (
+        CachedTower(model, "image", run.cache(config), config.data.cache_gigabytes) if modality == "image" else None
+    )
+    evaluator = Evaluator(model, cached, config, trained.probe.label_share, splits, processes)
+    same_source = (config.data.root, config.data.train) == (trained.data.root, trained.data.train)
+    if evaluator.has_data and same_source and splits.is_held_out:
         fingerprint = training_sampler(trained, splits.train, lambda _: None).fingerprint()
         if fingerprint != read_versioned(run.description)["data_fingerprint"]:
             processes.warn(
                 "The data or data.val_share has changed since training, so what is held out now "
                 "may have been trained on. Name other data with --data.val."
             )
-    cached = (
-        CachedTower(model, "image", run.cache(config), config.data.cache_gigabytes) if modality == "image" else None
-    )
-    return Evaluator(model, cached, config, splits, processes)
+    return evaluator
 
 
 def _store(run: Run, name: str, result: Result, evaluator: Evaluator) -> Result:
@@ -119,8 +119,9 @@ def _store(run: Run, name: str, result: Result, evaluator: Evaluator) -> Result:
 
 
 def _report(run: Run, evaluator: Evaluator, with_searches: bool) -> None:
-    seed, shows_images = evaluator.config.seed, evaluator.cached and evaluator.source.val
-    searches = examples.searches(evaluator.val_features.records, evaluator.gallery, seed) if with_searches else None
-    image_map = examples.embedding_map(evaluator.val_features, seed) if shows_images else None
-    write_versioned(run.result(EXAMPLES), {"map": image_map, "searches": searches})
+    if evaluator.has_data:
+        seed = evaluator.config.seed
+        searches = examples.searches(evaluator.val_features.records, evaluator.gallery, seed) if with_searches else None
+        image_map = examples.embedding_map(evaluator.val_features, seed) if evaluator.cached else None
+        write_versioned(run.result(EXAMPLES), {"map": image_map, "searches": searches})
     log.info(f"The report is in {write_report(run)}")

@@ -11,6 +11,7 @@ from vtssl.data.readers.analogies import Questions
 from vtssl.data.sources import Splits
 from vtssl.errors import InputError, needs_extra
 from vtssl.runs import atomic
+from vtssl.towers.tokenizer import encodable
 from vtssl.towers.word_vectors import is_binary, word_splitter
 
 
@@ -76,6 +77,6 @@ class _Sentences:
 
     def __iter__(self) -> Iterator[list[str]]:
         for sentence in self._sentences:
-            plain = self._splitter.normalizer.normalize_str(sentence.encode(errors="replace").decode())
+            plain = self._splitter.normalizer.normalize_str(encodable(sentence))
             yield [word for word, _ in self._splitter.pre_tokenizer.pre_tokenize_str(plain)]
             self._bar.advance()

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from vtssl.config_sections import Data
-from vtssl.data.images import StoredImage
+from vtssl.data.images import StoredImage, is_image_name
 from vtssl.data.listing import Row
 from vtssl.data.records import Record, document
 from vtssl.errors import InputError
@@ -72,9 +72,11 @@ class Columns:
         try:
             captions = [] if self.caption is None else _captions(captions)
             labels = label_names(labels, self._separator)
-            if not (self._reads_images or image or _text(name).strip()):
+            # A column such as `file` may only say where a text is from, and then each row has labels of its own.
+            name = "" if image else _text(name).strip()
+            if not (self._reads_images or image or (is_image_name(name) if labels else name)):
                 return Row(place, document(captions, labels, place))
-            return Row(place, Record(image or named_image(_text(name), self._folder, place), captions, labels))
+            return Row(place, Record(image or named_image(name, self._folder, place), captions, labels))
         except TypeError as error:
             raise InputError(f"{self._manifest}, {place}: {error}.") from None
 

@@ -32,7 +32,7 @@ def fits(path: Path, data: Data) -> bool:
     first = next(filter(None, map(str.strip, read_lines(path, data.encoding))), "")
     names = [name.strip('" ') for name in re.split(f"[{DELIMITERS}]", first)]
     image, caption, label = (matching(names, role, data) for role in USUAL_NAMES)
-    return bool(caption and (image or label or data.caption_column))
+    return bool((caption and (image or label)) or data.caption_column or data.label_column)
 
 
 def _rows(path: Path, data: Data) -> Iterator[Row]:
