@@ -179,7 +179,7 @@ def test_other_settings_or_data_on_a_used_folder_are_refused(own_scenes, tmp_pat
     with pytest.raises(vtssl.Error, match=r"seed: 0 there, 1 now\s+train.lr: 0.003 there, 0.5 now"):
         vtssl.pretrain(tiny(own_scenes, run, {"seed": 1, "train.lr": 0.5}))
     edit_json(own_scenes / "annotations/captions_train2017.json", lambda c: c["annotations"][0].update(caption="new"))
-    with pytest.raises(vtssl.Error, match="captions have changed"):
+    with pytest.raises(vtssl.Error, match="texts or labels have changed"):
         vtssl.pretrain(tiny(own_scenes, run))
 
 
