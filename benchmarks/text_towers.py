@@ -14,7 +14,7 @@ from vtssl.data.sources import Splits
 from vtssl.runs import Run
 from vtssl.workflows.evaluate import measure
 
-RATES = (0.3, 1, 3)
+RATES = (0.3, 1, 3, 10)
 SEEDS = (0, 1, 2)
 TUNING = {"data.val_share": 0.2}
 
