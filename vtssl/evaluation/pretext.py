@@ -76,6 +76,7 @@ def _sums(
                 own.index_add_(
                     0, owners[asked.nonzero()[:, 0]], _scores(logits[term], targets[asked], guesses.get(term))
                 )
+    # Alone, they stay on the CPU: Apple's GPUs have no float64.
     sums = processes.sum(sums.to(model.device)).cpu() if processes.count > 1 else sums
     if not sums.isfinite().all():
         raise InputError("The model's predictions are not finite. Train it again, with a lower train.lr.")
