@@ -1,0 +1,1 @@
+{"settings": {"preset": "omniglot", "data.root": "/data/omniglot", "train.epochs": 2}, "measure": ["neighbours.top1"], "curve": [1]}
