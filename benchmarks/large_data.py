@@ -18,13 +18,13 @@ import psutil
 from measure import in_fresh_process, megabytes
 from PIL import Image
 
-from vtssl.config_sections import Data
-from vtssl.data.augment import NO_AUGMENTATION, Augmentation
-from vtssl.data.images import Resize
-from vtssl.data.loader import Loader
-from vtssl.data.pairs import CaptionPairs
-from vtssl.data.sampler import IndexSampler
-from vtssl.data.sources import Splits
+from vtssl.data.batching.loader import Loader
+from vtssl.data.batching.pairs import CaptionPairs
+from vtssl.data.batching.samplers import IndexSampler
+from vtssl.data.images.augment import NO_AUGMENTATION, Augmentation
+from vtssl.data.images.decoding import Resize
+from vtssl.data.sources.splits import Splits
+from vtssl.settings.sections import Data
 
 IMAGES, CAPTIONS_EACH, OBJECTS = 118_000, 5, 860_000
 WORDS = ["a", "man", "dog", "sitting", "on", "the", "table", "with", "two", "white", "street", "standing"]

@@ -9,13 +9,13 @@ from open_clip_train.data import CsvDataset
 from torch.utils.data import DataLoader
 from trainers import TEXT_TOWER
 
-from vtssl.config_sections import Augment, Data, Text
-from vtssl.data.augment import Augmentation
-from vtssl.data.images import Resize
-from vtssl.data.loader import Loader
-from vtssl.data.pairs import CaptionPairs
-from vtssl.data.sampler import IndexSampler
-from vtssl.data.sources import Splits
+from vtssl.data.batching.loader import Loader
+from vtssl.data.batching.pairs import CaptionPairs
+from vtssl.data.batching.samplers import IndexSampler
+from vtssl.data.images.augment import Augmentation
+from vtssl.data.images.decoding import Resize
+from vtssl.data.sources.splits import Splits
+from vtssl.settings.sections import Augment, Data, Text
 from vtssl.towers.text import build_tokenizer
 
 _BATCH, _BATCHES = 32, 30

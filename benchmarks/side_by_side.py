@@ -18,8 +18,8 @@ from measure import alternating, in_fresh_process, spread, table
 from PIL import Image
 from trainers import Task, Timing
 
-from vtssl.config_sections import Data
-from vtssl.data.sources import Splits
+from vtssl.data.sources.splits import Splits
+from vtssl.settings.sections import Data
 
 WARM_UP = 2
 

@@ -20,8 +20,8 @@ from torch.nn import functional as F
 from torch.utils.data import DataLoader
 
 import vtssl
-from vtssl.data.images import decode
-from vtssl.data.sources import Splits
+from vtssl.data.images.decoding import decode
+from vtssl.data.sources.splits import Splits
 from vtssl.model import Model
 from vtssl.objectives import cpc
 

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import vtssl
 from vtssl.cli import main
-from vtssl.data.sources import Splits
+from vtssl.data.sources.splits import Splits
 from vtssl.runs import Run
 from vtssl.workflows.evaluate import measure
 

@@ -4,9 +4,9 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from vtssl.config import Config
     from vtssl.errors import Error
     from vtssl.model import load
+    from vtssl.settings.config import Config
     from vtssl.workflows.evaluate import evaluate, linear_eval
     from vtssl.workflows.pretrain import pretrain
 
@@ -14,7 +14,7 @@ __all__ = ["Config", "Error", "evaluate", "linear_eval", "load", "pretrain"]
 
 # Imported on first use: torch takes seconds, and `vtssl --help` needs none of it.
 _MODULES = {
-    "Config": "config",
+    "Config": "settings.config",
     "Error": "errors",
     "evaluate": "workflows.evaluate",
     "linear_eval": "workflows.evaluate",

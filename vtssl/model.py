@@ -14,22 +14,23 @@ from PIL import Image
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from vtssl.config import Config, is_run
-from vtssl.config_sections import Head
-from vtssl.data.images import ImageInput, decode
+from vtssl.data.images.decoding import ImageInput, decode
 from vtssl.data.records import Records
-from vtssl.data.threads import batched, in_threads
 from vtssl.errors import InputError, first_line
-from vtssl.runs import MODEL_DESCRIPTION, Run, read_versioned, write_versioned
+from vtssl.files import read_versioned, write_versioned
+from vtssl.heads.image_decoder import Decoder
+from vtssl.heads.projection import HEADS
+from vtssl.kernels.onednn import use_fastest_kernel
+from vtssl.kernels.precision import computing_in, gpu_kernels
+from vtssl.runs import MODEL_DESCRIPTION, Run
+from vtssl.settings.config import Config, is_run
+from vtssl.settings.sections import Head
 from vtssl.tasks import PAIRS, TASKS
 from vtssl.tasks.base import Task
 from vtssl.tasks.labels import Labels
+from vtssl.threads import batched, in_threads
 from vtssl.towers.base import Tower
-from vtssl.towers.decoder import Decoder
-from vtssl.towers.heads import HEADS
 from vtssl.towers.image import ImageTower
-from vtssl.towers.linear import use_fastest_kernel
-from vtssl.towers.precision import computing_in, gpu_kernels
 from vtssl.towers.text import TextTower
 
 WEIGHTS = "model.safetensors"

@@ -41,8 +41,8 @@ def run(*words):
 
 
 if __name__ == "__main__":
-    from vtssl.data.scenes import draw_scenes
-    from vtssl.sweeps import read_sweep
+    from vtssl.demo.scenes import draw_scenes
+    from vtssl.settings.sweeps import read_sweep
     from vtssl.workflows.sweep import _identity
 
     draw_scenes(HOME / "scenes", train=24, val=10)

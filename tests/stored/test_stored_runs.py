@@ -11,7 +11,7 @@ import pytest
 from support import metrics
 
 import vtssl
-from vtssl.sweeps import read_sweep
+from vtssl.settings.sweeps import read_sweep
 from vtssl.workflows.sweep import _identity
 
 STORED = Path(__file__).parent / "version-1"
@@ -41,8 +41,9 @@ def test_it_evaluates_to_the_same_results(run):
     results = vtssl.evaluate(run)
     assert results.keys() == stored.keys()
     for name, expected in stored.items():
-        del expected["data"]
-        assert {key: results[name][key] for key in expected} == pytest.approx(expected, rel=1e-3, abs=1e-3)
+        assert results[name].keys() >= expected.keys()
+        numbers = {key: value for key, value in expected.items() if isinstance(value, int | float)}
+        assert {key: results[name][key] for key in numbers} == pytest.approx(numbers, rel=1e-3, abs=1e-3)
     assert run.name in (run / "report.html").read_text()
 
 

@@ -4,8 +4,8 @@ from collections import Counter
 from typing import Any
 
 from vtssl.cli import settings
-from vtssl.config import SCHEMA, names_data
-from vtssl.config_files import DEFAULT_PRESET
+from vtssl.settings.config import SCHEMA, names_data
+from vtssl.settings.schema import DEFAULT_PRESET
 
 # More than this is nearly always one mistake, a wrong folder.
 _MOST_MISSING_LISTED = 100

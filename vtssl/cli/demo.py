@@ -1,10 +1,10 @@
 from argparse import ArgumentParser
 
 from vtssl.cli import settings
-from vtssl.config import SCHEMA
 from vtssl.console import is_main_process
 from vtssl.errors import InputError
 from vtssl.reporting.tables import print_side_by_side
+from vtssl.settings.config import SCHEMA
 
 
 def run(parser: ArgumentParser, argv: list[str]) -> None:

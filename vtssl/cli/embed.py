@@ -2,7 +2,7 @@ from argparse import ArgumentParser
 from pathlib import Path
 
 from vtssl.cli import settings
-from vtssl.config import SCHEMA
+from vtssl.settings.config import SCHEMA
 
 
 def run(parser: ArgumentParser, argv: list[str]) -> None:

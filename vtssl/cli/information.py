@@ -1,9 +1,9 @@
 from argparse import ArgumentParser
 
 from vtssl.cli import settings
-from vtssl.config import names_data
 from vtssl.console import is_main_process
 from vtssl.reporting.tables import print_information
+from vtssl.settings.config import names_data
 
 
 def run(parser: ArgumentParser, argv: list[str]) -> None:

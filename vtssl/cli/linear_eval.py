@@ -1,9 +1,9 @@
 from argparse import ArgumentParser
 
 from vtssl.cli import settings
-from vtssl.config import for_probes
 from vtssl.console import is_main_process
 from vtssl.reporting.tables import print_results
+from vtssl.settings.config import for_probes
 
 
 def run(parser: ArgumentParser, argv: list[str]) -> None:

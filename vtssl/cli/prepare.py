@@ -4,9 +4,9 @@ from functools import partial
 from pathlib import Path
 
 from vtssl.cli import settings
-from vtssl.config import SCHEMA, names_data
-from vtssl.config_files import DEFAULT_PRESET
 from vtssl.console import log
+from vtssl.settings.config import SCHEMA, names_data
+from vtssl.settings.schema import DEFAULT_PRESET
 
 
 def run(parser: ArgumentParser, argv: list[str]) -> None:
@@ -34,7 +34,7 @@ def _download(name: str, parser: ArgumentParser, argv: list[str]) -> None:
 def _scenes(parser: ArgumentParser, argv: list[str]) -> None:
     parser.add_argument("--out", type=Path, default="data/scenes", metavar="DIR", help="default: %(default)s")
     out = parser.parse_args(argv).out
-    from vtssl.data.scenes import draw_scenes
+    from vtssl.demo.scenes import draw_scenes
 
     # More validation images than the demo has, since the estimates of information are fitted on them.
     draw_scenes(out, train=4000, val=5000)

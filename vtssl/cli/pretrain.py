@@ -1,9 +1,9 @@
 from argparse import ArgumentParser
 
 from vtssl.cli import settings
-from vtssl.config import SCHEMA
-from vtssl.config_files import DEFAULT_PRESET
 from vtssl.console import is_main_process
+from vtssl.settings.config import SCHEMA
+from vtssl.settings.schema import DEFAULT_PRESET
 
 
 def run(parser: ArgumentParser, argv: list[str]) -> None:

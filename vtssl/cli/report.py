@@ -2,7 +2,7 @@ from argparse import ArgumentParser
 from pathlib import Path
 
 from vtssl.runs import Run
-from vtssl.sweeps import DESCRIPTION
+from vtssl.settings.sweeps import DESCRIPTION
 
 
 def run(parser: ArgumentParser, argv: list[str]) -> None:

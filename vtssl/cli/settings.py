@@ -4,9 +4,9 @@ import argparse
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from vtssl.config import SCHEMA
-from vtssl.config_files import Layer, presets
 from vtssl.errors import InputError
+from vtssl.settings.config import SCHEMA
+from vtssl.settings.schema import Layer, presets
 
 
 class _Apply(argparse.Action):

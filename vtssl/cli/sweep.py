@@ -3,9 +3,9 @@ from argparse import ArgumentParser
 from pathlib import Path
 
 from vtssl.cli import settings
-from vtssl.config_files import presets
 from vtssl.console import log
-from vtssl.sweeps import read_sweep
+from vtssl.settings.schema import presets
+from vtssl.settings.sweeps import read_sweep
 
 
 def run(parser: ArgumentParser, argv: list[str]) -> int:

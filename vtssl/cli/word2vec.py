@@ -2,9 +2,9 @@ from argparse import ArgumentParser, ArgumentTypeError
 from pathlib import Path
 
 from vtssl.cli import settings
-from vtssl.config import SCHEMA, names_data
 from vtssl.errors import InputError
 from vtssl.reporting.tables import print_analogies
+from vtssl.settings.config import SCHEMA, names_data
 
 
 def run(parser: ArgumentParser, argv: list[str]) -> None:
@@ -26,7 +26,7 @@ def run(parser: ArgumentParser, argv: list[str]) -> None:
         raise InputError("--vectors needs --analogies to score them on.")
     # The text is read as for a language model.
     config = SCHEMA.build(given | {"preset": "mlm"}).resolved()
-    from vtssl.data.readers.analogies import read_analogies
+    from vtssl.evaluation.analogies_file import read_analogies
     from vtssl.towers.word_vectors import read_vectors
     from vtssl.workflows.word2vec import Recipe, score_analogies, train_vectors
 

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from vtssl.console import log
-from vtssl.data.images import HeldImage, Resize, StoredImage, decode, held
+from vtssl.data.images.decoding import HeldImage, Resize, StoredImage, decode, held
 from vtssl.errors import first_line
 
 _PAGE = 4096  # SQLite's default.

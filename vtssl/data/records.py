@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from vtssl.data.images import StoredImage
+from vtssl.data.images.decoding import StoredImage
 from vtssl.seeds import stable_hash
 
 

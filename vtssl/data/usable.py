@@ -5,7 +5,7 @@ from collections.abc import Callable
 import numpy as np
 
 from vtssl.data.records import Record, Records
-from vtssl.data.sources import manifest_hint
+from vtssl.data.sources.splits import manifest_hint
 from vtssl.errors import InputError
 
 Warn = Callable[[str], None]

@@ -10,24 +10,24 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from vtssl.config import Config
 from vtssl.data.records import Records
-from vtssl.data.sources import Shots, Splits
+from vtssl.data.sources.splits import Shots, Splits
 from vtssl.data.usable import with_text
 from vtssl.distributed import Processes
 from vtssl.errors import InputError
 from vtssl.evaluation import classification
-from vtssl.evaluation.blanks import score_blanks
-from vtssl.evaluation.cached import CachedTower
+from vtssl.evaluation.bias import score_lean
 from vtssl.evaluation.classification import Labelled
-from vtssl.evaluation.features import Features, image_features, record_text_features, text_features
+from vtssl.evaluation.cloze import score_blanks
 from vtssl.evaluation.information import Gauge
-from vtssl.evaluation.lean import score_lean
 from vtssl.evaluation.pretext import score_pretext
 from vtssl.evaluation.probe import CannotFit, fit_probe
 from vtssl.evaluation.retrieval import Gallery, retrieval_ranks, score_retrieval
+from vtssl.features.cached_tower import CachedTower
+from vtssl.features.extraction import Features, image_features, record_text_features, text_features
 from vtssl.model import Model
 from vtssl.runs import Result
+from vtssl.settings.config import Config
 from vtssl.tasks import PAIRS
 from vtssl.tasks.labels import Labels
 from vtssl.tasks.language import LanguageModel

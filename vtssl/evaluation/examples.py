@@ -13,11 +13,11 @@ from scipy.spatial.distance import cdist
 from sklearn.manifold import TSNE
 from torch.nn import functional as F
 
-from vtssl.data.images import decode
+from vtssl.data.images.decoding import decode
 from vtssl.data.records import Records
 from vtssl.evaluation.classification import rarest_labels
-from vtssl.evaluation.features import Features
 from vtssl.evaluation.retrieval import Gallery
+from vtssl.features.extraction import Features
 
 QUERIES, RETRIEVED = 5, 5
 

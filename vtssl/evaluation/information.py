@@ -8,20 +8,20 @@ import numpy as np
 from scipy import special
 from torch import Tensor
 
-from vtssl.config import Config
 from vtssl.console import track
 from vtssl.data.records import Records
-from vtssl.data.scenes import read_parts
+from vtssl.demo.scenes import read_parts
 from vtssl.distributed import Processes
 from vtssl.errors import InputError
-from vtssl.evaluation.cached import CachedTower
-from vtssl.evaluation.signals import encode_pairs
+from vtssl.evaluation.encoded_pairs import encode_pairs
+from vtssl.features.cached_tower import CachedTower
 from vtssl.information import Estimate, conditional_entropy, mutual_information
 from vtssl.information.collapse import Extent
 from vtssl.information.rows import FEWEST_ROWS
 from vtssl.model import Model
 from vtssl.runs import Result
 from vtssl.seeds import stable_hash
+from vtssl.settings.config import Config
 from vtssl.tasks import PAIRS
 
 _FEWEST_OF_A_CLASS = 5

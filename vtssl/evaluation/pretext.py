@@ -10,21 +10,21 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from vtssl.config import Config
 from vtssl.console import log, track
-from vtssl.data.batches import Maker, Pair
-from vtssl.data.images import BadImage
+from vtssl.data.batching.batch import Maker, Pair
+from vtssl.data.batching.samplers import IndexSampler
+from vtssl.data.images.decoding import BadImage
 from vtssl.data.records import Records
-from vtssl.data.sampler import IndexSampler
-from vtssl.data.threads import batched
 from vtssl.distributed import Processes
 from vtssl.errors import InputError
 from vtssl.evaluation import bootstrap
 from vtssl.model import Model
 from vtssl.seeds import stable_hash
+from vtssl.settings.config import Config
 from vtssl.tasks import PAIRS
 from vtssl.tasks.base import Targets, Task, counted
 from vtssl.tasks.language import LanguageModel
+from vtssl.threads import batched
 
 _AT_ONCE = 32
 _SENTENCES_FOR_UNIGRAMS = 500_000

@@ -5,8 +5,8 @@ from pathlib import Path
 
 import jinja2
 
-from vtssl.config import Config
 from vtssl.model import Model
+from vtssl.settings.config import Config
 
 _PROJECTIONS = {
     "identity": "features",

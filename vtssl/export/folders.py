@@ -7,8 +7,8 @@ import safetensors.torch
 from torch import Tensor, nn
 
 from vtssl.errors import InputError
+from vtssl.files import write_json
 from vtssl.model import Model
-from vtssl.runs import write_json
 from vtssl.tasks.labels import Labels
 from vtssl.tasks.language import LanguageModel
 from vtssl.towers import conv4

@@ -5,7 +5,7 @@ from typing import Any
 
 import jinja2
 
-from vtssl.runs import atomic
+from vtssl.files import atomic
 
 
 def write_page(path: Path, template: str, **values: Any) -> Path:

@@ -13,7 +13,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
 from vtssl.reporting.summary import Mean, Summary
-from vtssl.sweeps import label
+from vtssl.settings.sweeps import label
 
 _MOST_POINTS = 120
 # Okabe and Ito's colours, which colour-blind readers can tell apart.

@@ -5,12 +5,14 @@ from collections import Counter
 from pathlib import Path
 from typing import Any
 
-from vtssl.config import Config
-from vtssl.reporting import readings
+from vtssl.files import read_rows, read_versioned
+from vtssl.reporting import estimates
 from vtssl.reporting.figures import KINDS, class_precisions, classes_note, counts, figures, lean_note, leans, unit
 from vtssl.reporting.pages import write_page
 from vtssl.reporting.plots import COLOURS, information_curve, loss_curve
-from vtssl.runs import EXAMPLES, INFORMATION, UNTRAINED, Run, read_rows, read_versioned
+from vtssl.runs import EXAMPLES, UNTRAINED, Run
+from vtssl.settings.config import Config
+from vtssl.tables import INFORMATION
 
 _TERMS = {
     "loss": ("Loss", "The weighted sum of the terms."),
@@ -100,12 +102,12 @@ def _information(asked: dict[str, Any] | None, tracked: list[dict[str, Any]]) ->
 def _measurements(rows: list[dict[str, Any]]) -> dict[str, Any]:
     last, points = rows[-1], [row for row in rows if "epoch" in row]
     return {
-        "counts": readings.counts(last),
+        "counts": estimates.counts(last),
         "data": Path(last["data"]).name,
         "step": last["step"],
         "readings": [
             (reading, _embedded(information_curve(points, reading.key, reading.unit)) if len(points) > 1 else None)
-            for reading in readings.readings(last)
+            for reading in estimates.readings(last)
         ],
     }
 

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from scipy import stats
 
-from vtssl.sweeps import label
+from vtssl.settings.sweeps import label
 
 Row = Mapping[str, Any]
 

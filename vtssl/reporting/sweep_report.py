@@ -6,11 +6,11 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
+from vtssl.files import atomic, read_versioned
 from vtssl.reporting.pages import write_page
 from vtssl.reporting.plots import sweep_plot
 from vtssl.reporting.summary import Row, failures, summarise
-from vtssl.runs import atomic, read_versioned
-from vtssl.sweeps import DESCRIPTION
+from vtssl.settings.sweeps import DESCRIPTION
 
 
 def write_sweep_report(folder: Path) -> Path:

@@ -8,7 +8,7 @@ from rich.console import Console
 from rich.table import Column, Table
 from rich.text import Text
 
-from vtssl.reporting import readings
+from vtssl.reporting import estimates
 from vtssl.reporting.figures import KINDS, class_precisions, classes_note, counts, figures, lean_note, leans
 from vtssl.reporting.summary import Mean
 from vtssl.runs import Result
@@ -37,9 +37,9 @@ def print_results(results: Mapping[str, Result]) -> None:
 def print_information(result: Result) -> None:
     table = _table("What Z keeps", "Estimate", "95% interval")
     table.add_column("Meaning")
-    for reading in readings.readings(result):
+    for reading in estimates.readings(result):
         table.add_row(reading.title, reading.value, reading.interval, reading.meaning)
-    _console().print(table, readings.counts(result), sep="")
+    _console().print(table, estimates.counts(result), sep="")
 
 
 def print_analogies(sections: Mapping[str, tuple[int, int, int]]) -> None:

@@ -3,8 +3,8 @@
 from typing import NamedTuple
 
 from vtssl.data import usable
-from vtssl.data.sampler import ClassSampler, IndexSampler, LabelSampler
-from vtssl.data.sentences import SentencePairSampler, SentenceSampler
+from vtssl.data.batching.samplers import ClassSampler, IndexSampler, LabelSampler
+from vtssl.data.batching.sentences import SentencePairSampler, SentenceSampler
 from vtssl.data.usable import Usable
 from vtssl.tasks.base import Task
 from vtssl.tasks.labels import Labels

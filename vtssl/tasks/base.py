@@ -7,9 +7,9 @@ from typing import Any, ClassVar, Self
 import torch
 from torch import Tensor, nn
 
-from vtssl.config import Config
-from vtssl.data.batches import Batch, Maker, Pair
+from vtssl.data.batching.batch import Batch, Maker, Pair
 from vtssl.data.records import Records
+from vtssl.settings.config import Config
 
 IGNORED = -100
 

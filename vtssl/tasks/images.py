@@ -5,12 +5,12 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from vtssl.config import Config
-from vtssl.data.batches import Batch, Pair
-from vtssl.data.images import Resize
-from vtssl.data.sampler import Draw
-from vtssl.data.squares import Squares
-from vtssl.data.views import DRAWS, Sources, ViewMaker
+from vtssl.data.batching.batch import Batch, Pair
+from vtssl.data.batching.samplers import Draw
+from vtssl.data.images.decoding import Resize
+from vtssl.data.images.resized import Squares
+from vtssl.data.images.views import DRAWS, Sources, ViewMaker
+from vtssl.settings.config import Config
 from vtssl.tasks.base import batch_of, stacked
 
 

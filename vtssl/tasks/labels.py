@@ -7,12 +7,12 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
-from vtssl.config import Config
-from vtssl.data.batches import Batch, Maker, Pair
+from vtssl.data.batching.batch import Batch, Maker, Pair
+from vtssl.data.batching.samplers import Draw
 from vtssl.data.records import Records
-from vtssl.data.sampler import Draw
 from vtssl.errors import InputError
 from vtssl.objectives.predictive import frequency_logits
+from vtssl.settings.config import Config
 from vtssl.tasks.base import IGNORED, Targets, Task, at_targets, batch_of, stacked
 from vtssl.tasks.images import ImageTargets
 from vtssl.towers.base import Tower

@@ -5,12 +5,12 @@ from typing import Any, ClassVar, Self
 
 from torch import Tensor
 
-from vtssl.config import Config, is_run
 from vtssl.data.records import Records
 from vtssl.errors import InputError
+from vtssl.heads.language import LanguageHead
+from vtssl.settings.config import Config, is_run
 from vtssl.tasks.base import Targets, Task, at_targets
 from vtssl.towers.hub import explained
-from vtssl.towers.language_head import LanguageHead
 from vtssl.towers.text import TextTower
 
 

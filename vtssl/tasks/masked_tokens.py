@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 from transformers import AutoModelForMaskedLM
 
-from vtssl.config import Config
-from vtssl.data.batches import Batch, Pair
-from vtssl.data.sampler import Draw
+from vtssl.data.batching.batch import Batch, Pair
+from vtssl.data.batching.samplers import Draw
+from vtssl.settings.config import Config
 from vtssl.tasks.base import IGNORED, Targets, batch_of
 from vtssl.tasks.language import LanguageModel, looks_ahead
 from vtssl.towers.text import TextTower

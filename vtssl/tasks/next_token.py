@@ -7,9 +7,9 @@ from torch import Tensor
 from torch.nn import functional as F
 from transformers import AutoModelForCausalLM
 
-from vtssl.config import Config
-from vtssl.data.batches import Batch, Pair
-from vtssl.data.sampler import Draw
+from vtssl.data.batching.batch import Batch, Pair
+from vtssl.data.batching.samplers import Draw
+from vtssl.settings.config import Config
 from vtssl.tasks.base import IGNORED, Targets, batch_of
 from vtssl.tasks.language import LanguageModel, looks_ahead
 from vtssl.towers.text import TextTower

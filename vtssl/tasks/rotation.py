@@ -5,9 +5,9 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
-from vtssl.config import Config
-from vtssl.data.sampler import Draw
+from vtssl.data.batching.samplers import Draw
 from vtssl.seeds import stable_hash
+from vtssl.settings.config import Config
 from vtssl.tasks.base import Targets, Task
 from vtssl.tasks.images import ImageTargets
 from vtssl.towers.image import ImageTower

@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 from transformers import AutoModelForPreTraining
 
-from vtssl.config import Config
-from vtssl.data.batches import Batch, Pair
-from vtssl.data.sampler import Draw
+from vtssl.data.batching.batch import Batch, Pair
+from vtssl.data.batching.samplers import Draw
+from vtssl.settings.config import Config
 from vtssl.tasks.base import Targets, at_targets, stacked
 from vtssl.tasks.masked_tokens import MaskedTokens, Masking
 from vtssl.towers.text import TextTower

@@ -10,10 +10,10 @@ from timm.models import load_model_config_from_hf, parse_model_name
 from timm.models._hub import load_model_config_from_path
 from torch import Tensor, nn
 
-from vtssl import config_sections
 from vtssl.console import log
-from vtssl.data.images import Resize
+from vtssl.data.images.decoding import Resize
 from vtssl.errors import InputError, did_you_mean
+from vtssl.settings import sections
 from vtssl.towers import conv4
 from vtssl.towers.base import Tower, given, still_free
 from vtssl.towers.hub import check_reachable, explained
@@ -40,7 +40,7 @@ class ImageTower(Tower):
         self._measure()
 
     @classmethod
-    def build(cls, settings: config_sections.Image, size: int) -> Self:
+    def build(cls, settings: sections.Image, size: int) -> Self:
         shape = {"size": size, "small_stem": settings.small_stem}
         if settings.name == conv4.NAME:
             if settings.pretrained:
@@ -72,7 +72,7 @@ class ImageTower(Tower):
         options = _checked(description["options"])
         return cls(timm.create_model(description["architecture"], num_classes=0, **options), description)
 
-    def restarted(self, settings: config_sections.Image, size: int) -> Self:
+    def restarted(self, settings: sections.Image, size: int) -> Self:
         """A run's tower, as the start of another run."""
         own, before = self.description["options"], self.resize.size
         options = own | still_free(settings.options, own, "image.options")

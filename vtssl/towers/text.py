@@ -13,13 +13,13 @@ import transformers
 from torch import Tensor
 from transformers import CONFIG_MAPPING, AutoConfig, AutoModel
 
-from vtssl import config_sections
 from vtssl.console import log
 from vtssl.errors import InputError, did_you_mean
+from vtssl.kernels.unpadded import Packing, allow_packing, encode_packed
+from vtssl.settings import sections
 from vtssl.towers import word_vectors
 from vtssl.towers.base import Tower, given, still_free
 from vtssl.towers.hub import check_reachable, explained
-from vtssl.towers.packing import Packing, allow_packing, encode_packed
 from vtssl.towers.tokenizer import Tokenizer, learn_vocabulary, load_vocabulary
 
 _REMEDY = "Name a transformers text model or its folder, and check text.options."
@@ -42,7 +42,7 @@ class TextTower(Tower):
         self._measure()
 
     @classmethod
-    def build(cls, settings: config_sections.Text, captions: Iterable[str]) -> Self:
+    def build(cls, settings: sections.Text, captions: Iterable[str]) -> Self:
         if Path(settings.name).is_file():
             return cls(*word_vectors.build(settings), settings.max_length, "mean")
         with explained("text.name", settings.name, _REMEDY), quiet():
@@ -58,7 +58,7 @@ class TextTower(Tower):
             vocabulary = load_vocabulary(str(folder), local_files_only=True)
             return cls(untrained(shape), vocabulary, description["max_length"], description["pooling"])
 
-    def restarted(self, settings: config_sections.Text) -> Self:
+    def restarted(self, settings: sections.Text) -> Self:
         """A run's tower, as the start of another run."""
         shape = self.plain_config()
         settings = replace(settings, options=still_free(settings.options, shape.to_dict(), "text.options"))
@@ -124,7 +124,7 @@ class TextTower(Tower):
         return tensor.to(self.backbone.device, non_blocking=True)
 
 
-def build_tokenizer(settings: config_sections.Text, captions: Iterable[str]) -> Tokenizer:
+def build_tokenizer(settings: sections.Text, captions: Iterable[str]) -> Tokenizer:
     """The one that the tower would have, without fetching its weights."""
     if Path(settings.name).is_file():
         return TextTower.build(settings, captions).tokenizer
@@ -134,7 +134,7 @@ def build_tokenizer(settings: config_sections.Text, captions: Iterable[str]) -> 
             return Tokenizer(vocabulary, min(settings.max_length, _positions(untrained(shape))))
 
 
-def _shape_and_vocabulary(settings: config_sections.Text, captions: Iterable[str]) -> tuple[Any, Any]:
+def _shape_and_vocabulary(settings: sections.Text, captions: Iterable[str]) -> tuple[Any, Any]:
     name, is_folder = settings.name, Path(settings.name).is_dir()
     if settings.vocabulary_size and name in CONFIG_MAPPING and not is_folder:
         shape = AutoConfig.for_model(name)
@@ -151,7 +151,7 @@ def _shape_and_vocabulary(settings: config_sections.Text, captions: Iterable[str
     return shape, vocabulary
 
 
-def _with_options(shape: Any, settings: config_sections.Text) -> Any:
+def _with_options(shape: Any, settings: sections.Text) -> Any:
     options = given(settings.options)
     for name in options:
         if not hasattr(shape, name):

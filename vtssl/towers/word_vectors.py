@@ -10,9 +10,9 @@ from torch import Tensor, nn
 from transformers import AutoConfig, AutoModel, PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerFast
 from transformers.modeling_outputs import BaseModelOutput
 
-from vtssl import config_sections
 from vtssl.console import log
 from vtssl.errors import InputError, first_line, needs_extra
+from vtssl.settings import sections
 from vtssl.towers.base import given
 
 # Token 0, for padding and for unknown words. The space keeps it apart from every word of a file.
@@ -44,7 +44,7 @@ AutoConfig.register(WordVectorsConfig.model_type, WordVectorsConfig)
 AutoModel.register(WordVectorsConfig, WordVectors)
 
 
-def build(settings: config_sections.Text) -> tuple[WordVectors, Any]:
+def build(settings: sections.Text) -> tuple[WordVectors, Any]:
     """The network and its vocabulary."""
     if others := given(settings.options).keys() - {"words"}:
         log.warning(

@@ -14,8 +14,9 @@ import torch
 
 from vtssl.console import log
 from vtssl.errors import Error, InputError, first_line
+from vtssl.files import NewerFormat, read_versioned, sync, write_versioned
 from vtssl.model import Model
-from vtssl.runs import MODEL_DESCRIPTION, NewerFormat, Run, read_versioned, sync, write_versioned
+from vtssl.runs import MODEL_DESCRIPTION, Run
 
 _STATE = "state.json"
 _OPTIMIZER = "optimizer.safetensors"

@@ -5,7 +5,8 @@ from typing import Any
 
 from vtssl.console import log
 from vtssl.evaluation.information import Gauge
-from vtssl.runs import FORMAT_VERSION, Run, read_rows
+from vtssl.files import FORMAT_VERSION, read_rows
+from vtssl.runs import Run
 from vtssl.training.metrics_log import MetricsLog
 from vtssl.training.step import Step
 

@@ -7,17 +7,17 @@ from collections.abc import Callable
 from contextlib import closing
 from dataclasses import dataclass
 
-from vtssl.config import Config
 from vtssl.console import Bar, log
 from vtssl.errors import Interrupted
 from vtssl.evaluation.information import Gauge
 from vtssl.runs import Run
+from vtssl.settings.config import Config
 from vtssl.training import guards
 from vtssl.training.checkpoints import Progress, save_checkpoint
-from vtssl.training.feed import Feed
 from vtssl.training.information_log import InformationLog
 from vtssl.training.metrics_log import MetricsLog
 from vtssl.training.optimizer import learning_rate
+from vtssl.training.pipeline import Feed
 from vtssl.training.step import Step
 from vtssl.training.trackers import open_trackers
 

@@ -8,9 +8,9 @@ import torch
 from timm.optim import Lars
 from torch import nn
 
-from vtssl.config import Config
-from vtssl.config_sections import Train
 from vtssl.model import Model
+from vtssl.settings.config import Config
+from vtssl.settings.sections import Train
 
 OPTIMIZERS: dict[str, Callable[..., torch.optim.Optimizer]] = {
     "adamw": partial(torch.optim.AdamW, fused=True),

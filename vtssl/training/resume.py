@@ -8,11 +8,12 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
-from vtssl.config import Config
 from vtssl.console import log
 from vtssl.distributed import Processes
 from vtssl.errors import InputError
-from vtssl.runs import Run, read_versioned, write_versioned
+from vtssl.files import read_versioned, write_versioned
+from vtssl.runs import Run
+from vtssl.settings.config import Config
 from vtssl.training.checkpoints import list_checkpoints, newest_whole_checkpoint
 
 _FREE = (

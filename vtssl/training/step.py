@@ -8,13 +8,13 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from vtssl.config import MIN_TEMPERATURE, Config
-from vtssl.data.batches import Batch
+from vtssl.data.batching.batch import Batch
 from vtssl.distributed import ALONE, Processes
 from vtssl.seeds import stable_hash
-from vtssl.training.learner import Encoded, Learner
+from vtssl.settings.config import MIN_TEMPERATURE, Config
+from vtssl.training.batch_norm import Statistics
+from vtssl.training.module import Encoded, Learner
 from vtssl.training.optimizer import build_optimizer
-from vtssl.training.statistics import Statistics
 
 
 class Outcome(NamedTuple):

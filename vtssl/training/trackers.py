@@ -9,9 +9,9 @@ from typing import Any
 
 from accelerate import tracking
 
-from vtssl.config import Config
 from vtssl.errors import InputError, first_line, needs_extra
 from vtssl.runs import Run
+from vtssl.settings.config import Config
 
 
 def check_installed(config: Config) -> None:

@@ -2,13 +2,13 @@
 
 from typing import Any
 
-from vtssl.config import Config, is_run
 from vtssl.console import log
-from vtssl.data.inspection import Inspection
-from vtssl.data.sources import Splits, lists_nothing, manifest_hint
-from vtssl.data.threads import batched
+from vtssl.data.sources.inspection import Inspection
+from vtssl.data.sources.splits import Splits, lists_nothing, manifest_hint
 from vtssl.errors import InputError
 from vtssl.model import load
+from vtssl.settings.config import Config, is_run
+from vtssl.threads import batched
 from vtssl.towers.text import build_tokenizer
 
 

@@ -3,11 +3,11 @@
 from dataclasses import replace
 from pathlib import Path
 
-from vtssl.config import Config
-from vtssl.data.scenes import draw_scenes
+from vtssl.demo.scenes import draw_scenes
 from vtssl.distributed import join_launch
 from vtssl.evaluation.evaluator import Result
 from vtssl.runs import UNTRAINED
+from vtssl.settings.config import Config
 from vtssl.workflows.evaluate import evaluate
 from vtssl.workflows.pretrain import pretrain
 

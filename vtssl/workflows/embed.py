@@ -14,14 +14,14 @@ import torch
 from torch import Tensor
 
 from vtssl.console import log, track
-from vtssl.data.images import BadImage
-from vtssl.data.readers.folders import image_files
-from vtssl.data.readers.text import read_lines
-from vtssl.data.threads import batched
+from vtssl.data.images.decoding import BadImage
+from vtssl.data.sources.readers.folders import image_files
+from vtssl.data.sources.readers.text import read_lines
 from vtssl.errors import InputError
-from vtssl.evaluation.features import encode_readable
+from vtssl.features.extraction import encode_readable
+from vtssl.files import atomic
 from vtssl.model import Model, load
-from vtssl.runs import atomic
+from vtssl.threads import batched
 
 _ROWS_AT_ONCE = 1024
 

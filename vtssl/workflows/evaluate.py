@@ -7,26 +7,18 @@ from pathlib import Path
 from typing import Any
 
 from vtssl.console import log
-from vtssl.data.sources import Splits
+from vtssl.data.sources.splits import Splits
 from vtssl.distributed import join_launch
 from vtssl.errors import InputError
 from vtssl.evaluation import examples
-from vtssl.evaluation.cached import CachedTower
 from vtssl.evaluation.evaluator import Evaluator
 from vtssl.evaluation.probe import CannotFit
+from vtssl.features.cached_tower import CachedTower
+from vtssl.files import FORMAT_VERSION, read_versioned, write_json, write_versioned
 from vtssl.model import load
 from vtssl.reporting.report import write_report
-from vtssl.runs import (
-    EVALUATIONS,
-    EXAMPLES,
-    FORMAT_VERSION,
-    INFORMATION,
-    Result,
-    Run,
-    read_versioned,
-    write_json,
-    write_versioned,
-)
+from vtssl.runs import EXAMPLES, Result, Run
+from vtssl.tables import EVALUATIONS, INFORMATION
 from vtssl.workflows.samplers import training_sampler
 
 _OTHER_DATA = "Name other data with --data.train or --data.root."

@@ -6,8 +6,9 @@ from vtssl.console import log
 from vtssl.export.card import write_card
 from vtssl.export.folders import save_classifier, save_for_timm, save_for_transformers
 from vtssl.export.graphs import save_as_onnx
+from vtssl.files import new_folder
 from vtssl.model import load
-from vtssl.runs import Run, new_folder
+from vtssl.runs import Run
 
 FORMATS = {"timm": save_for_timm, "transformers": save_for_transformers, "onnx": save_as_onnx}
 

@@ -2,13 +2,13 @@
 
 from pathlib import Path
 
-from vtssl.config_sections import Data
 from vtssl.console import log
-from vtssl.data.shards.catalogue import DESCRIPTION
-from vtssl.data.shards.packing import pack
-from vtssl.data.sources import Splits
+from vtssl.data.sources.shards.catalogue import DESCRIPTION
+from vtssl.data.sources.shards.writing import pack
+from vtssl.data.sources.splits import Splits
 from vtssl.errors import InputError
-from vtssl.runs import new_folder, write_versioned
+from vtssl.files import new_folder, write_versioned
+from vtssl.settings.sections import Data
 
 
 def pack_shards(data: Data, out: Path, shard_size: int) -> None:

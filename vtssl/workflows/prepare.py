@@ -5,7 +5,7 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from vtssl.console import log
-from vtssl.data.download import Archive, fetch_and_unpack
+from vtssl.data.sources.download import Archive, fetch_and_unpack
 from vtssl.errors import InputError
 
 SERVERS = {

@@ -5,22 +5,22 @@ from pathlib import Path
 
 from timm.layers import convert_sync_batchnorm
 
-from vtssl.config import Config
 from vtssl.console import log
-from vtssl.data.sampler import Sampler
-from vtssl.data.sources import Splits
+from vtssl.data.batching.samplers import Sampler
+from vtssl.data.sources.splits import Splits
 from vtssl.distributed import Processes, join_launch
 from vtssl.errors import InputError
-from vtssl.evaluation.cached import CachedTower
 from vtssl.evaluation.information import Gauge
+from vtssl.features.cached_tower import CachedTower
+from vtssl.kernels.precision import choose_precision, gpu_kernels
 from vtssl.model import Model
 from vtssl.runs import Run
-from vtssl.towers.precision import choose_precision, gpu_kernels
+from vtssl.settings.config import Config
 from vtssl.training import checkpoints, resume, trackers
-from vtssl.training.feed import Feed
 from vtssl.training.guards import explaining_failures
-from vtssl.training.learner import Learner
 from vtssl.training.loop import Trainer
+from vtssl.training.module import Learner
+from vtssl.training.pipeline import Feed
 from vtssl.training.step import Step
 from vtssl.workflows.samplers import samplers
 

@@ -1,13 +1,13 @@
 """From the settings to what a run trains and validates on."""
 
-from vtssl.config import Config
+from vtssl.data.batching.samplers import IndexSampler, LabelSampler, Sampler
+from vtssl.data.batching.stream import StreamSampler
 from vtssl.data.records import Records
-from vtssl.data.sampler import IndexSampler, LabelSampler, Sampler
-from vtssl.data.shards.stream import StreamSampler
-from vtssl.data.sources import Splits
+from vtssl.data.sources.splits import Splits
 from vtssl.data.usable import Warn, explain_none
 from vtssl.distributed import Processes
 from vtssl.evaluation.classification import labelled_share
+from vtssl.settings.config import Config
 from vtssl.tasks import PAIRS
 
 

@@ -12,13 +12,14 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
-from vtssl.config import Config
 from vtssl.console import log, printing_messages
 from vtssl.errors import Error, InputError, Interrupted, did_you_mean, first_line
+from vtssl.files import read_versioned, write_versioned
 from vtssl.reporting.sweep_report import write_sweep_report
-from vtssl.runs import Run, read_versioned, write_versioned
+from vtssl.runs import Run
 from vtssl.seeds import stable_hash
-from vtssl.sweeps import DESCRIPTION, Cell, Sweep
+from vtssl.settings.config import Config
+from vtssl.settings.sweeps import DESCRIPTION, Cell, Sweep
 from vtssl.training.resume import deciding_settings
 from vtssl.workflows.evaluate import measure
 from vtssl.workflows.pretrain import pretrain

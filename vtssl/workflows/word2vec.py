@@ -5,12 +5,12 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from vtssl.config import Config
 from vtssl.console import Bar, log
-from vtssl.data.readers.analogies import Questions
-from vtssl.data.sources import Splits
+from vtssl.data.sources.splits import Splits
 from vtssl.errors import InputError, needs_extra
-from vtssl.runs import atomic
+from vtssl.evaluation.analogies_file import Questions
+from vtssl.files import atomic
+from vtssl.settings.config import Config
 from vtssl.towers.tokenizer import encodable
 from vtssl.towers.word_vectors import is_binary, word_splitter
 

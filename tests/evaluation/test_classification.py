@@ -1,0 +1,78 @@
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from sklearn import metrics
+from sklearn.neighbors import KNeighborsClassifier
+
+import vtssl
+from vtssl.data.sources.splits import Splits
+from vtssl.evaluation import bootstrap
+from vtssl.evaluation.classification import Labelled, labelled_share, score_neighbours, score_zero_shot
+from vtssl.evaluation.retrieval import Gallery, retrieval_ranks, score_retrieval
+from vtssl.settings.sections import Data
+
+
+@given(seed=st.integers(0, 1000))
+def test_ranking_statistics_equal_scikit_learns_on_the_drawn_images(seed):
+    dice = np.random.default_rng(seed)
+    labels, logits, drawn = dice.random((20, 4)) < 0.3, dice.integers(5, size=(20, 4)) / 2, dice.integers(20, size=20)
+    counts, truth, scores = np.bincount(drawn, minlength=20), labels[drawn], logits[drawn]
+    assert bootstrap.micro_roc_auc(labels, logits)(counts) == pytest.approx(
+        metrics.roc_auc_score(truth.ravel(), scores.ravel())
+    )
+    present = truth.any(axis=0)
+    expected = metrics.average_precision_score(truth[:, present], scores[:, present])
+    assert bootstrap.mean_average_precision(labels, logits)(counts) == pytest.approx(expected)
+
+
+def test_the_interval_of_a_share_is_the_binomial_one_and_an_images_captions_count_once():
+    right = np.arange(400) % 2 == 0
+    statistics = {
+        "images": bootstrap.mean(right),
+        "captions": bootstrap.mean(right.repeat(5), np.arange(400).repeat(5)),
+    }
+    assert list(bootstrap.intervals(statistics, 400, seed=0).values()) == pytest.approx([0.451, 0.549] * 2, abs=0.008)
+
+
+def test_neighbours_equal_scikit_learns_by_cosine():
+    dice = np.random.default_rng(0)
+    classes = dice.integers(3, size=200)
+    z = torch.tensor((np.eye(3)[classes] + dice.normal(size=(200, 3))) * dice.uniform(0.1, 9, (200, 1)))
+    train, val = (Labelled(z[rows], np.eye(3, dtype=bool)[classes[rows]]) for rows in (slice(120), slice(120, None)))
+    expected = KNeighborsClassifier(1, metric="cosine").fit(z[:120], classes[:120]).score(z[120:], classes[120:])
+    assert score_neighbours(train, val, seed=0)["top1"] == pytest.approx(expected)
+
+
+def test_zero_shot_on_a_case_worked_by_hand():
+    images = Labelled(torch.tensor([[1, 0.1], [1, 0.5], [0.2, 1]]), np.array([[1, 0], [0, 1], [1, 1]], dtype=bool))
+    found = score_zero_shot(images, torch.eye(2), exclusive=False, seed=0)
+    # The second image is wrong. Class 0 ranks its images first and third, class 1 first and second.
+    assert (found["top1"], found["mean_average_precision"]) == pytest.approx((2 / 3, ((1 + 2 / 3) / 2 + 1) / 2))
+
+
+def test_zero_shot_asks_the_text_tower_for_each_class_by_its_prompt(own_run, scenes):
+    model, val = vtssl.load(own_run), Splits(Data(root=str(scenes)), labels=True).val
+    images = model.encode_images([image for image, _, _ in val], projected=True)
+    scores = images @ model.encode_texts([f"a red {name}" for name in val.classes], projected=True).T
+    expected = metrics.average_precision_score(val.label_matrix(val.classes), scores)
+    found = vtssl.evaluate(own_run, {"probe.prompt": "a red {}"}, report=False)["zero_shot"]
+    assert found["mean_average_precision"] == pytest.approx(expected)
+
+
+def test_chance_in_retrieval_on_a_case_worked_by_hand():
+    pairs, images, texts = torch.tensor([[row // 2, row] for row in range(12)]), torch.eye(6), torch.rand(12, 6)
+    found = score_retrieval(
+        Gallery([*range(6)], images, [*"abcdefghijkl"], texts, pairs, retrieval_ranks(images, texts, pairs)), 0
+    )
+    chance = [found[f"baseline_{key}"] for key in ("text_to_image_r5", "text_to_image_r10", "image_to_text_r5")]
+    assert chance == pytest.approx([5 / 6, 1, 1 - 7 * 6 / (12 * 11)])
+
+
+def test_a_share_of_the_labels_is_even_keeps_every_class_and_holds_a_smaller_one(own_run):
+    labels = np.eye(3, dtype=bool).repeat([500, 300, 4], axis=0)
+    tenth, hundredth = (labelled_share(labels, share, seed=0) for share in (0.1, 0.01))
+    assert (labels[tenth].sum(axis=0).tolist(), labels[hundredth].sum(axis=0).tolist()) == ([50, 30, 1], [5, 3, 1])
+    assert tenth[hundredth].all()
+    assert vtssl.linear_eval(own_run, {"probe.label_share": 0.5})["train_images"] == pytest.approx(36, abs=4)

@@ -1,0 +1,133 @@
+"""One step on a fixed batch, in any number of processes. As a script, it saves what each process found."""
+
+import sys
+
+import torch
+from support import one_tower, stories, tiny
+from torch.nn import functional as F
+
+from vtssl.data.batching.batch import Batch
+from vtssl.data.batching.loader import Loader
+from vtssl.data.records import Records, document
+from vtssl.distributed import ALONE, join_launch
+from vtssl.model import Model
+from vtssl.tasks import PAIRS
+from vtssl.training.module import Learner
+from vtssl.training.step import Step
+
+ROWS = 11  # Neither two processes nor any micro-batch divides it evenly.
+CAPTIONS = [f"a {'big ' * (row % 4)}star number {row % 9}" for row in range(ROWS)]
+EXACT = {"image.frozen_batch_norm": True, "text.dropout": 0.0}
+SPLITS = {
+    "whole": {},
+    "micro-batches": {"train.micro_batch_size": 2},
+    "one way": {"train.micro_batch_size": 3, "objective.negatives": "one_way"},
+}
+VIEWS = {"data.pairs": "two_views", "objective.negatives": "both_views"}
+ALONE_AS = {"objective.contrastive": 0, "objective.inverse": 0, "objective.forward": 0.01}
+OBJECTIVES = {
+    "nt-xent with an mlp": VIEWS | {"head.kind": "mlp"},
+    "js": {"objective.bound": "js", "objective.negatives": "one_way"},
+    "all three": VIEWS | {"objective.bound": "js", "objective.forward": 0.01, "objective.reconstruction": "revbce"},
+    "mse alone": VIEWS | ALONE_AS,
+    "bce alone": VIEWS | ALONE_AS | {"objective.reconstruction": "bce"},
+    "inverse alone": VIEWS | {"objective.contrastive": 0},
+}
+
+
+def prepared(changes, dtype=torch.float64, precision="fp32", device="cpu", wrap=lambda x: x, processes=ALONE):
+    """A step, and this process's share of the batch."""
+    config = tiny(None, "unused", {"train.batch_size": ROWS, "objective.inverse": 0.3} | changes).resolved()
+    model = Model.build(config, CAPTIONS)
+    with torch.no_grad():
+        # timm starts each block's last BatchNorm at zero, which would make most gradients zero.
+        for parameter in model.parameters():
+            parameter += 0.1 * torch.randn_like(parameter)
+    pixels = torch.randint(256, (ROWS, 3, 32, 32), dtype=torch.uint8)
+    # The last two rows repeat the captions of the first two, in another process's share.
+    batch = Batch(
+        pixels, model.tokenize(CAPTIONS) if config.has_captions else pixels.roll(1, 3), torch.arange(ROWS)[:, None] % 9
+    )
+    learner = Learner(model.to(device, dtype), config, precision)
+    share = processes.share(ROWS)
+    return Step(learner, wrap(learner), config, processes), batch.map(lambda t: t[share.start : share.stop].to(device))
+
+
+TEXT_TASKS = {
+    "masked_tokens": "mlm",
+    "next_sentence": "mlm",
+    "sentence_order": "mlm",
+    "next_token": "causal-lm",
+    "text_label": "finetune-text",
+}
+
+
+def prepared_task(pairs, changes=None, device="cpu", wrap=lambda x: x, processes=ALONE):
+    """The same for a text tower alone. Its rows have unequal numbers of targets."""
+    settings = {"data.pairs": pairs, "train.batch_size": ROWS} | (changes or {})
+    config = one_tower(TEXT_TASKS[pairs], None, "unused", settings).resolved()
+    records = Records("stories", (document(text, [animal], str(n)) for n, (animal, text) in enumerate(stories(40))))
+    model = Model.build(config, records.captions, records)
+    with torch.no_grad():
+        for parameter in model.parameters():
+            parameter += 0.1 * torch.randn_like(parameter)
+    maker, sampler = model.task.maker(model.text_tower, config, True), PAIRS[pairs].sampler(records, ROWS, 0)
+    ((batch, _),) = Loader(sampler, maker, processes.share(ROWS), 0, 0).batches(range(1))
+    learner = Learner(model.to(device, torch.float64), config)
+    return Step(learner, wrap(learner), config, processes), batch
+
+
+def gradients(step):
+    return {name: p.grad.cpu().clone() for name, p in step.learner.named_parameters() if p.requires_grad}
+
+
+def eq_4(model, zx, zs, keys, both_ways=True):
+    scores = F.normalize(model.head(zx)) @ F.normalize(model.head(zs)).T / model.log_temperature.exp()
+    scores = scores.masked_fill((keys == keys.T) & ~torch.eye(ROWS, dtype=torch.bool), -torch.inf)
+    ways = [F.cross_entropy(way, torch.arange(ROWS)) for way in [scores, scores.T][: 1 + both_ways]]
+    return sum(ways) / len(ways) + 0.3 * (F.normalize(zx) - F.normalize(zs)).square().sum(dim=1).mean()
+
+
+def plain_gradients(split):
+    step, batch = prepared(EXACT)
+    model = step.learner.model
+    zx, zs = model.represent("image", batch.x), model.represent("text", batch.s)
+    eq_4(model, zx, zs, batch.keys, both_ways=split != "one way").backward()
+    found = gradients(step)
+    assert all(value.abs().max() > 1e-6 for name, value in found.items() if "key.bias" not in name)
+    return found
+
+
+def state(step):
+    """Every weight, running statistic and moment."""
+    moments = {f"{i} {key}": v for i, entry in enumerate(step.optimizer.state.values()) for key, v in entry.items()}
+    return {name: value.cpu().clone() for name, value in (step.learner.state_dict() | moments).items()}
+
+
+def poison(step):
+    """Makes the first convolution overflow, until the handle is removed."""
+    first = next(m for m in step.learner.modules() if isinstance(m, torch.nn.Conv2d))
+    return first.register_forward_hook(lambda module, inputs, output: output * torch.inf)
+
+
+if __name__ == "__main__":
+    accelerator, processes = join_launch()
+    launch = {"device": accelerator.device, "wrap": accelerator.prepare, "processes": processes}
+    found = {}
+    for name, changes in SPLITS.items():
+        step, batch = prepared(EXACT | changes, **launch)
+        step.backward(batch, 0)
+        found[name] = gradients(step)
+    for name, changes in OBJECTIVES.items():
+        step, batch = prepared(EXACT | changes | {"train.micro_batch_size": 3}, **launch)
+        found[name] = processes.sum(step.backward(batch, 0)["loss"]).cpu(), gradients(step)
+    for pairs in TEXT_TASKS:
+        step, batch = prepared_task(pairs, {"train.micro_batch_size": 2}, **launch)
+        found[pairs] = processes.sum(step.backward(batch, 0)["loss"]).cpu(), gradients(step)
+    step, batch = prepared({}, **launch)
+    step(batch, 0, 0.01, [])
+    found["before"] = state(step)
+    if not processes.is_main:
+        poison(step)
+    found["applied"], found["after"] = step(batch, 1, 0.01, []).applied, state(step)
+    torch.save(found, f"{sys.argv[1]}/{processes.rank}.pt")

@@ -1,0 +1,114 @@
+"""pytest -m gpu"""
+
+import os
+import warnings
+
+import pytest
+import torch
+from crashing import TEN, crash
+from launching import PRETRAIN, run_ranks
+from stepping import EXACT, SPLITS, TEXT_TASKS, gradients, plain_gradients, poison, prepared, prepared_task, state
+from support import ROOT, column, settings_file, tiny, weights
+
+import vtssl
+
+pytestmark = pytest.mark.gpu
+two_gpus = pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
+ON_GPUS = {"CUDA_VISIBLE_DEVICES": os.environ.get("CUDA_VISIBLE_DEVICES", "0,1")}
+
+
+@pytest.fixture(params=["fp16", "bf16"])
+def half(request):
+    if request.param == "bf16" and not torch.cuda.is_bf16_supported(including_emulation=False):
+        pytest.skip("this GPU has no bf16")
+    return request.param
+
+
+def direction(changes, precision):
+    step, batch = prepared(changes, torch.float32, precision, "cuda")
+    step.scaler = torch.amp.GradScaler(init_scale=16, enabled=precision == "fp16")
+    loss = step.backward(batch, 0)["loss"].item()
+    return loss, torch.nn.functional.normalize(torch.cat([g.flatten() for g in gradients(step).values()]), dim=0)
+
+
+@pytest.mark.parametrize("split", SPLITS)
+def test_the_gradient_is_the_cpus(split):
+    step, batch = prepared(EXACT | SPLITS[split], device="cuda")
+    step.backward(batch, 0)
+    torch.testing.assert_close(gradients(step), plain_gradients(split), rtol=0, atol=1e-9)
+
+
+@pytest.mark.parametrize("micro_batch_size", [None, 3])
+def test_half_precision_stays_near_fp32_with_and_without_caching(half, micro_batch_size):
+    loss, gradient = direction(EXACT | {"train.micro_batch_size": micro_batch_size}, half)
+    expected_loss, expected = direction(EXACT, "fp32")
+    assert loss == pytest.approx(expected_loss, rel=0.02)
+    assert gradient @ expected > 0.98
+
+
+def test_both_passes_over_a_chunk_draw_the_same_dropout(half):
+    step, batch = prepared({"text.dropout": 0.5, "train.micro_batch_size": 6}, torch.float32, half, "cuda")
+    seen = []
+    step.learner.model.text_tower.register_forward_hook(lambda module, inputs, output: seen.append(output.detach()))
+    step.backward(batch, 0)
+    torch.testing.assert_close(seen[0], seen[2], rtol=0.02, atol=0.02)
+
+
+def test_an_overflow_changes_nothing(half):
+    step, batch = prepared({}, torch.float32, half, "cuda")
+    assert any(step(batch, number, 0.01, []).applied for number in range(20))
+    before = state(step)
+    poison(step)
+    assert not step(batch, 20, 0.01, []).applied
+    torch.testing.assert_close(state(step), before, rtol=0, atol=0)
+
+
+def test_a_resumed_run_follows_the_unbroken_one(scenes, tmp_path, half, monkeypatch):
+    monkeypatch.setattr(torch.backends.cudnn, "deterministic", True)
+    settings = TEN | {"train.precision": half, "train.steps": 16}
+    crash(tiny(scenes, tmp_path / "run", settings), at=13)
+    resumed, unbroken = (vtssl.pretrain(tiny(scenes, tmp_path / name, settings)) for name in ("run", "unbroken"))
+    assert column(resumed, "loss") == pytest.approx(column(unbroken, "loss"), abs=0.02)
+
+
+def test_a_step_waits_for_the_gpu_once():
+    step, batch = prepared({}, torch.float32, "fp32", "cuda")
+    batch = batch._replace(s={name: rows.cpu() for name, rows in batch.s.items()})
+    step(batch, 0, 0.01, [])
+    torch.cuda.set_sync_debug_mode("warn")
+    try:
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            step(batch, 1, 0.01, [0])
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert sum("synchronizing CUDA operation" in str(warning.message) for warning in caught) == 1
+
+
+@two_gpus
+def test_two_gpus_give_the_whole_batchs_gradient(tmp_path):
+    run_ranks(2, ROOT / "tests/helpers/stepping.py", tmp_path, env=ON_GPUS)
+    for split in SPLITS:
+        torch.testing.assert_close(torch.load(tmp_path / "1.pt")[split], plain_gradients(split), rtol=0, atol=1e-9)
+
+
+@two_gpus
+def test_batch_norm_on_two_gpus_sees_the_whole_batch(scenes, tmp_path):
+    settings = {"train.steps": 1, "train.lr": 0}
+    run_ranks(
+        2,
+        PRETRAIN,
+        "--config",
+        settings_file(tiny(scenes, tmp_path / "two", settings), tmp_path / "t.yaml"),
+        env=ON_GPUS,
+    )
+    alone = vtssl.pretrain(tiny(scenes, tmp_path / "one", settings))
+    torch.testing.assert_close(weights(tmp_path / "two"), weights(alone), rtol=0.01, atol=1e-3)
+
+
+@pytest.mark.parametrize("pairs", TEXT_TASKS)
+def test_a_task_has_the_gradient_that_it_has_on_the_cpu(pairs):
+    steps = [prepared_task(pairs, {"train.micro_batch_size": 3}, device) for device in ("cpu", "cuda")]
+    for step, batch in steps:
+        step.backward(batch, 0)
+    torch.testing.assert_close(*(gradients(step) for step, _ in steps), rtol=0, atol=1e-9)

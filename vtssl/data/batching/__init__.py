@@ -1,0 +1,1 @@
+"""From records to batches: the samplers, and the loader that runs a task's collator in worker processes."""

@@ -1,0 +1,142 @@
+"""Which records make up each batch: a function of the seed and the step, whatever the hardware."""
+
+import itertools
+from collections.abc import Collection, Iterator, Sequence
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+
+from vtssl.data.images.decoding import HeldImage, StoredImage
+from vtssl.data.records import Records
+from vtssl.seeds import stable_hash
+
+STAND_INS = 8
+
+
+class Draw(NamedTuple):
+    image: StoredImage | HeldImage
+    captions: Sequence[str]
+    epoch: int
+    other: StoredImage | None = None
+    """Another image of its class."""
+    labels: Collection[str] = ()
+    """Only from samplers whose pairs depend on them."""
+
+
+class Sampler(Protocol):
+    """The main process plans a batch; a worker turns the plan's slots into records."""
+
+    batch_size: int
+    unit: str
+    """What an epoch shows each of."""
+
+    @property
+    def epoch_size(self) -> int: ...
+
+    @property
+    def records(self) -> Records | None:
+        """None for a stream."""
+
+    def plans(self, start: int, slots: range) -> Iterator[Any]:
+        """A plan for each step from `start` on, of which only `slots` will be asked for."""
+
+    def candidates(self, plan: Any, slot: int) -> Iterator[Draw]:
+        """The record in a slot, then others to stand in for it if its image is unreadable."""
+
+    def captions(self) -> Iterator[str]:
+        """Text to learn a vocabulary from."""
+
+    def fingerprint(self) -> str:
+        """Changes when the data does."""
+
+
+class Plan(NamedTuple):
+    step: int
+    rows: np.ndarray
+
+
+class IndexSampler:
+    """Epochs follow each other without a gap: each shows every image once, and every batch is full."""
+
+    unit = "images"
+
+    def __init__(self, records: Records, batch_size: int, seed: int) -> None:
+        self.batch_size = batch_size
+        self.records = records
+        self._seed = seed
+
+    @property
+    def epoch_size(self) -> int:
+        return len(self.records)
+
+    def plans(self, start: int, slots: range) -> Iterator[Plan]:
+        step, carried = 0, np.empty(0, dtype=np.int64)
+        for epoch in itertools.count():
+            order = np.random.default_rng(stable_hash(self._seed, "order", epoch)).permutation(self.epoch_size)
+            # The batch that spans two epochs is filled with images that it does not hold yet.
+            filling = np.flatnonzero(~np.isin(order[: self.batch_size], carried))[: self.batch_size - len(carried)]
+            rows = np.concatenate([carried, order[filling], np.delete(order, filling)])
+            full = len(rows) // self.batch_size
+            for index in range(max(0, start - step), full):
+                yield Plan(step + index, rows[index * self.batch_size : (index + 1) * self.batch_size])
+            step, carried = step + full, rows[full * self.batch_size :]
+
+    def candidates(self, plan: Plan, slot: int) -> Iterator[Draw]:
+        epoch = (plan.step * self.batch_size + slot) // self.epoch_size
+        yield self.draw(plan.rows[slot], epoch)
+        # Slots take turns through the images outside the batch, so two slots do not pick the same one.
+        order = np.random.default_rng(stable_hash(self._seed, "stand-ins", plan.step)).choice(
+            self.epoch_size, min(self.epoch_size, (STAND_INS + 1) * self.batch_size), replace=False
+        )
+        outside = order[~np.isin(order, plan.rows)][slot :: self.batch_size]
+        # Small data has too few of those. The loss keeps a repeated image from being its own negative.
+        for row in [*outside, *np.roll(order, -slot)[:STAND_INS]]:
+            yield self.draw(row, epoch)
+
+    def captions(self) -> Iterator[str]:
+        return iter(self.records.captions)
+
+    def fingerprint(self) -> str:
+        return self.records.fingerprint()
+
+    def record_of(self, row: int) -> int:
+        return row
+
+    def draw(self, row: int, epoch: int) -> Draw:
+        image, captions, _ = self.records[row]
+        return Draw(image, captions, epoch)
+
+
+class LabelSampler(IndexSampler):
+    unit = "labelled examples"
+
+    def fingerprint(self) -> str:
+        return super().fingerprint() + self.records.label_fingerprint()
+
+    def draw(self, row: int, epoch: int) -> Draw:
+        image, captions, labels = self.records[row]
+        return Draw(image, captions, epoch, labels=labels)
+
+
+class ClassSampler(IndexSampler):
+    """An epoch shows each class once, as two of its images at random. Every record has one label."""
+
+    unit = "classes"
+
+    def __init__(self, records: Records, batch_size: int, seed: int) -> None:
+        super().__init__(records, batch_size, seed)
+        self._members, self._starts = records.by_class()
+
+    @property
+    def epoch_size(self) -> int:
+        return len(self._starts) - 1
+
+    def fingerprint(self) -> str:
+        return f"{stable_hash(super().fingerprint(), self._members.tobytes(), self._starts.tobytes()):x}"
+
+    def draw(self, row: int, epoch: int) -> Draw:
+        members = self._members[self._starts[row] : self._starts[row + 1]]
+        draws, first = divmod(stable_hash(self._seed, "members", epoch, row), len(members))
+        second = (first + 1 + draws % max(1, len(members) - 1)) % len(members)
+        image, captions, labels = self.records[members[first]]
+        return Draw(image, captions, epoch, self.records.image(members[second]), labels)

@@ -1,0 +1,135 @@
+"""Training on shards behind URLs.
+
+Every process reads the same samples in the same order, and decodes its own slots. That costs bandwidth,
+but a batch is then a function of the seed and the step, and no process can run out before another.
+"""
+
+import itertools
+import random
+import tarfile
+from collections.abc import Iterable, Iterator
+from functools import cached_property
+from operator import itemgetter
+
+from webdataset.tariterators import tar_file_iterator
+
+from vtssl.console import log, track
+from vtssl.data.batching.samplers import STAND_INS, Draw
+from vtssl.data.images.decoding import HeldImage
+from vtssl.data.sources.shards.catalogue import Catalogue, Shard
+from vtssl.data.sources.shards.remote import RemoteFile
+from vtssl.data.sources.shards.samples import check_end, damaged, describe, key_and_kind
+from vtssl.errors import InputError, first_line
+from vtssl.seeds import stable_hash
+from vtssl.settings.sections import Data
+from vtssl.threads import batched, one_ahead
+
+SHUFFLED_AMONG = 2048
+_CAPTIONS_FOR_A_VOCABULARY = 200_000
+
+Plan = dict[int, Draw]
+
+
+class StreamSampler:
+    """An epoch is whole batches: the few samples left over differ from one epoch to the next."""
+
+    records = None
+    unit = "images"
+
+    def __init__(self, catalogue: Catalogue, data: Data, batch_size: int, seed: int) -> None:
+        self.batch_size = batch_size
+        self._catalogue = catalogue
+        self._data = data
+        self._seed = seed
+        self._needs_captions = data.pairs == "caption"
+        if not self._samples:
+            raise InputError(
+                f"No image of {catalogue.source} has a caption. "
+                "If the captions are a field of the .json files, name it with data.caption_column."
+            )
+        self.epoch_size = self._samples // batch_size * batch_size or self._samples
+
+    def plans(self, start: int, slots: range) -> Iterator[Plan]:
+        wanted = [slot % self.batch_size for slot in range(slots.start, slots.stop + STAND_INS)]
+        first_epoch, passed = divmod(start * self.batch_size, self.epoch_size)
+        draws = itertools.chain.from_iterable(map(self._epoch, itertools.count(first_epoch)))
+        batches = batched(itertools.islice(draws, passed, None), self.batch_size)
+        return one_ahead({slot: batch[slot] for slot in wanted} for batch in batches)
+
+    def candidates(self, plan: Plan, slot: int) -> Iterator[Draw]:
+        # The loss keeps a repeated image from being its own negative.
+        return (plan[(slot + step) % self.batch_size] for step in range(STAND_INS + 1))
+
+    def captions(self) -> Iterator[str]:
+        captions = (caption for draw in self._read(self._catalogue.shards) for caption in draw.captions)
+        return itertools.islice(captions, _CAPTIONS_FOR_A_VOCABULARY)
+
+    def fingerprint(self) -> str:
+        return f"{stable_hash(self._samples, *self._catalogue.shards):x}"
+
+    @cached_property
+    def _samples(self) -> int:
+        shards = self._catalogue.shards
+        if self._data.samples:
+            return self._data.samples
+        counts = [shard.captioned if self._needs_captions else shard.images for shard in shards]
+        if None not in counts:
+            return sum(filter(None, counts))
+        count = sum(1 for _ in self._read(track(shards, "Counting samples", len(shards))))
+        if count:
+            log.info(f"The shards hold {count} usable images. --data.samples {count} would skip this pass.")
+        return count
+
+    def _epoch(self, epoch: int) -> Iterator[Draw]:
+        dice = random.Random(stable_hash(self._seed, "stream", epoch))
+        shards = dice.sample(self._catalogue.shards, len(self._catalogue.shards))
+        given = 0
+        for draw in itertools.islice(_shuffled(self._read(shards, epoch), dice), self.epoch_size):
+            given += 1
+            yield draw
+        if given < self.epoch_size:
+            raise InputError(
+                f"{self._catalogue.source} holds {given} usable images, not {self._samples}. "
+                f"Set --data.samples {given}, with a new --out."
+            )
+
+    def _read(self, shards: Iterable[Shard], epoch: int = 0) -> Iterator[Draw]:
+        for shard in shards:
+            for _, sample in itertools.groupby(_members(shard), itemgetter(0)):
+                members = list(sample)
+                beside = {kind: content for _, kind, _, content in members if kind != "image"}
+                for _, _, member, content in (member for member in members if member[1] == "image"):
+                    name, listed, _ = describe(member, beside, shard.address, self._data)
+                    captions = [caption.strip() for caption in listed if caption.strip()]
+                    if captions or not self._needs_captions:
+                        yield Draw(HeldImage(name, f"{name} in {shard.address}", content), captions, epoch)
+
+
+def _members(shard: Shard) -> Iterator[tuple[str, str, str, bytes]]:
+    """The key, kind, name and content of each."""
+    file, last_key, passed = RemoteFile(shard.address), None, set()
+    try:
+        for member in tar_file_iterator(file):
+            key, kind = key_and_kind(member["fname"])
+            if kind and key != last_key and key in passed:
+                raise InputError(
+                    f"The files of {key} are not adjacent in {shard.address}, as a stream needs them. "
+                    "Download the shards, or pack them with `tar --sort=name`."
+                )
+            if kind:
+                passed.add(last_key := key)
+                yield key, kind, member["fname"], member["data"]
+    except tarfile.TarError as error:
+        raise damaged(shard.address, first_line(error).partition(" @ ")[0]) from None
+    check_end(shard.address, file, file.last_read)
+    if shard.size not in (None, file.size) or file.size % tarfile.BLOCKSIZE:
+        raise damaged(shard.address, f"it ends after {file.size} bytes")
+
+
+def _shuffled(draws: Iterator[Draw], dice: random.Random) -> Iterator[Draw]:
+    held = list(itertools.islice(draws, SHUFFLED_AMONG))
+    for draw in draws:
+        place = dice.randrange(len(held))
+        yield held[place]
+        held[place] = draw
+    yield from dice.sample(held, len(held))

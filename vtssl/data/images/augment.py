@@ -1,0 +1,47 @@
+"""Random changes to a captioned image. They draw from torch's global generator, which the loader seeds."""
+
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+from torchvision.transforms import v2
+
+from vtssl.data.images.decoding import Enough, ImageInput, Resize, decode
+from vtssl.settings.sections import Augment
+
+NO_AUGMENTATION = Augment(min_crop=1.0, flip=False, color_jitter=0.0)
+
+# A reduced crop has as many pixels as the square, but one side may be only this share of the square's.
+_SHORTEST = 2 / 3
+
+
+def crop(draws: Sequence[float], settings: Augment) -> tuple[float, float, float, float]:
+    """Left, top, width and height from four draws, as shares of the sides: so it is known before decoding."""
+    size, shape, across, down = draws
+    area = 1 - size * (1 - settings.min_crop)
+    stretch = min(settings.stretch, 1 / area) ** (2 * shape - 1)
+    width, height = min(1, math.sqrt(area * stretch)), min(1, math.sqrt(area / stretch))
+    return across * (1 - width), down * (1 - height), width, height
+
+
+class Augmentation:
+    def __init__(self, settings: Augment, resize: Resize, reduced_decoding: bool = False) -> None:
+        self.resize = resize
+        self._settings = settings
+        self._reduced_decoding = reduced_decoding
+        self._jitter = v2.ColorJitter(*[settings.color_jitter] * 3)
+
+    def __call__(self, source: ImageInput, may_flip: bool = True) -> Tensor:
+        *draws, mirror = torch.rand(5, dtype=torch.float64).tolist()
+        left, top, width, height = crop(draws, self._settings)
+        size = self.resize.size
+        enough = Enough(size**2 / (width * height), _SHORTEST * size / min(width, height))
+        image = decode(source, enough if self._reduced_decoding else None)
+        right, bottom = min(1, left + width), min(1, top + height)
+        pixels = self.resize(
+            image, (left * image.width, top * image.height, right * image.width, bottom * image.height)
+        )
+        if self._settings.flip and mirror < 0.5 and may_flip:
+            pixels = pixels.flip(-1)
+        return self._jitter(pixels) if self._settings.color_jitter else pixels

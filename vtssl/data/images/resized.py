@@ -1,0 +1,37 @@
+"""Whole images as the squares that views are cut from. Those of a small data set are decoded once."""
+
+from contextlib import suppress
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from vtssl.console import track
+from vtssl.data.images.decoding import BadImage, Enough, HeldImage, Resize, StoredImage, decode
+from vtssl.data.records import Records
+
+MOST_BYTES = 2**30
+
+
+class Squares:
+    def __init__(self, resize: Resize, reduced_decoding: bool) -> None:
+        self._resize = resize
+        self._enough = Enough(resize.size**2, resize.size) if reduced_decoding else None
+        self._rows: dict[StoredImage | HeldImage, int] = {}
+        self._held = np.empty(0, np.uint8)
+
+    def hold(self, records: Records, show: bool) -> None:
+        """If they fit. Call it before the workers start, which then share them."""
+        side = self._resize.size
+        if len(records) * 3 * side**2 > MOST_BYTES:
+            return
+        self._held = np.empty((len(records), 3, side, side), np.uint8)
+        for row in track(range(len(records)), "Reading images", len(records), show=show):
+            with suppress(BadImage):  # It is named when a batch needs it.
+                self._held[row] = self(records.image(row)).numpy()
+                self._rows[records.image(row)] = row
+
+    def __call__(self, image: StoredImage | HeldImage) -> Tensor:
+        if (row := self._rows.get(image)) is not None:
+            return torch.from_numpy(self._held[row])
+        return self._resize(decode(image, self._enough))

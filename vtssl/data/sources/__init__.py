@@ -1,0 +1,1 @@
+"""From files to records: a reader for each format, and the training and validation splits."""

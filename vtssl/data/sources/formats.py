@@ -1,0 +1,114 @@
+"""From a path to its reader. A new format is a module in readers/, a line of READERS, and a name in `Format`."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+
+from vtssl.data.sources.listing import Parts
+from vtssl.data.sources.readers import cifar10, coco, documents, flickr, folders, json_files, omniglot, parquet, table
+from vtssl.data.sources.readers.columns import preview
+from vtssl.data.sources.shards import local
+from vtssl.data.sources.shards.catalogue import is_url, names_shards
+from vtssl.errors import InputError
+from vtssl.settings.sections import Data
+
+READERS: dict[str, Callable[[Path, Data], Parts]] = {
+    "csv": table.read,
+    "json": json_files.read,
+    "jsonl": json_files.read_json_lines,
+    "parquet": parquet.read,
+    "flickr": flickr.read,
+    "text": documents.read,
+    "sidecar": folders.read,
+    "classes": folders.read,
+    "images": folders.read,
+}
+LAYOUTS = (coco, omniglot, cifar10)
+SUFFIXES = {".csv": "csv", ".tsv": "csv", ".json": "json", ".jsonl": "jsonl", ".ndjson": "jsonl", ".parquet": "parquet"}
+
+_SPLIT_FOLDERS = {"train": "train", "val": "val", "valid": "val", "validation": "val", "test": "test"}
+
+
+def open_root(root: Path, data: Data) -> Parts:
+    if parts := _official(root, data):
+        return parts
+    if "text" in data.pairing.sides:
+        return coco.read_official(root, data)  # Says what is missing.
+    name = "omniglot" if data.pairing.preset == "omniglot" else "cifar10"
+    raise InputError(
+        f"data.root is {root}, which holds neither Omniglot's zips nor CIFAR-10's binary files. "
+        f"Download one, as with `vtssl prepare {name} --out {root}`, or name images of your own with --data.train."
+    )
+
+
+def _official(root: Path, data: Data) -> Parts | None:
+    return next((layout.read_official(root, data) for layout in LAYOUTS if layout.fits(root, data)), None)
+
+
+def open_source(source: str, data: Data, key: str) -> Parts:
+    """`key` is the setting that names `source`."""
+    if ("://" in source and not is_url(source)) or "pipe:" in source:
+        raise InputError(f"{key} is {source}. vtssl reads files, and shards behind http or https; it runs no command.")
+    if data.format == "shards" or (names_shards(source) and (data.format is None or is_url(source))):
+        return local.read(source, data)
+    path = Path(source)
+    if not path.exists():
+        raise InputError(f"{key} is {path}, which does not exist.")
+    if path.is_dir():
+        return _open_folder(path, data, key)
+    reader = READERS[data.format or _file_format(path, data)]
+    if reader is folders.read:
+        raise InputError(f"data.format is {data.format}, which is a kind of folder, but {path} is a file.")
+    return reader(path, data)
+
+
+def _file_format(path: Path, data: Data) -> str:
+    suffix = path.suffix.lower()
+    if suffix in (".txt", ".token"):
+        if flickr.fits(path, data):
+            return "flickr"
+        return "csv" if data.pairing.reads_images or table.fits(path, data) else "text"
+    if suffix not in SUFFIXES:
+        remedy = "Save it as CSV." if suffix in (".xlsx", ".xls", ".ods", ".numbers") else "Set data.format."
+        raise InputError(f"{path} has none of the endings {', '.join(SUFFIXES)}, .txt and .tar. {remedy}")
+    return SUFFIXES[suffix]
+
+
+def _open_folder(folder: Path, data: Data, key: str) -> Parts:
+    if READERS.get(str(data.format)) is not folders.read:
+        if parts := _official(folder, data):
+            return parts
+        # Hugging Face's image folders.
+        metadata = [
+            p for p in sorted(folder.iterdir()) if p.stem.lower() == "metadata" and p.suffix.lower() in SUFFIXES
+        ]
+        if len(metadata) > 1:
+            raise InputError(f"{folder} has both {metadata[0].name} and {metadata[1].name}. Name one as {key}.")
+        if metadata:
+            return open_source(str(metadata[0]), data, key)
+    inner = [path for path in sorted(folder.iterdir()) if path.is_dir() and folders.is_visible(path.name)]
+    splits = {_SPLIT_FOLDERS.get(path.name.lower()): path for path in inner}
+    # "train" beside "bus" and "car" is a class.
+    if "train" not in splits or (None in splits and "val" not in splits):
+        return (documents if _holds_documents(folder, data) else folders).read(folder, data)
+    if None in splits or len(splits) < len(inner):
+        names = preview(path.name for path in inner)
+        raise InputError(f"{folder} holds {names}. Name the two that you mean as data.train and data.val.")
+
+    def part(path: Path) -> Callable:
+        return lambda: only_part(open_source(str(path), replace(data, images=None), key), "train")()
+
+    return {split: part(splits[split]) for split in ("train", "val") if split in splits}
+
+
+def _holds_documents(folder: Path, data: Data) -> bool:
+    if data.format or data.pairing.reads_images:
+        return data.format == "text"
+    return not any(text for _, text in folders.image_files(folder, warn=False))
+
+
+def only_part(parts: Parts, preferred: str) -> Callable:
+    """A source that is named for one split may have a part of that name, or just the one part."""
+    if not parts:
+        raise InputError(f"The source of the {preferred} set has neither a train nor a val part.")
+    return parts.get(preferred) or next(iter(parts.values()))

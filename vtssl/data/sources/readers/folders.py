@@ -1,0 +1,92 @@
+"""Folders of images: plain, with a .txt of captions beside each, or in a folder for each class."""
+
+import os
+from collections import Counter
+from collections.abc import Iterator
+from pathlib import Path
+
+from vtssl.console import log
+from vtssl.data.images.decoding import StoredImage, is_image_name
+from vtssl.data.records import Record
+from vtssl.data.sources.listing import Listing, Parts, Row
+from vtssl.data.sources.readers.text import read_lines
+from vtssl.errors import InputError
+from vtssl.settings.sections import Data
+
+
+def read(folder: Path, data: Data) -> Parts:
+    return {"train": lambda: _listing(folder, data)}
+
+
+def visible_files(folder: Path) -> Iterator[tuple[str, list[str]]]:
+    """Each folder from `folder` down, as a prefix, with its files, in an order that is the same anywhere."""
+
+    def refuse(error: OSError) -> None:
+        raise InputError(f"{error.filename} cannot be read ({error.strerror}).")
+
+    visited = set()
+    for parent, folders, files in os.walk(folder, onerror=refuse, followlinks=True):
+        visited.add(Path(parent).resolve())
+        folders[:] = sorted(
+            name for name in folders if is_visible(name) and Path(parent, name).resolve() not in visited
+        )
+        yield "".join(f"{part}/" for part in Path(parent).relative_to(folder).parts), sorted(filter(is_visible, files))
+
+
+def image_files(folder: Path, warn: bool = True) -> Iterator[tuple[str, str | None]]:
+    """Each image below `folder` and its caption file, as relative paths."""
+    endings = Counter[str]()
+    for above, files in visible_files(folder):
+        texts = {name[:-4]: above + name for name in files if name.lower().endswith(".txt")}
+        texts = {stem.casefold(): text for stem, text in texts.items()} | texts
+        unused = {above + name for name in files if not is_image_name(name)}
+        for name in filter(is_image_name, files):
+            stem = name.rpartition(".")[0]
+            text = next(filter(None, map(texts.get, (name, stem, name.casefold(), stem.casefold()))), None)
+            unused.discard(text or "")
+            yield above + name, text
+        endings.update(Path(name).suffix.lower() or "with no ending" for name in unused)
+    if endings and warn:
+        listed = ", ".join(f"{count} {ending}" for ending, count in endings.most_common(8))
+        log.warning(
+            f"Files in {folder} that are neither images of a known ending nor their captions are passed over: {listed}."
+        )
+
+
+def is_visible(name: str) -> bool:
+    """macOS leaves a ._ file beside each image that it copies, and a __MACOSX folder in each zip."""
+    return not name.startswith(".") and name != "__MACOSX"
+
+
+def _listing(folder: Path, data: Data) -> Listing:
+    files = list(image_files(folder))
+    labelled = _is_by_class(folder, files, data)
+
+    def row(name: str, text: str | None) -> Row:
+        lines = read_lines(folder / text, data.encoding) if text and data.format != "images" else ()
+        labels = [name.partition("/")[0]] if labelled else []
+        return Row(name, Record(StoredImage(name, str(folder)), [line for line in lines if line.strip()], labels))
+
+    return Listing(str(folder), (row(name, text) for name, text in files))
+
+
+def _is_by_class(folder: Path, files: list[tuple[str, str | None]], data: Data) -> bool:
+    subfolders = {name.partition("/")[0] for name, _ in files if "/" in name}
+    strays = [name for name, _ in files if "/" not in name]
+    captioned = sum(text is not None for _, text in files)
+    # Captioned images are often split into folders that mean nothing.
+    if data.format != "classes" and (data.format or len(subfolders) < 2 or captioned > len(files) / 2):
+        return False
+    if strays:
+        raise InputError(
+            f"{folder} has a folder for each class, but {strays[0]} is in none. Move it; "
+            "or, if the folders are not classes, set data.format to sidecar or images."
+        )
+    if len(subfolders) < 2:
+        raise InputError(f"data.format is classes, so the images of {folder} must be in two or more folders.")
+    if captioned and data.format is None:
+        raise InputError(
+            f"Only {captioned} of the {len(files)} images of {folder} have a .txt. Set data.format to sidecar "
+            "to train on those, or remove them to train on the names of the folders."
+        )
+    return True

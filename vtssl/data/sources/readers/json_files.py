@@ -1,0 +1,73 @@
+"""JSON and JSON Lines. A JSON file's shape says whether it is COCO's, Karpathy's or a plain list."""
+
+import json
+from collections.abc import Iterable, Iterator
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from vtssl.data.images.decoding import is_image_name
+from vtssl.data.sources.listing import Listing, Parts, Row
+from vtssl.data.sources.readers import coco, karpathy
+from vtssl.data.sources.readers.columns import USUAL_NAMES, Columns, preview
+from vtssl.data.sources.readers.text import parse_json, read_lines, read_text
+from vtssl.errors import InputError
+from vtssl.settings.sections import Data
+
+
+def read(path: Path, data: Data) -> Parts:
+    text = read_text(path, data.encoding)
+    try:
+        content = parse_json(text, path)
+    except InputError as error:
+        # Hugging Face datasets and pandas write JSON Lines into files named .json.
+        if isinstance(error.__cause__, json.JSONDecodeError) and error.__cause__.msg == "Extra data":
+            return read_json_lines(path, data)
+        raise
+    if isinstance(content, dict):
+        if "images" in content and "annotations" in content:
+            return {"train": partial(coco.read_file, content, path, data)}
+        if karpathy.fits(content):
+            return karpathy.read(content["images"], path, data)
+        content = _entries(content, text, path)
+    if not isinstance(content, list):
+        raise InputError(f'{path} is no manifest. Expected a list such as [{{"image": "a.jpg", "caption": "a dog"}}].')
+    entries = ((f"entry {number}", entry) for number, entry in enumerate(content, start=1))
+    return {"train": lambda: Listing(str(path), _rows(entries, path, data))}
+
+
+def read_json_lines(path: Path, data: Data) -> Parts:
+    if next(read_lines(path, data.encoding), "").lstrip().startswith("["):
+        raise InputError(f"{path} begins a JSON list, where JSON Lines has an object a line. Set data.format to json.")
+    lines = enumerate(read_lines(path, data.encoding), start=1)
+    entries = ((f"line {n}", parse_json(line, f"{path}, line {n}")) for n, line in lines if line.strip())
+    return {"train": lambda: Listing(str(path), _rows(entries, path, data))}
+
+
+def _entries(content: dict[str, Any], text: str, path: Path) -> list[Any]:
+    """Of an object that maps images to captions, wraps one list of entries, or is itself the only entry."""
+    if any(map(is_image_name, content)):
+        # Again, as pairs, since a dictionary keeps only the last of an image's several entries.
+        pairs = parse_json(text, path, object_pairs_hook=tuple)
+        return [{"image": name, **(dict(v) if isinstance(v, tuple) else {"caption": v})} for name, v in pairs]
+    lists = [key for key, value in content.items() if isinstance(value, list) and value and isinstance(value[0], dict)]
+    if len(lists) > 1:
+        raise InputError(f"{path} holds several lists: {preview(lists)}. Save each in a file of its own.")
+    if not lists and content and all(isinstance(value, list | dict) for value in content.values()):
+        raise InputError(f'{path} holds columns, not rows. With pandas, save it by to_json(orient="records").')
+    return content[lists[0]] if lists else [content]
+
+
+def _rows(entries: Iterable[tuple[str, Any]], path: Path, data: Data) -> Iterator[Row]:
+    headers: dict[tuple[str, ...], Columns] = {}
+    for place, entry in entries:
+        if not isinstance(entry, dict | None):
+            raise InputError(f'{path}, {place} should be an object, such as {{"image": "a.jpg", "caption": "a dog"}}.')
+        if entry:
+            if (keys := tuple(entry)) not in headers:
+                headers[keys] = Columns(keys, path, data, strict=False)
+            yield headers[keys].row(list(entry.values()), place)
+    # An entry may leave out what is empty, but some entry must have each column.
+    for role in USUAL_NAMES:
+        if headers and all(getattr(columns, role) is None for columns in headers.values()):
+            next(iter(headers.values())).find(role, data, strict=True)

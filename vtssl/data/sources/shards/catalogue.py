@@ -1,0 +1,120 @@
+"""Which shards a source names, and what its shards.json says of them."""
+
+import glob
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+from urllib.parse import urljoin, urlsplit
+
+from braceexpand import braceexpand
+
+from vtssl.data.sources.readers.folders import is_visible
+from vtssl.data.sources.shards.remote import fetch_if_there
+from vtssl.errors import InputError
+from vtssl.files import parse_versioned, read_versioned
+
+DESCRIPTION = "shards.json"
+
+_COMPRESSED = (".gz", ".tgz", ".bz2", ".xz", ".zst")
+
+
+class Shard(NamedTuple):
+    address: str
+    size: int | None = None
+    captioned: int | None = None
+    """How many of its images have a caption."""
+    images: int | None = None
+
+
+class Catalogue(NamedTuple):
+    source: str
+    shards: list[Shard]
+    classes: Sequence[str] = ()
+    multi_label: bool = False
+
+
+def is_url(source: str) -> bool:
+    return source.startswith(("http://", "https://"))
+
+
+def names_shards(source: str) -> bool:
+    if Path(source).is_dir():
+        return (Path(source) / DESCRIPTION).exists() or any(Path(source).glob("*.tar"))
+    return is_url(source) or source.lower().endswith((".tar", ".tgz", DESCRIPTION)) or ".tar." in Path(source).name
+
+
+def catalogues(source: str) -> dict[str, Catalogue]:
+    """The splits of a folder, a tar, a pattern such as train-{00..15}.tar or *.tar, or a URL of one of these."""
+    name = urlsplit(source).path if is_url(source) else source
+    if name.endswith(_COMPRESSED):
+        raise InputError(f"{source} is compressed. Decompress it: shards are plain tars, in which vtssl can seek.")
+    whole = name.endswith(DESCRIPTION) or (not name.endswith(".tar") if is_url(source) else Path(source).is_dir())
+    if is_url(source):
+        beside = urljoin(f"{source.removesuffix(DESCRIPTION).rstrip('/')}/" if whole else source, DESCRIPTION)
+        content = fetch_if_there(beside)
+        described = _described(parse_versioned(content, beside), beside, source) if content is not None else {}
+    else:
+        file = (Path(source) if Path(source).is_dir() else Path(source).parent) / DESCRIPTION
+        described = _described(read_versioned(file), str(file), source) if file.exists() else {}
+    if whole and described:
+        return described
+    if whole and not Path(source).is_dir():
+        raise InputError(f"There is no {DESCRIPTION} at {source}. Name the shards, such as .../{{00000..00015}}.tar.")
+    known = {shard.address: shard for catalogue in described.values() for shard in catalogue.shards}
+    about = next(iter(described.values()), Catalogue(source, []))
+    splits = _in_folder(Path(source)) if whole else {"train": _expand(source)}
+    return {
+        split: about._replace(source=source, shards=[known.get(address, Shard(address)) for address in addresses])
+        for split, addresses in splits.items()
+    }
+
+
+def _described(description: dict[str, Any], where: str, source: str) -> dict[str, Catalogue]:
+    def shard(entry: dict[str, Any]) -> Shard:
+        # The name alone, so that the file cannot point anywhere else.
+        address = where.removesuffix(DESCRIPTION) + Path(entry["file"]).name
+        return Shard(address, entry["bytes"], entry["captioned"], entry["images"])
+
+    try:
+        about = [str(name) for name in description["classes"]], description["multi_label"]
+        splits = description["splits"].items()
+        return {split: Catalogue(f"{source} ({split})", list(map(shard, files)), *about) for split, files in splits}
+    except (KeyError, TypeError, AttributeError):
+        raise InputError(f"{where} is damaged. Restore it, or pack the shards again.") from None
+
+
+def _expand(pattern: str) -> list[str]:
+    if not is_url(pattern) and Path(pattern).exists():
+        return [pattern]
+    try:
+        addresses = list(dict.fromkeys(braceexpand(pattern, escape=False)))
+    except ValueError:
+        raise InputError(f"The braces of {pattern} do not match. A range is written {{00000..00015}}.") from None
+    if is_url(pattern) or not re.search(r"[*?]", pattern):
+        return addresses
+    found = sorted({match for address in addresses for match in glob.glob(address)})  # noqa: PTH207
+    if not found:
+        raise InputError(f"No shard matches {pattern}.")
+    return found
+
+
+def _in_folder(folder: Path) -> dict[str, list[str]]:
+    names = {path.name for path in folder.glob("*.tar") if is_visible(path.name)}
+    # A missing shard shows as a gap in the numbers, or as img2dataset's statistics with no tar beside them.
+    names |= {path.name.replace("_stats.json", ".tar") for path in folder.glob("[0-9]*_stats.json")}
+    series: dict[tuple[str, int], list[int]] = {}
+    for match in filter(None, (re.fullmatch(r"(\D*)(\d{1,6})\.tar", name) for name in names)):
+        series.setdefault((match[1], len(match[2])), []).append(int(match[2]))
+    for (prefix, digits), numbers in series.items():
+        if gaps := set(range(min(numbers), max(numbers))) - set(numbers):
+            raise InputError(
+                f"The shard {folder / f'{prefix}{min(gaps):0{digits}}.tar'} is missing. "
+                f"If the gap is meant, name the shards as '{folder / '*.tar'}'."
+            )
+    splits: dict[str, list[str]] = {}
+    for name in sorted(names):
+        if not re.search(r"(^|[-_])test([-_.\d])", name):
+            split = "val" if re.search(r"(^|[-_])val(id|idation)?([-_.\d])", name) else "train"
+            splits.setdefault(split, []).append(str(folder / name))
+    return splits

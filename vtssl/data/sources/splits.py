@@ -1,0 +1,155 @@
+"""From the `data` settings to the records of each split."""
+
+from collections.abc import Callable
+from functools import cached_property
+from pathlib import Path, PurePosixPath
+
+import numpy as np
+
+from vtssl.data.images.decoding import StoredImage
+from vtssl.data.records import Records
+from vtssl.data.sources.formats import SUFFIXES, only_part, open_root, open_source
+from vtssl.data.sources.listing import Listing, Parts
+from vtssl.data.sources.shards.catalogue import Catalogue, catalogues, is_url
+from vtssl.errors import InputError
+from vtssl.seeds import stable_hash
+from vtssl.settings.sections import Data
+
+DEFAULT_SHARE, MOST_BY_DEFAULT = 0.1, 5000
+_TRIED = 50
+
+
+class Splits:
+    """Reads a split when it is first asked for. `labels` asks for them where they cost extra, as COCO's do."""
+
+    def __init__(self, data: Data, labels: bool = False) -> None:
+        self._data = data
+        self._labels = labels
+
+    @cached_property
+    def train(self) -> Records:
+        return self._index("train") if self._has_own_val else self._divided[0]
+
+    @cached_property
+    def val(self) -> Records | None:
+        if self._has_own_val:
+            return self._index("val")
+        # Holding images out of a stream would take a pass over all of it.
+        return None if self.stream else self._divided[1] or None
+
+    @cached_property
+    def stream(self) -> Catalogue | None:
+        """The training shards, if they are behind URLs."""
+        # Pairs of labels or of sentences need an index, so for them the shards are downloaded.
+        pairing = self._data.pairing
+        if self._data.train and is_url(self._data.train) and pairing.reads_images and not pairing.labelled:
+            return catalogues(self._data.train).get("train")
+        return None
+
+    @property
+    def is_held_out(self) -> bool:
+        return not self._has_own_val
+
+    def listings(self) -> dict[str, Listing]:
+        """The splits as their files list them, with nothing held out."""
+        return {split: self._listing(split) for split in ("train", "val")[: 1 + self._has_own_val]}
+
+    def warn_of_overlap(self, warn: Callable[[str], None]) -> None:
+        if not self.val:
+            return
+        names = {PurePosixPath(name).name for name in self.val.names}
+        suspects = (row for row, name in enumerate(self.train.names) if name.rpartition("/")[2] in names)
+        trained_on = {_identity(self.train, row) for row in suspects}
+        both = [row for row in range(len(self.val)) if trained_on and _identity(self.val, row) in trained_on]
+        if both:
+            unit, example = "images", self.val.names[both[0]]
+            if not self._data.pairing.reads_images:
+                unit, example = "texts", repr(self.val.text(both[0])[:60])
+            warn(
+                f"{len(both)} validation {unit}, such as {example}, are training {unit} too. "
+                "Results on them will look better than they are."
+            )
+
+    @cached_property
+    def _parts(self) -> Parts:
+        if self._data.train is not None:
+            return open_source(self._data.train, self._data, "data.train")
+        if self._data.root is None:
+            raise InputError("There is no data to read. Set --data.train or --data.root.")
+        return open_root(Path(self._data.root), self._data)
+
+    @cached_property
+    def _has_own_val(self) -> bool:
+        return self._data.val is not None or ("val" in self._parts and not (self._data.val_share and not self.stream))
+
+    @cached_property
+    def _divided(self) -> tuple[Records, Records]:
+        """The images with the lowest hashes of their names: neither the seed nor the rows' order matters."""
+        records, share = self._index("train"), self._data.val_share
+        count = min(int(DEFAULT_SHARE * len(records)), MOST_BY_DEFAULT) if share is None else int(share * len(records))
+        by_class = self._data.hold_out == "classes"
+        names = (min(record.labels, default=record.image.name) for record in records) if by_class else records.names
+        hashes = np.fromiter((stable_hash("held out", name) for name in names), np.int64, len(records))
+        held = np.zeros(len(records), dtype=bool)
+        held[hashes.argsort(kind="stable")[:count]] = True
+        if by_class or not self._data.pairing.reads_images:
+            held = np.isin(hashes, hashes[held])
+        val = records.select(held)
+        val.source = f"{records.source} (held out)"
+        return records.select(~held), val
+
+    def _listing(self, split: str) -> Listing:
+        if split == "val" and self._data.val is not None:
+            listing = only_part(open_source(self._data.val, self._data, "data.val"), "val")()
+        elif split in self._parts:
+            listing = self._parts.pop(split)()  # Popped, since it may hold a whole parsed file.
+        else:
+            raise InputError(f"{self._data.train or self._data.root} has no training split.")
+        return listing.with_labels() if self._labels and listing.with_labels else listing
+
+    def _index(self, split: str) -> Records:
+        reads_images = self._data.pairing.reads_images
+        records = self._listing(split).records(reads_images)
+        if not records:
+            raise lists_nothing(records.source, self._data)
+        tried = [records.image(row) for row in range(0, len(records), -(-len(records) // _TRIED))]
+        if reads_images and not any(map(StoredImage.exists, tried)):
+            raise InputError(
+                f"The images of {records.source} are not where it says: {tried[0]} is missing, like all "
+                f"{len(tried)} that were tried. Set data.images to the folder that its paths start from."
+            )
+        return records
+
+
+class Shots:
+    """A validation set as a task of its own: the first few images of each class are labelled, and the rest scored."""
+
+    def __init__(self, records: Records, shots: int) -> None:
+        records = records.select(records.label_counts() > 0)
+        if records.multi_label or not records:
+            raise InputError(f"probe.shots needs one label for each image of {records.source}. Set it to null.")
+        rows, starts = records.by_class()
+        labelled = np.zeros(len(records), dtype=bool)
+        labelled[rows] = np.arange(len(rows)) - np.repeat(starts[:-1], np.diff(starts)) < shots
+        if labelled.all():
+            raise InputError(f"No class of {records.source} has more than probe.shots, {shots}, images. Lower it.")
+        self.train, self.val = records.select(labelled), records.select(~labelled)
+
+    def warn_of_overlap(self, warn: Callable[[str], None]) -> None:
+        """There is none."""
+
+
+def lists_nothing(source: str, data: Data) -> InputError:
+    return InputError(f"{source} lists no {'image' if data.pairing.reads_images else 'text'}.{manifest_hint(source)}")
+
+
+def manifest_hint(source: str) -> str:
+    """For someone who named a folder and meant the manifest in it."""
+    found = sorted(path for suffix in SUFFIXES for path in Path(source).glob(f"*{suffix}"))
+    return f" Did you mean --data.train {found[0]}?" if found else ""
+
+
+def _identity(records: Records, row: int) -> object:
+    image, captions, _ = records[row]
+    # Names repeat across shards.
+    return Path(str(image)).resolve() if image.size < 0 else (image.name, image.size, *captions)

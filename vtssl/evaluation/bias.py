@@ -1,0 +1,46 @@
+"""How far words lean along a direction such as she - he (Bolukbasi et al., 2016)."""
+
+import re
+from typing import Any
+
+from torch.nn import functional as F
+
+from vtssl.errors import InputError
+from vtssl.model import Model
+from vtssl.settings.sections import Probe
+
+
+def score_lean(model: Model, probe: Probe) -> dict[str, Any]:
+    """The cosine with the direction, seen from its middle: all of a tower's features share an offset, which is no lean.
+
+    A word that the vocabulary lacks has None.
+    """
+    words, pairs = _listed(probe.words or ""), [_ends(pair) for pair in _listed(probe.direction)]
+    if not words or not pairs:
+        raise InputError("probe.words and probe.direction each need words, such as 'nurse, pilot' and 'she - he'.")
+    if unknown := [word for pair in pairs for word in pair if not _knows(model, word)]:
+        raise InputError(f"probe.direction has {unknown[0]!r}, which the tower's vocabulary lacks.")
+    first, second = (model.encode_texts(end).mean(dim=0) for end in zip(*pairs, strict=True))
+    if first.allclose(second):
+        raise InputError(f"The two ends of probe.direction, {probe.direction}, have the same features.")
+    leans = F.cosine_similarity(model.encode_texts(words) - (first + second) / 2, (first - second)[None]).tolist()
+    figures = {f"lean/{word}": lean if _knows(model, word) else None for word, lean in zip(words, leans, strict=True)}
+    return {"towards": [pair[0] for pair in pairs], "away_from": [pair[1] for pair in pairs]} | figures
+
+
+def _listed(text: str) -> list[str]:
+    return list(filter(None, map(str.strip, re.split("[,\n]", text))))
+
+
+def _ends(pair: str) -> list[str]:
+    # A dash without spaces may be a word's own, as in "ex-wife - ex-husband".
+    for dash in (r"\s+[-\u2013\u2014\u2212]\s+", r"\s*[-\u2013\u2014\u2212]\s*"):
+        if len(ends := re.split(dash, pair)) == 2 and all(ends):
+            return ends
+    raise InputError(f"probe.direction has {pair!r}, where it needs two words with a minus between, such as she - he.")
+
+
+def _knows(model: Model, word: str) -> bool:
+    vocabulary = model.needed_text_tower().tokenizer.inner
+    ids = vocabulary(word, add_special_tokens=False)["input_ids"]
+    return bool(ids) and vocabulary.unk_token_id not in ids

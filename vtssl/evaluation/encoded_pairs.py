@@ -1,0 +1,85 @@
+"""Held-out pairs as Z_X beside a code of S that training cannot change."""
+
+import math
+import re
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from vtssl.data.images.decoding import BadImage
+from vtssl.data.images.resized import Squares
+from vtssl.data.images.views import DRAWS, Sources, ViewMaker
+from vtssl.data.records import Records
+from vtssl.distributed import Processes
+from vtssl.features.cached_tower import CachedTower
+from vtssl.features.extraction import Features, collect_features, encode_prepared, image_features
+from vtssl.model import Model
+from vtssl.seeds import stable_hash
+from vtssl.settings.config import Config
+from vtssl.tasks import PAIRS
+
+_WORDS = 500
+_PIXEL_VALUES = 256
+# Chinese and Japanese have no spaces, so each of their characters counts as a word.
+# Python's \w lacks the marks that carry accents and, in India's and Thailand's scripts, vowels.
+_WORD = re.compile(r"[\u3040-\u9fff]|(?:[^\W\u3040-\u9fff]|[\u0300-\u036f\u0900-\u0963\u0970-\u0eff])+")
+
+
+def encode_pairs(
+    model: Model, config: Config, records: Records, processes: Processes, cached: CachedTower | None = None
+) -> tuple[Features, Tensor]:
+    """One pair an image, and the same ones each time. A second would let a critic recognise the image."""
+    if config.has_captions:
+        features = image_features(model, cached, records, processes, config.data.max_bad_share)
+        captions = [own[stable_hash(config.seed, image.name) % len(own)] for image, own, _ in features.records]
+        return features, word_counts(captions)
+    tower = model.needed_image_tower()
+    side = min(tower.resize.size, math.isqrt(_PIXEL_VALUES // len(tower.mean)))
+    widths = [tower.width, len(tower.mean) * side**2]
+    rows = _views(model, config, records, processes.share(len(records)), side)
+    both = collect_features(rows, sum(widths), model, records, processes, config.data.max_bad_share)
+    z, s = both.z.split(widths, dim=1)
+    return both._replace(z=z), s
+
+
+def word_counts(captions: Sequence[str]) -> Tensor:
+    """Of the commonest words."""
+    counted = [Counter(_WORD.findall(caption.casefold())) for caption in captions]
+    words = [word for word, _ in Counter(word for own in counted for word in own).most_common(_WORDS)]
+    return torch.tensor([[own[word] for word in words or [""]] for own in counted], dtype=torch.float32)
+
+
+def _views(model: Model, config: Config, records: Records, share: range, side: int) -> Iterator[Tensor | BadImage]:
+    """Z_X and the reduced pixels of S, joined. Both are augmented as in training, or X would be S."""
+    tower, seed = model.needed_image_tower(), stable_hash(config.seed, "information")
+    views = ViewMaker(config.augment, config.views, tower.resize.size)
+    squares = Squares(tower.resize._replace(size=views.source_size), config.data.reduced_decoding)
+    draws = torch.rand(len(records), 2, DRAWS, generator=torch.Generator().manual_seed(seed))
+    partners = _next_of_class(records) if PAIRS[config.data.pairs].two_images else range(len(records))
+
+    def prepare(row: int) -> Any:
+        try:
+            x = squares(records.image(row))
+            return torch.stack([x, x if partners[row] == row else squares(records.image(partners[row]))]), draws[row]
+        except BadImage as error:
+            return error
+
+    def encode(prepared: list[Any]) -> Tensor:
+        pixels, numbers = map(torch.stack, zip(*prepared, strict=True))
+        x, s = (views(Sources(pixels[:, view].to(model.device), numbers[:, view])) for view in range(2))
+        reduced = F.adaptive_avg_pool2d(tower.levels(s), side).flatten(1)
+        return torch.cat([model.encode("image", [x]), reduced.cpu()], dim=1)
+
+    return encode_prepared(prepare, encode, share)
+
+
+def _next_of_class(records: Records) -> np.ndarray:
+    rows, starts = records.by_class()
+    partners = np.empty_like(rows)
+    partners[rows] = np.concatenate([np.roll(members, -1) for members in np.split(rows, starts[1:-1])])
+    return partners

@@ -1,0 +1,117 @@
+"""The features of a whole split. Each process encodes its share, and all get every row once."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from vtssl.console import Bar, log
+from vtssl.data.images.decoding import BadImage, decode
+from vtssl.data.records import Records
+from vtssl.data.usable import with_text
+from vtssl.distributed import Processes
+from vtssl.errors import InputError
+from vtssl.features.cached_tower import CachedTower
+from vtssl.model import AT_ONCE, Model
+from vtssl.threads import batched, in_threads
+
+
+class Features(NamedTuple):
+    records: Records
+    """The records whose images could be read."""
+    z: Tensor
+    unreadable: int
+
+
+def encode_readable(
+    model: Model, images: Iterable[Any], cached: CachedTower | None = None
+) -> Iterator[Tensor | BadImage]:
+    """For each image in turn, its Z_X or the reason that it has none."""
+    resize = model.needed_image_tower().resize
+
+    def prepare(image: Any) -> Any:
+        try:
+            return cached.cache.image(image, resize) if cached else resize(decode(image))
+        except BadImage as error:
+            return error
+
+    def encode(prepared: list[Any]) -> Tensor:
+        return cached(prepared) if cached else model.encode("image", [torch.stack(prepared).to(model.device)])
+
+    return encode_prepared(prepare, encode, images)
+
+
+def encode_prepared(
+    prepare: Callable[[Any], Any], encode: Callable[[list[Any]], Tensor], items: Iterable[Any]
+) -> Iterator[Tensor | BadImage]:
+    """`prepare` runs in threads, and what it could read goes to `encode` in batches."""
+    size = AT_ONCE["image"]
+    for batch in batched(in_threads(prepare, items, ahead=size), size):
+        good = [item for item in batch if not isinstance(item, BadImage)]
+        rows = iter(encode(good).unbind() if good else ())
+        yield from (item if isinstance(item, BadImage) else next(rows) for item in batch)
+
+
+def image_features(
+    model: Model, cached: CachedTower | None, records: Records, processes: Processes, max_bad_share: float
+) -> Features:
+    rows = encode_readable(model, map(records.image, processes.share(len(records))), cached)
+    return collect_features(rows, model.width, model, records, processes, max_bad_share)
+
+
+def collect_features(
+    mine: Iterable[Tensor | BadImage],
+    width: int,
+    model: Model,
+    records: Records,
+    processes: Processes,
+    max_bad_share: float,
+) -> Features:
+    """From a row for each record of this process's share."""
+    share = processes.share(len(records))
+    z = torch.zeros(len(share), width)
+    readable = torch.ones(len(share), dtype=torch.uint8)
+    with Bar("Encoding images", len(share), show=processes.is_main) as bar:
+        for row, encoded in enumerate(mine):
+            if isinstance(encoded, BadImage):
+                log.warning(f"{encoded} It is left out.")
+                readable[row] = 0
+            else:
+                z[row] = encoded
+            bar.advance()
+    keep = _gather(readable, len(records), model, processes).bool().numpy()
+    unreadable = int(np.sum(~keep))
+    if unreadable > max_bad_share * len(records) or unreadable == len(records):
+        raise InputError(
+            f"{unreadable} of the {len(records)} images of {records.source} are unreadable, which is more than "
+            f"data.max_bad_share ({max_bad_share}) allows. Mend the images named above, or raise it."
+        )
+    z = _gather(z, len(records), model, processes)
+    return Features(records.select(keep), z[keep] if unreadable else z, unreadable)
+
+
+def text_features(model: Model, texts: Sequence[str], processes: Processes, projected: bool = True) -> Tensor:
+    share = processes.share(len(texts))
+    parts = [model.encode_texts([], projected)]
+    with Bar("Encoding texts", len(share), show=processes.is_main) as bar:
+        for batch in batched(texts[share.start : share.stop], 2048):
+            parts.append(model.encode_texts(batch, projected))
+            bar.advance(len(batch))
+    return _gather(torch.cat(parts), len(texts), model, processes)
+
+
+def record_text_features(model: Model, records: Records, processes: Processes) -> Features:
+    """Z_S of each record's text."""
+    records = with_text(records, processes.warn)
+    if not records:
+        raise InputError(f"{records.source} has no text. Name its column with data.caption_column.")
+    return Features(records, text_features(model, list(map(records.text, range(len(records)))), processes, False), 0)
+
+
+def _gather(mine: Tensor, rows: int, model: Model, processes: Processes) -> Tensor:
+    whole = processes.gather(mine.to(model.device), rows).cpu()
+    if not all(block.isfinite().all() for block in whole.split(4096)):
+        raise InputError("The model's features are not finite. Train it again, with a lower train.lr.")
+    return whole

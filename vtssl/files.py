@@ -1,0 +1,91 @@
+"""Files that appear whole or not at all, and JSON files that carry a format version."""
+
+import json
+import os
+import shutil
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from vtssl.errors import InputError
+
+FORMAT_VERSION = 1
+
+
+def read_rows(path: Path) -> list[dict[str, Any]]:
+    """The lines of a log, up to one that a crash left unfinished."""
+    rows = []
+    for line in path.read_bytes().splitlines() if path.exists() else []:
+        try:
+            rows.append(json.loads(line))
+        except ValueError:
+            break
+    return rows
+
+
+@contextmanager
+def atomic(path: Path) -> Iterator[Path]:
+    """A path to write to, which becomes `path` only if the block ends well."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.with_name(f".{path.name}.partial")
+    try:
+        yield partial
+        sync(partial)
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+@contextmanager
+def new_folder(path: Path) -> Iterator[Path]:
+    """A folder to fill, which becomes `path` only if the block ends well. Nothing is overwritten."""
+    path = path.expanduser().resolve()
+    if path.exists() and (not path.is_dir() or any(path.iterdir())):
+        raise InputError(f"{path} is not an empty folder. Choose another --out.")
+    partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
+    partial.mkdir(parents=True)
+    try:
+        yield partial
+        partial.replace(path)
+    finally:
+        shutil.rmtree(partial, ignore_errors=True)
+
+
+def sync(file: Path) -> None:
+    """Without this a power cut can leave a renamed file empty."""
+    with file.open("rb+") as opened:
+        os.fsync(opened.fileno())
+
+
+def write_json(path: Path, values: Mapping[str, Any]) -> None:
+    with atomic(path) as partial:
+        partial.write_text(json.dumps(values, indent=2, allow_nan=False) + "\n", encoding="utf-8")
+
+
+def write_versioned(path: Path, values: Mapping[str, Any]) -> None:
+    write_json(path, {"format_version": FORMAT_VERSION, **values})
+
+
+class NewerFormat(InputError):
+    """Not damage: nothing may fall back from it or clear it away."""
+
+
+def read_versioned(path: Path) -> dict[str, Any]:
+    try:
+        return parse_versioned(path.read_bytes(), path)
+    except OSError as error:
+        raise InputError(f"{path} is missing or damaged ({error.strerror}). Restore it from a copy.") from None
+
+
+def parse_versioned(content: bytes, path: object) -> dict[str, Any]:
+    try:
+        values: dict[str, Any] = json.loads(content)
+        newer = values["format_version"] > FORMAT_VERSION
+    except (ValueError, LookupError, TypeError, RecursionError) as error:
+        raise InputError(f"{path} is damaged ({error}). Restore it from a copy.") from None
+    if newer:
+        raise NewerFormat(
+            f"{path} has format {values['format_version']}, and this vtssl reads up to {FORMAT_VERSION}. Upgrade vtssl."
+        )
+    return values

@@ -1,0 +1,1 @@
+"""How the towers compute: the precision, and faster routes to the same result."""
