@@ -19,7 +19,7 @@ from measure import in_fresh_process, megabytes
 from PIL import Image
 
 from vtssl.data.batching.loader import Loader
-from vtssl.data.batching.pairs import CaptionPairs
+from vtssl.data.batching.pairs import CaptionCollator
 from vtssl.data.batching.samplers import IndexSampler
 from vtssl.data.images.augment import NO_AUGMENTATION, Augmentation
 from vtssl.data.images.decoding import Resize
@@ -31,8 +31,8 @@ WORDS = ["a", "man", "dog", "sitting", "on", "the", "table", "with", "two", "whi
 
 
 def pairs(images: int) -> Iterator[tuple[int, str]]:
-    dice = random.Random(0)
-    return ((n // CAPTIONS_EACH, " ".join(dice.choices(WORDS, k=11))) for n in range(images * CAPTIONS_EACH))
+    rng = random.Random(0)
+    return ((n // CAPTIONS_EACH, " ".join(rng.choices(WORDS, k=11))) for n in range(images * CAPTIONS_EACH))
 
 
 def name(image: int) -> str:
@@ -82,7 +82,7 @@ def epoch_in_a_worker(root: Path) -> str:
     records = Splits(Data(root=str(root), val_share=0)).train
     held = len(pickle.dumps(records)) / len(records.captions)
     sampler = IndexSampler(records, 1000, seed=0)
-    making = CaptionPairs(Augmentation(NO_AUGMENTATION, Resize(8, "nearest")), lambda texts: {}, seed=0)
+    making = CaptionCollator(Augmentation(NO_AUGMENTATION, Resize(8, "nearest")), lambda texts: {}, seed=0)
     steps, own = len(records) // 1000, []
     for step, _ in enumerate(Loader(sampler, making, range(1000), 0, workers=1).batches(range(steps)), start=1):
         if step in (10, steps // 2, steps - 2):

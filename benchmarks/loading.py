@@ -10,7 +10,7 @@ from torch.utils.data import DataLoader
 from trainers import TEXT_TOWER
 
 from vtssl.data.batching.loader import Loader
-from vtssl.data.batching.pairs import CaptionPairs
+from vtssl.data.batching.pairs import CaptionCollator
 from vtssl.data.batching.samplers import IndexSampler
 from vtssl.data.images.augment import Augmentation
 from vtssl.data.images.decoding import Resize
@@ -30,7 +30,7 @@ def open_clip_rate(manifest: Path) -> float:
 def vtssl_rate(manifest: Path, reduced_decoding: bool = True) -> float:
     sampler = IndexSampler(Splits(Data(train=str(manifest), val_share=0)).train, _BATCH, seed=0)
     augmentation = Augmentation(Augment(), Resize(224, "bicubic"), reduced_decoding)
-    pairs = CaptionPairs(augmentation, build_tokenizer(Text(name=TEXT_TOWER), []), seed=0)
+    pairs = CaptionCollator(augmentation, build_tokenizer(Text(name=TEXT_TOWER), []), seed=0)
     return _rate(Loader(sampler, pairs, range(_BATCH), 0, workers=1).batches(range(_BATCHES)))
 
 

@@ -15,7 +15,7 @@ from vtssl.evaluation.probe import fit_probe
 TRAIN, VAL, WIDTH, CLASSES = 118_000, 5_000, 2_048, 80
 
 
-def draw() -> tuple[Tensor, Tensor]:
+def sample() -> tuple[Tensor, Tensor]:
     torch.manual_seed(0)
     frequencies = 0.5 / torch.arange(1, CLASSES + 1)
     labels = torch.rand(TRAIN + VAL, CLASSES) < frequencies
@@ -29,7 +29,7 @@ def draw() -> tuple[Tensor, Tensor]:
 
 
 if __name__ == "__main__":
-    features, labels = draw()
+    features, labels = sample()
     started = time.perf_counter()
     probe = fit_probe(features[:TRAIN], labels[:TRAIN], exclusive=False, penalty=None, seed=0)
     seconds = time.perf_counter() - started

@@ -18,7 +18,7 @@ from vtssl.data.images.decoding import ImageInput, decode
 from vtssl.data.records import Records
 from vtssl.errors import InputError, first_line
 from vtssl.files import read_versioned, write_versioned
-from vtssl.heads.image_decoder import Decoder
+from vtssl.heads.image_decoder import ImageDecoder
 from vtssl.heads.projection import HEADS
 from vtssl.kernels.onednn import use_fastest_kernel
 from vtssl.kernels.precision import computing_in, gpu_kernels
@@ -58,7 +58,9 @@ class Model(nn.Module):
         self.text_map = nn.Linear(text_tower.width, self.width) if image_tower and text_tower else nn.Identity()
         self.head = HEADS[head.kind](self.width, head.dim)
         self.decoder = (
-            Decoder(self.width, len(image_tower.mean), image_tower.resize.size) if decodes and image_tower else None
+            ImageDecoder(self.width, len(image_tower.mean), image_tower.resize.size)
+            if decodes and image_tower
+            else None
         )
         self.task: Task | None = None
         self.log_temperature = nn.Parameter(torch.tensor(math.log(temperature)))

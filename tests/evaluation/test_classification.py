@@ -16,8 +16,8 @@ from vtssl.settings.sections import Data
 
 @given(seed=st.integers(0, 1000))
 def test_ranking_statistics_equal_scikit_learns_on_the_drawn_images(seed):
-    dice = np.random.default_rng(seed)
-    labels, logits, drawn = dice.random((20, 4)) < 0.3, dice.integers(5, size=(20, 4)) / 2, dice.integers(20, size=20)
+    rng = np.random.default_rng(seed)
+    labels, logits, drawn = rng.random((20, 4)) < 0.3, rng.integers(5, size=(20, 4)) / 2, rng.integers(20, size=20)
     counts, truth, scores = np.bincount(drawn, minlength=20), labels[drawn], logits[drawn]
     assert bootstrap.micro_roc_auc(labels, logits)(counts) == pytest.approx(
         metrics.roc_auc_score(truth.ravel(), scores.ravel())
@@ -37,9 +37,9 @@ def test_the_interval_of_a_share_is_the_binomial_one_and_an_images_captions_coun
 
 
 def test_neighbours_equal_scikit_learns_by_cosine():
-    dice = np.random.default_rng(0)
-    classes = dice.integers(3, size=200)
-    z = torch.tensor((np.eye(3)[classes] + dice.normal(size=(200, 3))) * dice.uniform(0.1, 9, (200, 1)))
+    rng = np.random.default_rng(0)
+    classes = rng.integers(3, size=200)
+    z = torch.tensor((np.eye(3)[classes] + rng.normal(size=(200, 3))) * rng.uniform(0.1, 9, (200, 1)))
     train, val = (Labelled(z[rows], np.eye(3, dtype=bool)[classes[rows]]) for rows in (slice(120), slice(120, None)))
     expected = KNeighborsClassifier(1, metric="cosine").fit(z[:120], classes[:120]).score(z[120:], classes[120:])
     assert score_neighbours(train, val, seed=0)["top1"] == pytest.approx(expected)

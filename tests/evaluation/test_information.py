@@ -12,7 +12,7 @@ from vtssl.data.sources.splits import Splits
 from vtssl.demo.scenes import draw_scenes, read_parts
 from vtssl.distributed import ALONE
 from vtssl.evaluation.encoded_pairs import encode_pairs, word_counts
-from vtssl.evaluation.information import Gauge
+from vtssl.evaluation.information import InformationEstimator
 from vtssl.files import read_rows
 from vtssl.model import Model
 
@@ -66,9 +66,11 @@ def test_tracking_changes_no_bit_and_an_extended_run_has_each_point_once(command
 
 
 def test_a_measurement_that_a_crash_cut_is_taken_on_resuming(more_drawings, tmp_path):
-    config, measure = tiny_views(more_drawings, tmp_path, {"information.every": 4}), Gauge.__call__
+    config, measure = tiny_views(more_drawings, tmp_path, {"information.every": 4}), InformationEstimator.__call__
     with pytest.MonkeyPatch.context() as patch, pytest.raises(ZeroDivisionError):
-        patch.setattr(Gauge, "__call__", lambda *given: 1 / 0 if column(tmp_path, "step") else measure(*given))
+        patch.setattr(
+            InformationEstimator, "__call__", lambda *given: 1 / 0 if column(tmp_path, "step") else measure(*given)
+        )
         vtssl.pretrain(config)
     assert [row["step"] for row in read_rows(vtssl.pretrain(config) / "information.jsonl")] == [0, 4]
 
@@ -112,7 +114,7 @@ def test_a_collapsed_tower_is_warned_of(more_drawings, caplog):
     config = tiny_views(more_drawings, "unused")
     model = Model.build(config, [])
     torch.nn.init.zeros_(model.image_tower.backbone.linear.weight)
-    result = Gauge(config, Splits(config.data).val, ALONE)(model)
+    result = InformationEstimator(config, Splits(config.data).val, ALONE)(model)
     assert (result["collapsed"], result["unexplained_by_s"], "Z has collapsed" in caplog.text) == (True, 1, True)
     assert result["i_z_t"] < 0.05
 

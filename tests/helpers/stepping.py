@@ -12,7 +12,7 @@ from vtssl.data.records import Records, document
 from vtssl.distributed import ALONE, join_launch
 from vtssl.model import Model
 from vtssl.tasks import PAIRS
-from vtssl.training.module import Learner
+from vtssl.training.module import TrainingModule
 from vtssl.training.step import Step
 
 ROWS = 11  # Neither two processes nor any micro-batch divides it evenly.
@@ -48,9 +48,9 @@ def prepared(changes, dtype=torch.float64, precision="fp32", device="cpu", wrap=
     batch = Batch(
         pixels, model.tokenize(CAPTIONS) if config.has_captions else pixels.roll(1, 3), torch.arange(ROWS)[:, None] % 9
     )
-    learner = Learner(model.to(device, dtype), config, precision)
+    module = TrainingModule(model.to(device, dtype), config, precision)
     share = processes.share(ROWS)
-    return Step(learner, wrap(learner), config, processes), batch.map(lambda t: t[share.start : share.stop].to(device))
+    return Step(module, wrap(module), config, processes), batch.map(lambda t: t[share.start : share.stop].to(device))
 
 
 TEXT_TASKS = {
@@ -71,14 +71,14 @@ def prepared_task(pairs, changes=None, device="cpu", wrap=lambda x: x, processes
     with torch.no_grad():
         for parameter in model.parameters():
             parameter += 0.1 * torch.randn_like(parameter)
-    maker, sampler = model.task.maker(model.text_tower, config, True), PAIRS[pairs].sampler(records, ROWS, 0)
-    ((batch, _),) = Loader(sampler, maker, processes.share(ROWS), 0, 0).batches(range(1))
-    learner = Learner(model.to(device, torch.float64), config)
-    return Step(learner, wrap(learner), config, processes), batch
+    collator, sampler = model.task.collator(model.text_tower, config, True), PAIRS[pairs].sampler(records, ROWS, 0)
+    ((batch, _),) = Loader(sampler, collator, processes.share(ROWS), 0, 0).batches(range(1))
+    module = TrainingModule(model.to(device, torch.float64), config)
+    return Step(module, wrap(module), config, processes), batch
 
 
 def gradients(step):
-    return {name: p.grad.cpu().clone() for name, p in step.learner.named_parameters() if p.requires_grad}
+    return {name: p.grad.cpu().clone() for name, p in step.module.named_parameters() if p.requires_grad}
 
 
 def eq_4(model, zx, zs, keys, both_ways=True):
@@ -90,7 +90,7 @@ def eq_4(model, zx, zs, keys, both_ways=True):
 
 def plain_gradients(split):
     step, batch = prepared(EXACT)
-    model = step.learner.model
+    model = step.module.model
     zx, zs = model.represent("image", batch.x), model.represent("text", batch.s)
     eq_4(model, zx, zs, batch.keys, both_ways=split != "one way").backward()
     found = gradients(step)
@@ -101,12 +101,12 @@ def plain_gradients(split):
 def state(step):
     """Every weight, running statistic and moment."""
     moments = {f"{i} {key}": v for i, entry in enumerate(step.optimizer.state.values()) for key, v in entry.items()}
-    return {name: value.cpu().clone() for name, value in (step.learner.state_dict() | moments).items()}
+    return {name: value.cpu().clone() for name, value in (step.module.state_dict() | moments).items()}
 
 
 def poison(step):
     """Makes the first convolution overflow, until the handle is removed."""
-    first = next(m for m in step.learner.modules() if isinstance(m, torch.nn.Conv2d))
+    first = next(m for m in step.module.modules() if isinstance(m, torch.nn.Conv2d))
     return first.register_forward_hook(lambda module, inputs, output: output * torch.inf)
 
 

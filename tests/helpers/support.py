@@ -54,12 +54,12 @@ def tiny_views(root, out, changes=None):
 
 def draw_characters(folder, numbers):
     for number in numbers:
-        dice, character = np.random.default_rng(number), folder / f"alphabet{number // 3}/character{number % 3}"
+        rng, character = np.random.default_rng(number), folder / f"alphabet{number // 3}/character{number % 3}"
         character.mkdir(parents=True)
-        stroke = dice.uniform(15, 90, size=10)
+        stroke = rng.uniform(15, 90, size=10)
         for drawing in range(7):
             image = Image.new("1", (105, 105), 1)
-            ImageDraw.Draw(image).line((stroke + dice.normal(0, 4, size=10)).tolist(), fill=0, width=4)
+            ImageDraw.Draw(image).line((stroke + rng.normal(0, 4, size=10)).tolist(), fill=0, width=4)
             image.save(character / f"{number:04d}_{drawing:02d}.png")
 
 
@@ -148,9 +148,9 @@ SOUNDS = {"dog": "barks", "cat": "purrs", "cow": "moos", "owl": "hoots"}
 
 def stories(count):
     """Documents of three sentences about one animal, under its name."""
-    dice = np.random.default_rng(0)
+    rng = np.random.default_rng(0)
     for number in range(count):
-        animal, place = str(dice.choice(list(SOUNDS))), dice.choice(["barn", "field", "yard"])
+        animal, place = str(rng.choice(list(SOUNDS))), rng.choice(["barn", "field", "yard"])
         yield (
             animal,
             [f"first a {animal} enters {place} {number}", f"then the {animal} {SOUNDS[animal]}", "at last it sleeps"],

@@ -2,7 +2,7 @@
 
 import transformers
 
-from vtssl.towers.tokenizer import learn_vocabulary
+from vtssl.towers.tokenizer import learn_tokenizer
 
 CAPTIONS = ["a red star beside a ring", "a dog", "two dogs on a beach, and a red ball"] * 2
 BERT = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
@@ -16,7 +16,7 @@ ARCHITECTURES = {
 
 
 def save_text_model(folder, architecture, with_tokenizer=True):
-    vocabulary = learn_vocabulary(CAPTIONS, 400)
+    vocabulary = learn_tokenizer(CAPTIONS, 400)
     options = ARCHITECTURES[architecture] | {"vocab_size": len(vocabulary), "pad_token_id": vocabulary.pad_token_id}
     network = transformers.AutoModel.from_config(transformers.AutoConfig.for_model(architecture, **options))
     network.half().save_pretrained(folder)

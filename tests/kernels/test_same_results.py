@@ -19,14 +19,14 @@ from torch._dynamo.testing import CompileCounter
 import vtssl
 from vtssl.cli.allocator import TUNABLES
 from vtssl.data.images.augment import Augmentation
-from vtssl.data.images.decoding import Enough, HeldImage, Resize, decode
+from vtssl.data.images.decoding import HeldImage, MinimumSize, Resize, decode
 from vtssl.distributed import ALONE
 from vtssl.kernels.onednn import SMALLEST_PRODUCT, OneDnnLinear
 from vtssl.kernels.precision import choose_precision
 from vtssl.kernels.unpadded import PACKABLE
 from vtssl.settings.sections import Augment, Text
 from vtssl.towers.text import TextTower
-from vtssl.training.guards import Waiting
+from vtssl.training.guards import DataStallMonitor
 
 
 def output_and_gradients(module, compute):
@@ -71,10 +71,10 @@ def test_the_other_matrix_kernel_gives_the_same_product_and_gradients(bias):
 
 def test_channels_last_and_the_fused_optimiser_take_the_plain_steps():
     (fast, batch), (plain, _) = prepared({}), prepared({})
-    backbone = plain.learner.model.image_tower.backbone.to(memory_format=torch.contiguous_format)
+    backbone = plain.module.model.image_tower.backbone.to(memory_format=torch.contiguous_format)
     backbone.register_forward_pre_hook(lambda module, inputs: inputs[0].contiguous())
     assert fast.optimizer.defaults["fused"]
-    assert not fast.learner.model.image_tower.backbone.layer2[0].conv1.weight.is_contiguous()
+    assert not fast.module.model.image_tower.backbone.layer2[0].conv1.weight.is_contiguous()
     for group in plain.optimizer.param_groups:
         group["fused"] = False
     for number in range(3):
@@ -84,7 +84,7 @@ def test_channels_last_and_the_fused_optimiser_take_the_plain_steps():
 
 def test_bytes_normalised_in_the_tower_equal_floats_normalised_before():
     step, batch = prepared({})
-    tower = step.learner.model.image_tower
+    tower = step.module.model.image_tower
     floats = (batch.x.double() / 255 - tower.mean) / tower.std
     torch.testing.assert_close(*(output_and_gradients(tower, lambda x=x: tower(x)) for x in (batch.x, floats)))
 
@@ -95,7 +95,7 @@ def test_checkpointed_activations_are_computed_again_and_change_nothing(micro_ba
     for again in (False, True):
         changes = {"train.checkpoint_activations": again, "train.micro_batch_size": micro_batch_size}
         step, batch = prepared(changes | {"text.dropout": 0.3, "image.options.drop_path_rate": 0.3})
-        model = step.learner.model
+        model = step.module.model
         for layer in (model.image_tower.backbone.layer2[0].bn1, model.text_tower.backbone.encoder.layer[0].attention):
             layer.register_forward_hook(lambda *_, again=again: passes.append(again))
         found.append((step.backward(batch, 0), gradients(step), state(step)))
@@ -110,7 +110,7 @@ def test_compiled_towers_give_the_same_gradient_and_compile_once_for_any_length(
     (compiled, batch), (plain, _) = prepared(EXACT | {"train.compile": True}), prepared(EXACT)
     graphs = []
     for words in (0, 3, 8, 21):
-        batch = batch._replace(s=plain.learner.model.tokenize([text + " star" * words for text in CAPTIONS]))
+        batch = batch._replace(s=plain.module.model.tokenize([text + " star" * words for text in CAPTIONS]))
         torch.testing.assert_close(
             *((s.backward(batch, 0), gradients(s)) for s in (compiled, plain)), rtol=0, atol=1e-9
         )
@@ -122,7 +122,7 @@ def test_reduced_decoding_keeps_enough_pixels_and_nearly_the_same_crop():
     noise = np.random.default_rng(0).integers(256, size=(6, 8, 3), dtype=np.uint8)
     Image.fromarray(noise).resize((800, 600), Image.Resampling.BICUBIC).save(file := io.BytesIO(), "JPEG", quality=95)
     image, crops = HeldImage("a", "a", file.getvalue()), []
-    sizes = [decode(image, enough).size for enough in (None, Enough(101**2, 100), Enough(101**2, 151))]
+    sizes = [decode(image, minimum).size for minimum in (None, MinimumSize(101**2, 100), MinimumSize(101**2, 151))]
     assert sizes == [(800, 600), (200, 150), (400, 300)]
     for reduced in (False, True):
         torch.manual_seed(0)
@@ -132,10 +132,10 @@ def test_reduced_decoding_keeps_enough_pixels_and_nearly_the_same_crop():
 
 @pytest.mark.parametrize(("waited", "warnings"), [(0.4, 0), (0.6, 1)])
 def test_a_run_that_mostly_waits_for_data_says_so_once(waited, warnings, caplog):
-    waiting = Waiting(2, ALONE)
-    waiting.note(100, 101)  # The workers start.
+    stalls = DataStallMonitor(2, ALONE)
+    stalls.note(100, 101)  # The workers start.
     for _ in range(100):
-        waiting.note(waited, 1)
+        stalls.note(waited, 1)
     assert caplog.text.count("60% of the time goes to waiting for data. Raise data.workers (now 2)") == warnings
     assert len(caplog.records) == warnings
 

@@ -11,7 +11,7 @@ from vtssl.data.batching.batch import Batch
 from vtssl.model import Model
 from vtssl.objectives import cpc, forward_predictive, inverse_predictive, js, tiles
 from vtssl.objectives.contrastive import BOUNDS, Negatives, cpc_sum
-from vtssl.training.module import Learner
+from vtssl.training.module import TrainingModule
 from vtssl.training.step import Step
 
 
@@ -155,8 +155,8 @@ def test_the_step_descends_equation_4(objective):
     texts = ["a red star", "a ring", "two bars", "the blue cross"]
     model = Model.build(config, texts).double()
     batch = Batch(torch.randn(4, 3, 32, 32, dtype=torch.float64), model.tokenize(texts), torch.arange(4)[:, None])
-    learner = Learner(model, config)
-    loss = Step(learner, learner, config).backward(batch, step=0)["loss"]
+    module = TrainingModule(model, config)
+    loss = Step(module, module, config).backward(batch, step=0)["loss"]
 
     settings = config.objective
     zx, zs = model.image_tower(batch.x), model.text_map(model.text_tower(batch.s))

@@ -12,15 +12,15 @@ from support import TINY_BERT, assert_same_weights, metrics, one_tower, stories
 
 import vtssl
 from vtssl.data.batching.loader import Loader
-from vtssl.data.batching.samplers import Draw
+from vtssl.data.batching.samplers import Sample
 from vtssl.data.batching.sentences import SentencePairSampler, SentenceSampler
 from vtssl.data.images.decoding import StoredImage
 from vtssl.data.records import Records, document
 from vtssl.errors import InputError
 from vtssl.model import Model
 from vtssl.tasks.base import IGNORED
-from vtssl.tasks.masked_tokens import Masking
-from vtssl.towers.tokenizer import Tokenizer, learn_vocabulary
+from vtssl.tasks.masked_tokens import MaskingCollator
+from vtssl.towers.tokenizer import Tokenizer, learn_tokenizer
 
 NO_BERT_OPTIONS = dict.fromkeys(TINY_BERT)
 OTHERS = {
@@ -55,7 +55,7 @@ def whole_network(model):
 def test_loss_and_gradient_equal_transformers_own(pairs, architecture, micro_batch):
     options = {f"text.options.{name}": value for name, value in OTHERS.get(architecture, {}).items()}
     step, batch = prepared_task(pairs, {"text.name": architecture, "train.micro_batch_size": micro_batch} | options)
-    model, network = step.learner.model, whole_network(step.learner.model)
+    model, network = step.module.model, whole_network(step.module.model)
     labels = {"labels": batch.s["forward"]}
     if pairs == "next_token":
         labels["labels"] = batch.x["input_ids"].where(batch.x["attention_mask"].bool(), IGNORED)
@@ -87,10 +87,10 @@ def test_a_batch_with_no_target_changes_nothing_and_is_finite():
 
 def test_masking_shares():
     sentences = [sentence for _, text in stories(4000) for sentence in text]
-    tokenizer = Tokenizer(learn_vocabulary(sentences, 400), 32)
-    masking, special = Masking(tokenizer, 0.15), torch.tensor(tokenizer.inner.all_special_ids)
+    tokenizer = Tokenizer(learn_tokenizer(sentences, 400), 32)
+    masking, special = MaskingCollator(tokenizer, 0.15), torch.tensor(tokenizer.inner.all_special_ids)
     torch.manual_seed(0)
-    x, s, _ = masking.collate([masking.make(Draw(None, [sentence], 0)) for sentence in sentences])
+    x, s, _ = masking.collate([masking.make(Sample(None, [sentence], 0)) for sentence in sentences])
     original, chosen = tokenizer(sentences)["input_ids"], s["forward"] != IGNORED
     ordinary, shown = ~torch.isin(original, special), x["input_ids"][chosen]
     assert not (chosen & ~ordinary).any()
@@ -110,9 +110,9 @@ def numbered(*lengths):
 def test_an_epoch_shows_each_sentence_and_each_pair_once():
     records = numbered(2, 5, 3)
     sentences, pairs = SentenceSampler(records, 2, 0), SentencePairSampler(records, 2, 0)
-    assert [sentences.draw(row, 0).captions[0] for row in range(sentences.epoch_size)] == list(records.captions)
+    assert [sentences.sample(row, 0).captions[0] for row in range(sentences.epoch_size)] == list(records.captions)
     assert [sentences.record_of(row) for row in range(10)] == [0, 0, 1, 1, 1, 1, 1, 2, 2, 2]
-    draws = [pairs.draw(row, epoch).captions for epoch in range(50) for row in range(pairs.epoch_size)]
+    draws = [pairs.sample(row, epoch).captions for epoch in range(50) for row in range(pairs.epoch_size)]
     firsts = ["0 0", "1 0", "1 1", "1 2", "1 3", "2 0", "2 1"]
     assert Counter(first for first, _, _ in draws) == dict.fromkeys(firsts, 50)
     assert all(second == f"{first[0]} {int(first[2]) + 1}" and other[0] != first[0] for first, second, other in draws)
@@ -124,9 +124,9 @@ def test_half_of_the_pairs_are_wrong_in_the_tasks_own_way(pairs):
     records = numbered(*[4] * 9)
     config = one_tower("mlm", None, "unused", {"data.pairs": pairs})
     model = Model.build(config, records.captions)
-    maker = model.task.maker(model.text_tower, config, True)
+    collator = model.task.collator(model.text_tower, config, True)
     wrong = []
-    for (x, s, _), _ in Loader(SentencePairSampler(records, 20, 0), maker, range(20), 0, 0).batches(range(20)):
+    for (x, s, _), _ in Loader(SentencePairSampler(records, 20, 0), collator, range(20), 0, 0).batches(range(20)):
         ids = x["input_ids"].where(s["forward"] == IGNORED, s["forward"])
         for row, segments, is_wrong in zip(ids, x["token_type_ids"], s["sentences"].tolist(), strict=True):
             halves = (model.text_tower.tokenizer.inner.decode(row[segments == half], True) for half in (0, 1))
@@ -142,10 +142,10 @@ def test_half_of_the_pairs_are_wrong_in_the_tasks_own_way(pairs):
 def test_an_image_takes_its_four_turns_and_the_tower_sees_them(scenes):
     config = one_tower("rotation", None, "unused")
     model, seen = Model.build(config, ()), []
-    maker = model.task.maker(model.image_tower, config, training=False)
+    collator = model.task.collator(model.image_tower, config, training=False)
     file = min((scenes / "val2017").iterdir())
-    x, s, _ = maker.collate(
-        [maker.make(Draw(StoredImage(file.name, str(file.parent)), (), epoch)) for epoch in range(4)]
+    x, s, _ = collator.collate(
+        [collator.make(Sample(StoredImage(file.name, str(file.parent)), (), epoch)) for epoch in range(4)]
     )
     model.image_tower.register_forward_pre_hook(lambda _, inputs: seen.extend(inputs[0]))
     model.task(model.image_tower, x, s)
@@ -186,7 +186,7 @@ def test_half_precision_gives_nearly_the_same_loss(preset, scenes, tmp_path):
 
 
 def test_a_published_head_is_loaded_and_stays_tied(tmp_path, corpus):
-    vocabulary = learn_vocabulary(corpus.read_text().splitlines(), 400)
+    vocabulary = learn_tokenizer(corpus.read_text().splitlines(), 400)
     published = transformers.BertForMaskedLM(transformers.BertConfig(vocab_size=len(vocabulary), **TINY_BERT))
     for part in (published, vocabulary):
         part.save_pretrained(tmp_path / "bert")

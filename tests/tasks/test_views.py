@@ -14,12 +14,12 @@ import vtssl
 from vtssl.data.batching.samplers import ClassSampler
 from vtssl.data.images import colours, resized
 from vtssl.data.images.augment import NO_AUGMENTATION
-from vtssl.data.images.views import DRAWS, Sources, ViewMaker
+from vtssl.data.images.views import DRAWS, ViewAugmentation, ViewInputs
 from vtssl.data.sources.splits import Splits
 from vtssl.distributed import ALONE
 from vtssl.model import Model
 from vtssl.settings.sections import Augment, Data, Views
-from vtssl.training.pipeline import Feed
+from vtssl.training.pipeline import BatchPipeline
 from vtssl.workflows.pack import pack_shards
 
 EVERYTHING = Views(rotation=20, shift=0.1, hue=0.2, jitter_share=0.8, grey_share=0.2, blur_share=0.5)
@@ -27,9 +27,9 @@ MIXED = {"objective.forward": 0.01, "objective.inverse": 0.1, "head.kind": "mlp"
 
 
 def sources(rows, side=16, alike=False):
-    dice = torch.Generator().manual_seed(0)
-    pixels = torch.randint(256, (1 if alike else rows, 3, side, side), dtype=torch.uint8, generator=dice)
-    return Sources(pixels.expand(rows, -1, -1, -1), torch.rand(rows, DRAWS, generator=dice))
+    rng = torch.Generator().manual_seed(0)
+    pixels = torch.randint(256, (1 if alike else rows, 3, side, side), dtype=torch.uint8, generator=rng)
+    return ViewInputs(pixels.expand(rows, -1, -1, -1), torch.rand(rows, DRAWS, generator=rng))
 
 
 @pytest.mark.parametrize(
@@ -51,30 +51,30 @@ def test_each_row_changes_as_torchvision_changes_it_alone(ours, theirs):
 
 def test_with_nothing_asked_a_view_is_the_image():
     given = sources(3)
-    assert torch.equal(ViewMaker(NO_AUGMENTATION, Views(source_size=16), 16)(given), given.pixels)
+    assert torch.equal(ViewAugmentation(NO_AUGMENTATION, Views(source_size=16), 16)(given), given.pixels)
     halved = torch.nn.functional.avg_pool2d(given.pixels.float(), 2)
-    assert (ViewMaker(NO_AUGMENTATION, Views(), 8)(given) - halved).abs().max() <= 0.5
+    assert (ViewAugmentation(NO_AUGMENTATION, Views(), 8)(given) - halved).abs().max() <= 0.5
 
 
 def test_a_crop_a_mirror_and_a_turn_land_where_they_should():
     pixels, whole = sources(1).pixels, [0.0, 0.5, 0, 0, 1, 0.5, 0.5, 0.5]
 
     def view(draws, augment, **views):
-        return ViewMaker(augment, Views(16, **views), 16)(Sources(pixels, torch.tensor([draws + [0.5] * 12])))
+        return ViewAugmentation(augment, Views(16, **views), 16)(ViewInputs(pixels, torch.tensor([draws + [0.5] * 12])))
 
     assert torch.equal(view([*whole[:4], 0, *whole[5:]], Augment()), pixels.flip(3))
     assert torch.equal(view([*whole[:5], 1, *whole[6:]], Augment(), rotation=90), pixels.rot90(1, (2, 3)))
     assert torch.equal(view([*whole[:6], 1, 0.5], Augment(), shift=0.25)[..., :12], pixels[..., 4:])
-    top_right = Sources(pixels, torch.tensor([[1, 0.5, 1, 0, *whole[4:]] + [0.5] * 12]))
-    assert torch.equal(ViewMaker(Augment(min_crop=0.25), Views(8), 8)(top_right), pixels[..., :8, 8:])
+    top_right = ViewInputs(pixels, torch.tensor([[1, 0.5, 1, 0, *whole[4:]] + [0.5] * 12]))
+    assert torch.equal(ViewAugmentation(Augment(min_crop=0.25), Views(8), 8)(top_right), pixels[..., :8, 8:])
 
 
 def test_each_row_has_its_own_view_whatever_its_batch():
-    make, given = ViewMaker(Augment(color_jitter=0.4), EVERYTHING, 8), sources(400, alike=True)
+    make, given = ViewAugmentation(Augment(color_jitter=0.4), EVERYTHING, 8), sources(400, alike=True)
     views = make(given)
     assert len(views.unique(dim=0)) == 400
     assert (views[:, 0] == views[:, 1]).flatten(1).all(dim=1).float().mean() == pytest.approx(0.2, abs=0.05)
-    alone = torch.cat([make(Sources(given.pixels[:1], draws[None])) for draws in given.draws[:20]])
+    alone = torch.cat([make(ViewInputs(given.pixels[:1], draws[None])) for draws in given.draws[:20]])
     torch.testing.assert_close(alone, views[:20], rtol=0, atol=1)
 
 
@@ -82,11 +82,11 @@ def test_an_epoch_shows_each_class_once_as_two_of_its_images(drawings):
     sampler = ClassSampler(Splits(Data(root=str(drawings))).train, 6, seed=0)
     plans = zip(range(90), sampler.plans(0, range(6)), strict=False)
     draws = [next(sampler.candidates(plan, slot)) for _, plan in plans for slot in range(6)]
-    assert {len({draw.labels[0] for draw in draws[start : start + 18]}) for start in range(0, 540, 18)} == {18}
+    assert {len({sample.labels[0] for sample in draws[start : start + 18]}) for start in range(0, 540, 18)} == {18}
     assert all(
         d.image != d.other and d.image.name.startswith(*d.labels) and d.other.name.startswith(*d.labels) for d in draws
     )
-    assert len({draw.image for draw in draws}) > 0.9 * 18 * 7
+    assert len({sample.image for sample in draws}) > 0.9 * 18 * 7
 
 
 @pytest.mark.parametrize(
@@ -105,7 +105,7 @@ def test_small_data_is_decoded_once_and_gives_the_batches_of_large_data(drawings
 
     def batches():
         sampler = ClassSampler(Splits(config.data).train, 8, seed=0)
-        return list(Feed(sampler, Model.build(config, []), {}, config, ALONE).batches(range(20)))
+        return list(BatchPipeline(sampler, Model.build(config, []), {}, config, ALONE).batches(range(20)))
 
     held = batches()
     assert len(decoded) == 18 * 7

@@ -10,7 +10,7 @@ from vtssl.settings.sections import Image as ImageSettings
 from vtssl.settings.sections import Text
 from vtssl.towers.image import ImageTower
 from vtssl.towers.text import TextTower
-from vtssl.towers.tokenizer import learn_vocabulary
+from vtssl.towers.tokenizer import learn_tokenizer
 
 
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
@@ -44,7 +44,7 @@ def test_a_caption_cannot_type_a_special_token(trained):
 
 
 def test_a_learned_vocabulary_repeats_and_holds_the_captions_words():
-    first, second = (learn_vocabulary(CAPTIONS, 400) for _ in range(2))
+    first, second = (learn_tokenizer(CAPTIONS, 400) for _ in range(2))
     assert first.get_vocab() == second.get_vocab()
     assert len(first.tokenize("Two dogs")) == 2
 

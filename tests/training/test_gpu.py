@@ -49,7 +49,7 @@ def test_half_precision_stays_near_fp32_with_and_without_caching(half, micro_bat
 def test_both_passes_over_a_chunk_draw_the_same_dropout(half):
     step, batch = prepared({"text.dropout": 0.5, "train.micro_batch_size": 6}, torch.float32, half, "cuda")
     seen = []
-    step.learner.model.text_tower.register_forward_hook(lambda module, inputs, output: seen.append(output.detach()))
+    step.module.model.text_tower.register_forward_hook(lambda module, inputs, output: seen.append(output.detach()))
     step.backward(batch, 0)
     torch.testing.assert_close(seen[0], seen[2], rtol=0.02, atol=0.02)
 

@@ -39,17 +39,17 @@ def saved(run):
 
 
 def test_a_run_that_is_killed_at_random_moments_ends_bit_for_bit_as_the_unbroken_one(scenes, tmp_path):
-    kills, dice, run = int(os.environ.get("VTSSL_TEST_KILLS", 3)), random.Random(0), tmp_path / "run"
+    kills, rng, run = int(os.environ.get("VTSSL_TEST_KILLS", 3)), random.Random(0), tmp_path / "run"
     config = tiny(scenes, run, RANDOM | {"train.steps": 12 * kills, "train.checkpoint_every": 2})
     command = [sys.executable, PRETRAIN, "--config", settings_file(config, tmp_path / "tiny.yaml")]
     saving, during_a_save = run / "checkpoints/.partial", 0
     for kill in range(kills):
-        target = steps_logged(run) + dice.randint(1, 6)
+        target = steps_logged(run) + rng.randint(1, 6)
         with started(*command, "--data.workers", kill % 2) as process:
             wait_until(lambda target=target: steps_logged(run) >= target, process)
             if kill % 2 == 0:
                 wait_until(saving.exists, process)
-            time.sleep(dice.uniform(0, 0.04 if kill % 2 else 0.004))
+            time.sleep(rng.uniform(0, 0.04 if kill % 2 else 0.004))
             process.kill()
             assert process.wait() == -signal.SIGKILL
         during_a_save += saving.exists()

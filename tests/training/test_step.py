@@ -22,7 +22,7 @@ from support import ROOT, column, tiny
 import vtssl
 from vtssl.kernels.precision import choose_precision
 from vtssl.seeds import stable_hash
-from vtssl.training.module import Learner
+from vtssl.training.module import TrainingModule
 
 
 @pytest.fixture(scope="module")
@@ -60,7 +60,7 @@ def test_every_objective_is_the_same_in_micro_batches_and_processes(name, two_pr
 
 def test_the_decoder_draws_s_from_z_x():
     step, batch = prepared(EXACT | OBJECTIVES["mse alone"])
-    model = step.learner.model
+    model = step.module.model
     expected = (model.decoder(model.image_tower(batch.x)) - batch.s.double() / 255).square().sum() / ROWS
     torch.testing.assert_close(step.backward(batch, 0), {"loss": 0.01 * expected, "forward": expected})
 
@@ -80,7 +80,7 @@ def test_lars_takes_its_published_steps():
     for number in range(2):
         step.backward(batch, number)
         for name, gradient in gradients(step).items():
-            weight = step.learner.get_parameter(name).detach()
+            weight = step.module.get_parameter(name).detach()
             if weight.ndim >= 2:
                 trust = 0.001 * weight.norm() / (gradient.norm() + 0.1 * weight.norm())
                 gradient = trust * (gradient + 0.1 * weight)
@@ -95,7 +95,7 @@ def test_with_dropout_and_batch_norm_caching_equals_a_chunked_forward_with_one_l
     changes = {"text.dropout": 0.3, "image.options.drop_rate": 0.2, "train.micro_batch_size": 4}
     (cached, batch), (plain, _) = prepared(changes), prepared(changes)
     loss = cached.backward(batch, step=5)["loss"]
-    model, sides = plain.learner.model, []
+    model, sides = plain.module.model, []
     for index in range(3):
         torch.manual_seed(stable_hash(0, "dropout", 5, 0, index))
         x, s, _ = batch.chunk(index, 3)
@@ -118,7 +118,7 @@ def test_with_dropout_and_batch_norm_caching_equals_a_chunked_forward_with_one_l
 def test_a_chunk_is_encoded_twice_only_where_a_joint_term_needs_it(changes, passes):
     step, batch = prepared(changes)
     seen = []
-    step.learner.model.image_tower.register_forward_hook(lambda module, inputs, output: seen.append(len(output)))
+    step.module.model.image_tower.register_forward_hook(lambda module, inputs, output: seen.append(len(output)))
     step.backward(batch, 0)
     assert seen == passes
 
@@ -146,7 +146,7 @@ def test_half_precision_runs_the_towers_in_it_and_stays_near_fp32(precision, dty
     outcomes, seen = {}, set()
     for name in ("fp32", precision):
         step, batch = prepared(EXACT | {"train.micro_batch_size": 4}, torch.float32, name)
-        step.learner.model.text_map.register_forward_hook(lambda module, inputs, output: seen.add(output.dtype))
+        step.module.model.text_map.register_forward_hook(lambda module, inputs, output: seen.add(output.dtype))
         outcomes[name] = next(o for o in (step(batch, n, 0.01, []) for n in range(20)) if o.applied)
     assert seen == {torch.float32, dtype}
     assert outcomes[precision].terms == pytest.approx(outcomes["fp32"].terms, rel=0.02)
@@ -176,8 +176,10 @@ def test_several_skipped_steps_in_a_row_stop_the_run_with_the_reason(scenes, tmp
 
 
 def test_running_out_of_memory_names_the_key_to_lower(scenes, tmp_path, monkeypatch):
-    forward = Learner.forward
+    forward = TrainingModule.forward
     # More than any address space, so that the allocator itself refuses.
-    monkeypatch.setattr(Learner, "forward", lambda self, c: torch.empty(2**60) if self.training else forward(self, c))
+    monkeypatch.setattr(
+        TrainingModule, "forward", lambda self, c: torch.empty(2**60) if self.training else forward(self, c)
+    )
     with pytest.raises(vtssl.Error, match=r"Lower train\.micro_batch_size, to 8"):
         vtssl.pretrain(tiny(scenes, tmp_path))

@@ -88,29 +88,29 @@ _PARTS: dict[str, Callable[[Scene], list[Any]]] = {
 
 
 def _invent(image_id: int) -> Scene:
-    dice = random.Random(image_id)
-    count = dice.randint(1, 3)
+    rng = random.Random(image_id)
+    count = rng.randint(1, 3)
     objects = []
     # One shape to a quarter of the image, so that none hides another.
-    for shape, quarter in zip(dice.sample(list(SHAPES), count), dice.sample(range(4), count), strict=True):
-        radius = dice.uniform(7, 10)
-        x, y = (SIZE / 2 * half + dice.uniform(radius, SIZE / 2 - radius) for half in divmod(quarter, 2))
-        objects.append({"shape": shape, "colour": dice.choice(list(COLOURS)), "x": x, "y": y, "radius": radius})
+    for shape, quarter in zip(rng.sample(list(SHAPES), count), rng.sample(range(4), count), strict=True):
+        radius = rng.uniform(7, 10)
+        x, y = (SIZE / 2 * half + rng.uniform(radius, SIZE / 2 - radius) for half in divmod(quarter, 2))
+        objects.append({"shape": shape, "colour": rng.choice(list(COLOURS)), "x": x, "y": y, "radius": radius})
     return {
         "image_id": image_id,
         "file_name": f"{image_id:012d}.png",
         "objects": objects,
-        "background": {edge: [dice.randrange(120) for _ in "rgb"] for edge in ("top", "bottom")},
-        "captions": [_caption(objects, dice) for _ in range(_CAPTIONS)],
+        "background": {edge: [rng.randrange(120) for _ in "rgb"] for edge in ("top", "bottom")},
+        "captions": [_caption(objects, rng) for _ in range(_CAPTIONS)],
     }
 
 
-def _caption(objects: list[Scene], dice: random.Random) -> str:
+def _caption(objects: list[Scene], rng: random.Random) -> str:
     *first, last = (
-        f"a {item['colour']} {dice.choice(SHAPES[item['shape']])}" for item in dice.sample(objects, len(objects))
+        f"a {item['colour']} {rng.choice(SHAPES[item['shape']])}" for item in rng.sample(objects, len(objects))
     )
-    link = dice.choice(("and", "beside", "near"))
-    return dice.choice(_SENTENCES).format(f"{', '.join(first)} {link} {last}" if first else last)
+    link = rng.choice(("and", "beside", "near"))
+    return rng.choice(_SENTENCES).format(f"{', '.join(first)} {link} {last}" if first else last)
 
 
 def _paint(scene: Scene) -> Image.Image:

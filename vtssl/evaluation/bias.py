@@ -10,7 +10,7 @@ from vtssl.model import Model
 from vtssl.settings.sections import Probe
 
 
-def score_lean(model: Model, probe: Probe) -> dict[str, Any]:
+def score_bias(model: Model, probe: Probe) -> dict[str, Any]:
     """The cosine with the direction, seen from its middle: all of a tower's features share an offset, which is no lean.
 
     A word that the vocabulary lacks has None.

@@ -15,8 +15,8 @@ Statistic = Callable[[np.ndarray], float]
 
 def intervals(statistics: Mapping[str, Statistic], images: int, seed: int, most: float = 1) -> dict[str, float]:
     """`<name>_low` and `<name>_high` for each, between 0 and `most`."""
-    dice = np.random.default_rng(seed)
-    draws = (np.bincount(dice.integers(images, size=images), minlength=images) for _ in range(RESAMPLES))
+    rng = np.random.default_rng(seed)
+    draws = (np.bincount(rng.integers(images, size=images), minlength=images) for _ in range(RESAMPLES))
     # A draw with no positive at all has no ranking figure.
     with np.errstate(invalid="ignore", divide="ignore"):
         values = np.array([[statistic(counts) for statistic in statistics.values()] for counts in draws])

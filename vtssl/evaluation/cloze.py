@@ -19,7 +19,7 @@ from vtssl.tasks.language import LanguageModel
 _AMONG = (1, 5)
 
 
-def score_blanks(model: Model, config: Config, show: bool) -> dict[str, Any]:
+def score_cloze(model: Model, config: Config, show: bool) -> dict[str, Any]:
     """A key that ends in /<group> is of that group alone."""
     path = Path(str(config.probe.blanks))
     blanks = read_blanks(path, config.data.encoding)
@@ -60,7 +60,7 @@ def _rank(model: Model, blank: Blank, answer: str) -> tuple[int, str]:
         )
     if (asked & ~task.eligible(tokens)).any():
         raise InputError(f"{blank.place}: this model reads only what comes before a blank, and nothing does.")
-    x, s = task.asking(tower, tokens, asked)
+    x, s = task.with_targets(tower, tokens, asked)
     logits, targets = task(tower, x, s)["forward"].cpu(), s["forward"][counted(s["forward"])]
     ranks = (logits >= logits.gather(1, targets[:, None])).sum(dim=1)
     # Guessing "unknown" for a word that the vocabulary lacks is not knowing it.

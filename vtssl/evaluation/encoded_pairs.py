@@ -12,8 +12,8 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from vtssl.data.images.decoding import BadImage
-from vtssl.data.images.resized import Squares
-from vtssl.data.images.views import DRAWS, Sources, ViewMaker
+from vtssl.data.images.resized import ResizedImageCache
+from vtssl.data.images.views import DRAWS, ViewAugmentation, ViewInputs
 from vtssl.data.records import Records
 from vtssl.distributed import Processes
 from vtssl.features.cached_tower import CachedTower
@@ -57,21 +57,21 @@ def word_counts(captions: Sequence[str]) -> Tensor:
 def _views(model: Model, config: Config, records: Records, share: range, side: int) -> Iterator[Tensor | BadImage]:
     """Z_X and the reduced pixels of S, joined. Both are augmented as in training, or X would be S."""
     tower, seed = model.needed_image_tower(), stable_hash(config.seed, "information")
-    views = ViewMaker(config.augment, config.views, tower.resize.size)
-    squares = Squares(tower.resize._replace(size=views.source_size), config.data.reduced_decoding)
+    views = ViewAugmentation(config.augment, config.views, tower.resize.size)
+    resized = ResizedImageCache(tower.resize._replace(size=views.source_size), config.data.reduced_decoding)
     draws = torch.rand(len(records), 2, DRAWS, generator=torch.Generator().manual_seed(seed))
     partners = _next_of_class(records) if PAIRS[config.data.pairs].two_images else range(len(records))
 
     def prepare(row: int) -> Any:
         try:
-            x = squares(records.image(row))
-            return torch.stack([x, x if partners[row] == row else squares(records.image(partners[row]))]), draws[row]
+            x = resized(records.image(row))
+            return torch.stack([x, x if partners[row] == row else resized(records.image(partners[row]))]), draws[row]
         except BadImage as error:
             return error
 
     def encode(prepared: list[Any]) -> Tensor:
         pixels, numbers = map(torch.stack, zip(*prepared, strict=True))
-        x, s = (views(Sources(pixels[:, view].to(model.device), numbers[:, view])) for view in range(2))
+        x, s = (views(ViewInputs(pixels[:, view].to(model.device), numbers[:, view])) for view in range(2))
         reduced = F.adaptive_avg_pool2d(tower.levels(s), side).flatten(1)
         return torch.cat([model.encode("image", [x]), reduced.cpu()], dim=1)
 

@@ -16,10 +16,10 @@ from vtssl.data.usable import with_text
 from vtssl.distributed import Processes
 from vtssl.errors import InputError
 from vtssl.evaluation import classification
-from vtssl.evaluation.bias import score_lean
+from vtssl.evaluation.bias import score_bias
 from vtssl.evaluation.classification import Labelled
-from vtssl.evaluation.cloze import score_blanks
-from vtssl.evaluation.information import Gauge
+from vtssl.evaluation.cloze import score_cloze
+from vtssl.evaluation.information import InformationEstimator
 from vtssl.evaluation.pretext import score_pretext
 from vtssl.evaluation.probe import CannotFit, fit_probe
 from vtssl.evaluation.retrieval import Gallery, retrieval_ranks, score_retrieval
@@ -126,10 +126,10 @@ class Evaluator:
         return score_pretext(self.model, self.config, train, self.held_out, self.processes)
 
     def blanks(self) -> Result:
-        return score_blanks(self.model, self.config, self.processes.is_main)
+        return score_cloze(self.model, self.config, self.processes.is_main)
 
     def lean(self) -> Result:
-        return score_lean(self.model, self.config.probe)
+        return score_bias(self.model, self.config.probe)
 
     def zero_shot(self) -> Result:
         prompt, (z, labels) = self.config.probe.prompt, self._labelled_val
@@ -143,7 +143,7 @@ class Evaluator:
         return self._about(len(self.gallery.rows)) | counts | score_retrieval(self.gallery, self.config.seed)
 
     def information(self) -> Result:
-        return Gauge(self.config, self.held_out, self.processes)(self.model, self.cached)
+        return InformationEstimator(self.config, self.held_out, self.processes)(self.model, self.cached)
 
     @cached_property
     def val_features(self) -> Features:

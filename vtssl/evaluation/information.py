@@ -27,7 +27,7 @@ from vtssl.tasks import PAIRS
 _FEWEST_OF_A_CLASS = 5
 
 
-class Gauge:
+class InformationEstimator:
     """Measures any weights on the same held-out pairs. Every process computes every figure, so that none waits."""
 
     def __init__(self, config: Config, val: Records | None, processes: Processes) -> None:

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from vtssl.console import log, track
-from vtssl.data.batching.batch import Maker, Pair
+from vtssl.data.batching.batch import Collator, Pair
 from vtssl.data.batching.samplers import IndexSampler
 from vtssl.data.images.decoding import BadImage
 from vtssl.data.records import Records
@@ -61,15 +61,18 @@ def _sums(
     model: Model, task: Task, config: Config, sampler: IndexSampler, guesses: dict[str, Tensor], processes: Processes
 ) -> np.ndarray:
     """(terms, records, sums)."""
-    maker = task.maker(model.first_tower, config, training=False)
+    collator = task.collator(model.first_tower, config, training=False)
     sums = torch.zeros(len(task.terms), len(sampler.records), 5, dtype=torch.float64)
     rows = processes.share(sampler.epoch_size)
     pairs = _pairs(
-        maker, sampler, track(rows, "Predicting", len(rows), show=processes.is_main), task.passes, config.seed
+        collator, sampler, track(rows, "Predicting", len(rows), show=processes.is_main), task.passes, config.seed
     )
     with model.inferring():
         for batch in batched(pairs, _AT_ONCE):
-            owners, (x, s, _) = torch.tensor([owner for owner, _ in batch]), maker.collate([pair for _, pair in batch])
+            owners, (x, s, _) = (
+                torch.tensor([owner for owner, _ in batch]),
+                collator.collate([pair for _, pair in batch]),
+            )
             logits = task(model.first_tower, x.to(model.device) if isinstance(x, Tensor) else x, s)
             for own, term in zip(sums, task.terms, strict=True):
                 asked = counted(targets := cast(Targets, s)[term])
@@ -83,13 +86,13 @@ def _sums(
     return sums.numpy()
 
 
-def _pairs(maker: Maker, sampler: IndexSampler, rows: Any, passes: int, seed: int) -> Iterator[tuple[int, Pair]]:
+def _pairs(collator: Collator, sampler: IndexSampler, rows: Any, passes: int, seed: int) -> Iterator[tuple[int, Pair]]:
     """Each with its record. They are the same ones for any weights, and in any number of processes."""
     for row in rows:
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(stable_hash(seed, "pretext", row))
             try:
-                made = [maker.make(sampler.draw(row, epoch)) for epoch in range(passes)]
+                made = [collator.make(sampler.sample(row, epoch)) for epoch in range(passes)]
             except BadImage as error:
                 log.warning(f"{error} It is left out.")
                 continue

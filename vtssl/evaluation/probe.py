@@ -22,7 +22,7 @@ class CannotFit(InputError):
     pass
 
 
-class Probe(NamedTuple):
+class LinearProbe(NamedTuple):
     mean: Tensor
     weights: Tensor
     biases: Tensor
@@ -35,7 +35,7 @@ class Probe(NamedTuple):
 
 def fit_probe(
     features: Tensor, labels: Tensor, exclusive: bool, penalty: float | None, seed: int, show: bool = False
-) -> Probe:
+) -> LinearProbe:
     """Fits booleans (rows, classes). With no `penalty`, a held-out fifth of the rows chooses it."""
     if not _varying(labels).any():
         raise CannotFit("All training examples have the same labels, so a probe has nothing to learn.")
@@ -51,7 +51,7 @@ def fit_probe(
         penalty = _choose_penalty(x, y, exclusive, weights, show)
     known = _varying(y)
     weights[:, known] = Logistic(x, y[:, known], exclusive).fit(penalty, weights[:, known])
-    return Probe(mean.cpu(), (basis @ weights[:-1]).cpu(), weights[-1].cpu(), penalty)
+    return LinearProbe(mean.cpu(), (basis @ weights[:-1]).cpu(), weights[-1].cpu(), penalty)
 
 
 def _choose_penalty(x: Tensor, y: Tensor, exclusive: bool, weights: Tensor, show: bool) -> float:

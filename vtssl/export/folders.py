@@ -47,7 +47,7 @@ def save_for_transformers(model: Model, folder: Path) -> None:
             network = untrained(tower.network_config)
             network.get_encoder().load_state_dict(tower.backbone.state_dict())
         if isinstance(model.task, LanguageModel):
-            network = model.task.head.around(tower)
+            network = model.task.head.with_backbone(tower)
         network.save_pretrained(folder)
         tower.tokenizer.inner.save_pretrained(folder)
     _save_maps(model, folder, model.text_map.state_dict(prefix="text_map."))

@@ -46,8 +46,8 @@ def save_as_onnx(model: Model, folder: Path) -> None:
     model.to(memory_format=torch.contiguous_format)
     preprocessing: dict[str, object] = {}
     if model.image_tower:
-        resize, dice = model.image_tower.resize, torch.Generator().manual_seed(0)
-        pixels = torch.randint(256, (3, 3, resize.size, resize.size), dtype=torch.uint8, generator=dice)
+        resize, rng = model.image_tower.resize, torch.Generator().manual_seed(0)
+        pixels = torch.randint(256, (3, 3, resize.size, resize.size), dtype=torch.uint8, generator=rng)
         _export(_Images(model), {"pixels": pixels[:2]}, {"pixels": pixels}, {0: _FREE}, folder / "image.onnx")
         preprocessing |= resize._asdict()
     if model.text_tower:

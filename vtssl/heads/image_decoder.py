@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 
-class Decoder(nn.Module):
+class ImageDecoder(nn.Module):
     """From (n, width) to the raw values of (n, channels, size, size)."""
 
     def __init__(self, width: int, channels: int, size: int) -> None:

@@ -38,7 +38,7 @@ class LanguageHead(nn.Module):
         output = self.network(inputs_embeds=states[None], pooled=pooled)
         return output[0][0], output.get("seq_relationship_logits", output.get("sop_logits"))
 
-    def around(self, tower: TextTower) -> Any:
+    def with_backbone(self, tower: TextTower) -> Any:
         """transformers' whole model, which shares the weights."""
         whole = copy.copy(self.network)
         whole._modules = whole._modules | {whole.base_model_prefix: tower.backbone}
@@ -58,11 +58,11 @@ class _Output(SimpleNamespace):
         """Attentions, caches and the like, which a head only passes on."""
 
 
-def _network(family: Any, shape: Any, published: str | None) -> Any:
+def _network(family: Any, config: Any, published: str | None) -> Any:
     safely = {"dtype": torch.float32, "trust_remote_code": False}
     if published is None:
-        return family.from_config(shape, **safely)
-    network, loading = family.from_pretrained(published, config=shape, output_loading_info=True, **safely)
+        return family.from_config(config, **safely)
+    network, loading = family.from_pretrained(published, config=config, output_loading_info=True, **safely)
     if missing := sorted(loading["missing_keys"]):
         log.warning(
             f"{published} lacks {len(missing)} weights of this head, such as {missing[0]}. They start at random."

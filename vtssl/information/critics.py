@@ -10,7 +10,7 @@ from torch.nn import functional as F
 
 from vtssl.information.estimate import Bound, Estimate, with_interval
 from vtssl.information.fitting import Network, blocks, fit
-from vtssl.information.rows import Parts
+from vtssl.information.rows import RowSplit
 
 _WIDTH = 48
 _MOST_COMPARED = 4096
@@ -69,7 +69,7 @@ class Method(NamedTuple):
 METHODS = {"smile": Method(_js_loss, _smile, "neither"), "infonce": Method(_infonce_loss, _infonce, "lower")}
 
 
-def by_critic(x: Tensor, y: Tensor, parts: Parts, method: Method) -> Estimate:
+def by_critic(x: Tensor, y: Tensor, parts: RowSplit, method: Method) -> Estimate:
     sides = nn.ModuleList([_Side(x[parts.fit]), _Side(y[parts.fit])])
 
     def scores(rows: Tensor) -> Tensor:

@@ -11,7 +11,7 @@ from torch import Tensor
 from vtssl.errors import InputError
 from vtssl.information.estimate import Estimate, with_interval
 from vtssl.information.fitting import Network, fit, isolated
-from vtssl.information.rows import Parts, checked, is_labels, normal_scores
+from vtssl.information.rows import RowSplit, checked, is_labels, normal_scores
 
 # A smaller share is rounding, and 0 would be minus infinity in nats.
 _LEAST_SHARE = 1e-12
@@ -40,7 +40,7 @@ def conditional_entropy(z: Any, given: Any, *, seed: int = 0) -> ConditionalEntr
     if z.dtype.kind in "US":
         raise InputError("z must be numbers. For labels, H(Y|X) is mutual_information's ceiling less its nats.")
     with isolated(seed):
-        z, parts = _at_fixed_scale(z), Parts.of(len(z))
+        z, parts = _at_fixed_scale(z), RowSplit.of(len(z))
         errors = _errors(z, given, parts).square().sum(dim=1)
         spreads = (z[parts.score] - z[parts.fit].mean(dim=0)).square().sum(dim=1)
     shares = (1.0, 1.0, 1.0)  # A constant z has nothing to explain, and gets no credit for that.
@@ -64,7 +64,7 @@ def _at_fixed_scale(z: np.ndarray) -> Tensor:
     return rows.float()
 
 
-def _errors(z: Tensor, given: np.ndarray, parts: Parts) -> Tensor:
+def _errors(z: Tensor, given: np.ndarray, parts: RowSplit) -> Tensor:
     """On the scored rows. A ridge regression has a closed form, and a network then learns what it left."""
     y = normal_scores(given)
     left = z - _ridge(z, y, parts)
@@ -79,7 +79,7 @@ def _errors(z: Tensor, given: np.ndarray, parts: Parts) -> Tensor:
     return left[parts.score]
 
 
-def _ridge(z: Tensor, y: Tensor, parts: Parts) -> Tensor:
+def _ridge(z: Tensor, y: Tensor, parts: RowSplit) -> Tensor:
     """The prediction for every row, at the penalty that suits the stopping rows."""
     y, mean = y - y[parts.fit].mean(dim=0), z[parts.fit].mean(dim=0)
     left, singular, right = torch.linalg.svd(y[parts.fit], full_matrices=False)

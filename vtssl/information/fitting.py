@@ -9,7 +9,7 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor, nn
 
-from vtssl.information.rows import Parts
+from vtssl.information.rows import RowSplit
 
 BATCH = 256
 _HIDDEN = 128
@@ -47,7 +47,7 @@ class Network(nn.Module):
         return self.linear(x) + self.correction(x)
 
 
-def fit(module: nn.Module, loss: Callable[[Tensor], Tensor], parts: Parts) -> None:
+def fit(module: nn.Module, loss: Callable[[Tensor], Tensor], parts: RowSplit) -> None:
     """Leaves `module` at the weights, its first ones included, with the lowest `loss` on the stopping rows."""
 
     @torch.no_grad()

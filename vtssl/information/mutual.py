@@ -10,7 +10,7 @@ from vtssl.errors import InputError
 from vtssl.information.critics import METHODS, by_critic
 from vtssl.information.estimate import Estimate, with_interval
 from vtssl.information.fitting import BATCH, Network, blocks, fit, isolated
-from vtssl.information.rows import Parts, checked, class_numbers, is_labels, normal_scores
+from vtssl.information.rows import RowSplit, checked, class_numbers, is_labels, normal_scores
 
 
 def mutual_information(x: Any, y: Any, estimator: str | None = None, *, seed: int = 0) -> Estimate:
@@ -26,13 +26,13 @@ def mutual_information(x: Any, y: Any, estimator: str | None = None, *, seed: in
     if estimator == "classifier" and (y.ndim > 1 or y.dtype.kind == "f"):
         raise InputError("The classifier needs y to be labels: one integer, boolean or string a row.")
     with isolated(seed):
-        parts = Parts.of(len(x))
+        parts = RowSplit.of(len(x))
         if estimator == "classifier":
             return _by_classifier(normal_scores(x), class_numbers(y), parts)
         return by_critic(normal_scores(x), normal_scores(y), parts, METHODS[estimator])
 
 
-def _by_classifier(x: Tensor, labels: Tensor, parts: Parts) -> Estimate:
+def _by_classifier(x: Tensor, labels: Tensor, parts: RowSplit) -> Estimate:
     """I(X;Y) = H(Y) - H(Y|X), and any classifier's cross-entropy is at least H(Y|X)."""
     # Counted frequencies understate H(Y), which errs on the bound's side.
     surprise = -(labels.bincount() / len(labels)).log()

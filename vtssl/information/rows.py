@@ -13,7 +13,7 @@ FEWEST_ROWS = 100
 _MOST_CELLS = 2**28
 
 
-class Parts(NamedTuple):
+class RowSplit(NamedTuple):
     """The rows that fit a network, those that stop it, and those that score it."""
 
     fit: Tensor

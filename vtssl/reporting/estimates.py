@@ -9,7 +9,7 @@ _BOUNDS = {"lower": "at least", "upper": "at most", "neither": "about"}
 _NATS, _SHARE = "{:.2f} nats", "{:.0%}"
 
 
-class Reading(NamedTuple):
+class FormattedEstimate(NamedTuple):
     key: str
     title: str
     unit: str
@@ -18,11 +18,11 @@ class Reading(NamedTuple):
     meaning: str
 
 
-def readings(result: Result) -> list[Reading]:
-    return list(_readings(result))
+def format_estimates(result: Result) -> list[FormattedEstimate]:
+    return list(_formatted(result))
 
 
-def _readings(result: Result) -> Iterator[Reading]:
+def _formatted(result: Result) -> Iterator[FormattedEstimate]:
     signal = result["signal"]
     for key, title, meaning in (
         ("i_z_s", "I(Z;S)", f"How much the features say about the {signal}. L_CL raises it."),
@@ -32,24 +32,24 @@ def _readings(result: Result) -> Iterator[Reading]:
             near = f" That nears or passes what this data can show, {_NATS.format(result[f'{key}_ceiling'])}."
             value = f"{_BOUNDS[result[f'{key}_bound']]} {_NATS.format(result[key])}"
             meaning += near * result[f"{key}_near_ceiling"]
-            yield Reading(key, title, "nats", value, _interval(result, key, "{:.2f}"), meaning)
+            yield FormattedEstimate(key, title, "nats", value, _interval(result, key, "{:.2f}"), meaning)
     for key, title, meaning in (
         ("unexplained_by_s", "H(Z|S)", f"that the {signal} cannot predict. L_IP should lower it."),
         ("unexplained_by_t", "H(Z|T)", "that the labels cannot predict: what the task does not need."),
     ):
         if key in result:
             value, meaning = f"at most {_SHARE.format(result[key])}", f"The share of the features' variance {meaning}"
-            yield Reading(key, title, "share unexplained", value, _interval(result, key, _SHARE), meaning)
+            yield FormattedEstimate(key, title, "share unexplained", value, _interval(result, key, _SHARE), meaning)
     meaning = "How many directions the features really use."
     if result["collapsed"]:
         meaning += " They have collapsed: nearly all images look alike to them."
     value = f"{result['effective_rank']:.1f} of {result['width']:,}"
-    yield Reading("effective_rank", "Effective rank", "directions", value, "", meaning)
+    yield FormattedEstimate("effective_rank", "Effective rank", "directions", value, "", meaning)
     for key in result:
         if key.startswith("readable/") and f"{key}_low" in result:
             part = key.removeprefix("readable/")
             value, meaning = f"at least {_SHARE.format(result[key])}", f"How well the features predict the {part}."
-            yield Reading(key, part.capitalize(), "R²", value, _interval(result, key, _SHARE), meaning)
+            yield FormattedEstimate(key, part.capitalize(), "R²", value, _interval(result, key, _SHARE), meaning)
 
 
 def counts(result: Result) -> str:

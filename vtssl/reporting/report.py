@@ -107,7 +107,7 @@ def _measurements(rows: list[dict[str, Any]]) -> dict[str, Any]:
         "step": last["step"],
         "readings": [
             (reading, _embedded(information_curve(points, reading.key, reading.unit)) if len(points) > 1 else None)
-            for reading in estimates.readings(last)
+            for reading in estimates.format_estimates(last)
         ],
     }
 

@@ -8,7 +8,7 @@ from scipy import stats
 
 from vtssl.settings.sweeps import label
 
-Row = Mapping[str, Any]
+SweepRow = Mapping[str, Any]
 
 
 class Mean(NamedTuple):
@@ -45,7 +45,7 @@ class Summary(NamedTuple):
         return list({mean.label: mean for mean in sorted(self.means, key=lambda mean: mean.epochs)}.values())
 
 
-def summarise(rows: Sequence[Row]) -> list[Summary]:
+def summarise(rows: Sequence[SweepRow]) -> list[Summary]:
     """One for each panel and figure that has a result. Figures that differ only after a slash share one."""
     groups: dict[tuple[str, str], dict[tuple[str, int], Mean]] = {}
     for row in rows:
@@ -60,5 +60,5 @@ def summarise(rows: Sequence[Row]) -> list[Summary]:
     ]
 
 
-def failures(rows: Sequence[Row]) -> dict[str, str]:
+def failures(rows: Sequence[SweepRow]) -> dict[str, str]:
     return {row["folder"]: row["failure"] for row in rows if row["failure"]}

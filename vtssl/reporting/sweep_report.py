@@ -9,7 +9,7 @@ from typing import Any
 from vtssl.files import atomic, read_versioned
 from vtssl.reporting.pages import write_page
 from vtssl.reporting.plots import sweep_plot
-from vtssl.reporting.summary import Row, failures, summarise
+from vtssl.reporting.summary import SweepRow, failures, summarise
 from vtssl.settings.sweeps import DESCRIPTION
 
 
@@ -37,7 +37,7 @@ def write_sweep_report(folder: Path) -> Path:
     )
 
 
-def _write_csv(path: Path, rows: Sequence[Row]) -> None:
+def _write_csv(path: Path, rows: Sequence[SweepRow]) -> None:
     varied, figures = (dict.fromkeys(key for row in rows for key in row[part]) for part in ("point", "measure"))
     columns = ["panel", "variant", *varied, "seed", "epochs", *figures, "failure", "folder"]
     # With a byte-order mark, or Excel would misread any letter beyond ASCII.

@@ -37,7 +37,7 @@ def print_results(results: Mapping[str, Result]) -> None:
 def print_information(result: Result) -> None:
     table = _table("What Z keeps", "Estimate", "95% interval")
     table.add_column("Meaning")
-    for reading in estimates.readings(result):
+    for reading in estimates.format_estimates(result):
         table.add_row(reading.title, reading.value, reading.interval, reading.meaning)
     _console().print(table, estimates.counts(result), sep="")
 

@@ -7,7 +7,7 @@ from typing import Any, ClassVar, Self
 import torch
 from torch import Tensor, nn
 
-from vtssl.data.batching.batch import Batch, Maker, Pair
+from vtssl.data.batching.batch import Batch, Collator, Pair
 from vtssl.data.records import Records
 from vtssl.settings.config import Config
 
@@ -38,7 +38,7 @@ class Task(nn.Module, ABC):
         return {}
 
     @abstractmethod
-    def maker(self, tower: Any, config: Config, training: bool) -> Maker: ...
+    def collator(self, tower: Any, config: Config, training: bool) -> Collator: ...
 
     @abstractmethod
     def example(self, tower: Any) -> tuple[Any, Targets]:

@@ -7,14 +7,14 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
-from vtssl.data.batching.batch import Batch, Maker, Pair
-from vtssl.data.batching.samplers import Draw
+from vtssl.data.batching.batch import Batch, Collator, Pair
+from vtssl.data.batching.samplers import Sample
 from vtssl.data.records import Records
 from vtssl.errors import InputError
 from vtssl.objectives.predictive import frequency_logits
 from vtssl.settings.config import Config
 from vtssl.tasks.base import IGNORED, Targets, Task, at_targets, batch_of, stacked
-from vtssl.tasks.images import ImageTargets
+from vtssl.tasks.images import ImageCollator
 from vtssl.towers.base import Tower
 from vtssl.towers.image import ImageTower
 from vtssl.towers.tokenizer import Tokenizer
@@ -45,10 +45,10 @@ class Labels(Task):
     def arguments(self) -> dict[str, Any]:
         return {"classes": self.classes, "exclusive": self.exclusive}
 
-    def maker(self, tower: Any, config: Config, training: bool) -> Maker:
+    def collator(self, tower: Any, config: Config, training: bool) -> Collator:
         target = partial(_target, {name: index for index, name in enumerate(self.classes)}, self.exclusive)
         if isinstance(tower, ImageTower):
-            return ImageTargets(tower.resize, config, training, target)
+            return ImageCollator(tower.resize, config, training, target)
         return _Texts(tower.tokenizer, target)
 
     def example(self, tower: Tower) -> tuple[Any, Targets]:
@@ -59,20 +59,20 @@ class Labels(Task):
         return {"forward": at_targets(self.linear(tower(x)), s["forward"])}
 
 
-def _target(columns: dict[str, int], exclusive: bool, draw: Draw) -> Tensor:
+def _target(columns: dict[str, int], exclusive: bool, sample: Sample) -> Tensor:
     """A validation set may have classes that training does not."""
-    known = [columns[label] for label in draw.labels if label in columns]
+    known = [columns[label] for label in sample.labels if label in columns]
     if exclusive:
         return torch.tensor(known[0] if len(known) == 1 else IGNORED)
     return torch.zeros(len(columns), dtype=torch.bool).index_fill(0, torch.tensor(known, dtype=torch.long), True)
 
 
 class _Texts:
-    def __init__(self, tokenizer: Tokenizer, target: Callable[[Draw], Tensor]) -> None:
+    def __init__(self, tokenizer: Tokenizer, target: Callable[[Sample], Tensor]) -> None:
         self._tokenizer, self._target = tokenizer, target
 
-    def make(self, draw: Draw) -> Pair:
-        return Pair(" ".join(draw.captions), self._target(draw), ())
+    def make(self, sample: Sample) -> Pair:
+        return Pair(" ".join(sample.captions), self._target(sample), ())
 
     def collate(self, pairs: Sequence[Pair]) -> Batch:
         return batch_of(self._tokenizer([pair.x for pair in pairs]), {"forward": stacked(pairs)})

@@ -47,12 +47,12 @@ class LanguageModel(Task):
 
     @staticmethod
     @abstractmethod
-    def asking(tower: TextTower, tokens: Any, asked: Tensor) -> tuple[dict[str, Tensor], Targets]:
+    def with_targets(tower: TextTower, tokens: Any, asked: Tensor) -> tuple[dict[str, Tensor], Targets]:
         """X and S that ask for the tokens where `asked` is true."""
 
     def example(self, tower: TextTower) -> tuple[dict[str, Tensor], Targets]:
         tokens = tower.tokenizer.encode(["a dog", "two dogs on a beach"], return_special_tokens_mask=True)
-        return self.asking(tower, tokens, self.eligible(tokens))
+        return self.with_targets(tower, tokens, self.eligible(tokens))
 
     def forward(self, tower: TextTower, x: dict[str, Tensor], s: Targets) -> dict[str, Tensor]:
         return {"forward": self.head(at_targets(tower.states(x), s["forward"]))[0]}

@@ -8,7 +8,7 @@ from torch import Tensor
 from transformers import AutoModelForMaskedLM
 
 from vtssl.data.batching.batch import Batch, Pair
-from vtssl.data.batching.samplers import Draw
+from vtssl.data.batching.samplers import Sample
 from vtssl.settings.config import Config
 from vtssl.tasks.base import IGNORED, Targets, batch_of
 from vtssl.tasks.language import LanguageModel, looks_ahead
@@ -33,16 +33,16 @@ class MaskedTokens(LanguageModel):
         return tokens["special_tokens_mask"] == 0
 
     @staticmethod
-    def asking(tower: TextTower, tokens: Any, asked: Tensor) -> tuple[dict[str, Tensor], Targets]:
+    def with_targets(tower: TextTower, tokens: Any, asked: Tensor) -> tuple[dict[str, Tensor], Targets]:
         ids = tokens["input_ids"]
         hidden = ids.masked_fill(asked, tower.tokenizer.inner.mask_token_id)
         return inputs(tokens) | {"input_ids": hidden}, {"forward": ids.where(asked, IGNORED)}
 
-    def maker(self, tower: TextTower, config: Config, training: bool) -> "Masking":
-        return Masking(tower.tokenizer, config.objective.mask_share)
+    def collator(self, tower: TextTower, config: Config, training: bool) -> "MaskingCollator":
+        return MaskingCollator(tower.tokenizer, config.objective.mask_share)
 
 
-class Masking:
+class MaskingCollator:
     """Each row draws its own numbers. transformers' collator draws a batch's at once, so a split would change them."""
 
     def __init__(self, tokenizer: Tokenizer, share: float) -> None:
@@ -50,8 +50,8 @@ class Masking:
         every = torch.arange(len(tokenizer.inner))
         self._ordinary = every[~torch.isin(every, torch.tensor(tokenizer.inner.all_special_ids))]
 
-    def make(self, draw: Draw) -> Pair:
-        return Pair((draw.captions, torch.rand(3, self._tokenizer.max_length)), None, ())
+    def make(self, sample: Sample) -> Pair:
+        return Pair((sample.captions, torch.rand(3, self._tokenizer.max_length)), None, ())
 
     def collate(self, pairs: Sequence[Pair]) -> Batch:
         tokens = self._tokenizer.encode(

@@ -8,7 +8,7 @@ from torch.nn import functional as F
 from transformers import AutoModelForCausalLM
 
 from vtssl.data.batching.batch import Batch, Pair
-from vtssl.data.batching.samplers import Draw
+from vtssl.data.batching.samplers import Sample
 from vtssl.settings.config import Config
 from vtssl.tasks.base import IGNORED, Targets, batch_of
 from vtssl.tasks.language import LanguageModel, looks_ahead
@@ -30,10 +30,10 @@ class NextToken(LanguageModel):
         return F.pad(tokens["attention_mask"][:, 1:], (1, 0)).bool()
 
     @staticmethod
-    def asking(tower: TextTower, tokens: Any, asked: Tensor) -> tuple[dict[str, Tensor], Targets]:
+    def with_targets(tower: TextTower, tokens: Any, asked: Tensor) -> tuple[dict[str, Tensor], Targets]:
         return inputs(tokens), _shifted(tokens, asked)
 
-    def maker(self, tower: TextTower, config: Config, training: bool) -> "_Sentences":
+    def collator(self, tower: TextTower, config: Config, training: bool) -> "_Sentences":
         return _Sentences(tower.tokenizer)
 
 
@@ -41,8 +41,8 @@ class _Sentences:
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._tokenizer = tokenizer
 
-    def make(self, draw: Draw) -> Pair:
-        return Pair(draw.captions[0], None, ())
+    def make(self, sample: Sample) -> Pair:
+        return Pair(sample.captions[0], None, ())
 
     def collate(self, pairs: Sequence[Pair]) -> Batch:
         tokens = self._tokenizer([pair.x for pair in pairs])

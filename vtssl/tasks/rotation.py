@@ -5,11 +5,11 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
-from vtssl.data.batching.samplers import Draw
+from vtssl.data.batching.samplers import Sample
 from vtssl.seeds import stable_hash
 from vtssl.settings.config import Config
 from vtssl.tasks.base import Targets, Task
-from vtssl.tasks.images import ImageTargets
+from vtssl.tasks.images import ImageCollator
 from vtssl.towers.image import ImageTower
 
 TURNS = 4
@@ -23,8 +23,8 @@ class Rotation(Task):
         super().__init__(tower)
         self.linear = nn.Linear(tower.width, TURNS)
 
-    def maker(self, tower: ImageTower, config: Config, training: bool) -> ImageTargets:
-        return ImageTargets(tower.resize, config, training, partial(_turns, config.seed))
+    def collator(self, tower: ImageTower, config: Config, training: bool) -> ImageCollator:
+        return ImageCollator(tower.resize, config, training, partial(_turns, config.seed))
 
     def example(self, tower: ImageTower) -> tuple[Tensor, Targets]:
         return tower.example(), {"forward": torch.arange(2)}
@@ -37,6 +37,6 @@ class Rotation(Task):
         return {"forward": self.linear(tower(turned))}
 
 
-def _turns(seed: int, draw: Draw) -> Tensor:
+def _turns(seed: int, sample: Sample) -> Tensor:
     """Successive epochs take an image's four turns in turn."""
-    return torch.tensor((stable_hash(seed, "turns", draw.image.name) + draw.epoch) % TURNS)
+    return torch.tensor((stable_hash(seed, "turns", sample.image.name) + sample.epoch) % TURNS)

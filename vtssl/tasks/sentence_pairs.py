@@ -8,10 +8,10 @@ from torch import Tensor
 from transformers import AutoModelForPreTraining
 
 from vtssl.data.batching.batch import Batch, Pair
-from vtssl.data.batching.samplers import Draw
+from vtssl.data.batching.samplers import Sample
 from vtssl.settings.config import Config
 from vtssl.tasks.base import Targets, at_targets, stacked
-from vtssl.tasks.masked_tokens import MaskedTokens, Masking
+from vtssl.tasks.masked_tokens import MaskedTokens, MaskingCollator
 from vtssl.towers.text import TextTower
 from vtssl.towers.tokenizer import Tokenizer
 
@@ -27,8 +27,8 @@ class SentencePairs(MaskedTokens):
     def can_learn(tower: TextTower) -> bool:
         return tower.network_config.model_type in ("bert", "albert") and MaskedTokens.can_learn(tower)
 
-    def maker(self, tower: TextTower, config: Config, training: bool) -> Masking:
-        return _Pairing(tower.tokenizer, config.objective.mask_share, self.wrong)
+    def collator(self, tower: TextTower, config: Config, training: bool) -> MaskingCollator:
+        return _PairCollator(tower.tokenizer, config.objective.mask_share, self.wrong)
 
     def example(self, tower: TextTower) -> tuple[dict[str, Tensor], Targets]:
         x, s = super().example(tower)
@@ -56,17 +56,17 @@ class SentenceOrder(SentencePairs):
     wrong = (1, 0)
 
 
-class _Pairing(Masking):
+class _PairCollator(MaskingCollator):
     """Half of the pairs are wrong. As in transformers, those have the target 1."""
 
     def __init__(self, tokenizer: Tokenizer, share: float, wrong: tuple[int, int]) -> None:
         super().__init__(tokenizer, share)
         self._wrong = wrong
 
-    def make(self, draw: Draw) -> Pair:
+    def make(self, sample: Sample) -> Pair:
         is_wrong = torch.randint(2, ())
-        sentences = [draw.captions[index] for index in (self._wrong if is_wrong else (0, 1))]
-        return super().make(draw._replace(captions=sentences))._replace(s=is_wrong)
+        sentences = [sample.captions[index] for index in (self._wrong if is_wrong else (0, 1))]
+        return super().make(sample._replace(captions=sentences))._replace(s=is_wrong)
 
     def collate(self, pairs: Sequence[Pair]) -> Batch:
         batch = super().collate(pairs)

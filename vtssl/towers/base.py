@@ -50,14 +50,16 @@ class Tower(nn.Module, ABC):
             _, self.width = self.eval()(self.example()).shape
 
 
-def still_free(options: Mapping[str, Any], own: Mapping[str, Any], key: str) -> dict[str, Any]:
+def dropout_options(options: Mapping[str, Any], own: Mapping[str, Any], key: str) -> dict[str, Any]:
     """Of the options for a run's tower, those that leave its weights meaning what they did: the rates of dropout."""
-    free = {name: value for name, value in given(options).items() if "drop" in name}
-    if others := [name for name, value in given(options).items() if name not in free and own.get(name) != value]:
+    free = {name: value for name, value in without_nulls(options).items() if "drop" in name}
+    if others := [
+        name for name, value in without_nulls(options).items() if name not in free and own.get(name) != value
+    ]:
         log.warning(f"A run's tower keeps its shape, so these {key} are not applied: {', '.join(others)}.")
     return free
 
 
-def given(options: Mapping[str, Any]) -> dict[str, Any]:
+def without_nulls(options: Mapping[str, Any]) -> dict[str, Any]:
     """An option that is set to null takes back what a preset set."""
     return {name: value for name, value in options.items() if value is not None}

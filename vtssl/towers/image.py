@@ -15,7 +15,7 @@ from vtssl.data.images.decoding import Resize
 from vtssl.errors import InputError, did_you_mean
 from vtssl.settings import sections
 from vtssl.towers import conv4
-from vtssl.towers.base import Tower, given, still_free
+from vtssl.towers.base import Tower, dropout_options, without_nulls
 from vtssl.towers.hub import check_reachable, explained
 
 # Arguments of timm's factory, not of an architecture. Some of them name files to load.
@@ -46,7 +46,12 @@ class ImageTower(Tower):
             if settings.pretrained:
                 raise InputError(f"There are no weights for {conv4.NAME}. Set --image.pretrained false.")
             with explained("image.name", settings.name, "Check image.options and data.image_size."):
-                about = {"architecture": conv4.NAME, "options": given(settings.options), **shape, **conv4.PREPROCESSING}
+                about = {
+                    "architecture": conv4.NAME,
+                    "options": without_nulls(settings.options),
+                    **shape,
+                    **conv4.PREPROCESSING,
+                }
                 return cls.restore(about)
         with explained("image.name", settings.name, "Name a timm model, and check image.options."):
             name = _with_source(settings.name)
@@ -57,7 +62,7 @@ class ImageTower(Tower):
                 check_reachable("image.name", known["hf_hub_id"])
             if known.get("fixed_input_size"):
                 options["img_size"] = size
-            options = _checked(options | given(settings.options))
+            options = _checked(options | without_nulls(settings.options))
             backbone = timm.create_model(name, pretrained=settings.pretrained, num_classes=0, **options)
         preprocessing = {key: backbone.pretrained_cfg[key] for key in ("mean", "std", "interpolation")}
         with explained("image.name", settings.name, f"It may not take data.image_size {size}."):
@@ -75,7 +80,7 @@ class ImageTower(Tower):
     def restarted(self, settings: sections.Image, size: int) -> Self:
         """A run's tower, as the start of another run."""
         own, before = self.description["options"], self.resize.size
-        options = own | still_free(settings.options, own, "image.options")
+        options = own | dropout_options(settings.options, own, "image.options")
         with explained("image.name", settings.name, f"It was trained with data.image_size {before}."):
             tower = self.restore(self.description | {"options": options, "size": size})
             tower.load_state_dict(self.state_dict())

@@ -18,9 +18,9 @@ from vtssl.errors import InputError, did_you_mean
 from vtssl.kernels.unpadded import Packing, allow_packing, encode_packed
 from vtssl.settings import sections
 from vtssl.towers import word_vectors
-from vtssl.towers.base import Tower, given, still_free
+from vtssl.towers.base import Tower, dropout_options, without_nulls
 from vtssl.towers.hub import check_reachable, explained
-from vtssl.towers.tokenizer import Tokenizer, learn_vocabulary, load_vocabulary
+from vtssl.towers.tokenizer import Tokenizer, learn_tokenizer, load_tokenizer
 
 _REMEDY = "Name a transformers text model or its folder, and check text.options."
 _PROVENANCE = ("_name_or_path", "architectures", "dtype")
@@ -32,11 +32,11 @@ _NAMES_CODE = re.compile(r"implementation|auto_map|quantization|kernel_config|us
 class TextTower(Tower):
     """Takes what its `tokenizer` returns: input_ids and attention_mask, each (n, length), on any device."""
 
-    def __init__(self, network: Any, vocabulary: Any, max_length: int, pooling: str) -> None:
+    def __init__(self, network: Any, tokenizer: Any, max_length: int, pooling: str) -> None:
         super().__init__()
         self.network_config = network.config
         self.backbone = network.get_encoder() if network.config.is_encoder_decoder else network
-        self.tokenizer = Tokenizer(vocabulary, min(max_length, _positions(network)))
+        self.tokenizer = Tokenizer(tokenizer, min(max_length, _positions(network)))
         self.pooling = pooling
         self.packs = allow_packing(self.backbone)
         self._measure()
@@ -46,27 +46,27 @@ class TextTower(Tower):
         if Path(settings.name).is_file():
             return cls(*word_vectors.build(settings), settings.max_length, "mean")
         with explained("text.name", settings.name, _REMEDY), quiet():
-            shape, vocabulary = _shape_and_vocabulary(settings, captions)
-            network = _pretrained(settings.name, shape) if settings.pretrained else untrained(shape)
-            return cls(network, vocabulary, settings.max_length, settings.pooling)
+            config, tokenizer = _config_and_tokenizer(settings, captions)
+            network = _pretrained(settings.name, config) if settings.pretrained else untrained(config)
+            return cls(network, tokenizer, settings.max_length, settings.pooling)
 
     @classmethod
     def restore(cls, description: dict[str, Any], folder: Path) -> Self:
         stored = json.loads((folder / "config.json").read_bytes())
         with quiet():
-            shape = AutoConfig.for_model(**{k: v for k, v in stored.items() if not _NAMES_CODE.search(k)})
-            vocabulary = load_vocabulary(str(folder), local_files_only=True)
-            return cls(untrained(shape), vocabulary, description["max_length"], description["pooling"])
+            config = AutoConfig.for_model(**{k: v for k, v in stored.items() if not _NAMES_CODE.search(k)})
+            tokenizer = load_tokenizer(str(folder), local_files_only=True)
+            return cls(untrained(config), tokenizer, description["max_length"], description["pooling"])
 
     def restarted(self, settings: sections.Text) -> Self:
         """A run's tower, as the start of another run."""
-        shape = self.plain_config()
-        settings = replace(settings, options=still_free(settings.options, shape.to_dict(), "text.options"))
+        config = self.plain_config()
+        settings = replace(settings, options=dropout_options(settings.options, config.to_dict(), "text.options"))
         pooling = "mean" if self.averages_words else settings.pooling
         if pooling != self.pooling:
             log.warning(f"{settings.name} was trained with text.pooling {self.pooling}, and it is now {pooling}.")
         with explained("text.name", settings.name, "Check text.options."), quiet():
-            network = untrained(_with_options(shape, settings))
+            network = untrained(_with_options(config, settings))
             tower = type(self)(network, self.tokenizer.inner, settings.max_length, pooling)
             tower.load_state_dict(self.state_dict())
         return tower
@@ -98,10 +98,10 @@ class TextTower(Tower):
         self.backbone.compile(dynamic=True)
 
     def identity(self) -> list[object]:
-        vocabulary = self.tokenizer.inner.get_vocab()
+        tokenizer = self.tokenizer.inner.get_vocab()
         sample = self.tokenizer(["Ünïcode, CASE and [SEP]"])["input_ids"].tolist()
-        shape = {key: value for key, value in self.network_config.to_dict().items() if key not in _PROVENANCE}
-        return [sorted(shape.items()), sorted(vocabulary.items()), sample, self.tokenizer.max_length, self.pooling]
+        config = {key: value for key, value in self.network_config.to_dict().items() if key not in _PROVENANCE}
+        return [sorted(config.items()), sorted(tokenizer.items()), sample, self.tokenizer.max_length, self.pooling]
 
     def forward(self, tokens: Mapping[str, Tensor]) -> Tensor:
         states = self.states(tokens)
@@ -129,54 +129,54 @@ def build_tokenizer(settings: sections.Text, captions: Iterable[str]) -> Tokeniz
     if Path(settings.name).is_file():
         return TextTower.build(settings, captions).tokenizer
     with explained("text.name", settings.name, _REMEDY), quiet():
-        shape, vocabulary = _shape_and_vocabulary(settings, captions)
+        config, tokenizer = _config_and_tokenizer(settings, captions)
         with torch.device("meta"):
-            return Tokenizer(vocabulary, min(settings.max_length, _positions(untrained(shape))))
+            return Tokenizer(tokenizer, min(settings.max_length, _positions(untrained(config))))
 
 
-def _shape_and_vocabulary(settings: sections.Text, captions: Iterable[str]) -> tuple[Any, Any]:
+def _config_and_tokenizer(settings: sections.Text, captions: Iterable[str]) -> tuple[Any, Any]:
     name, is_folder = settings.name, Path(settings.name).is_dir()
     if settings.vocabulary_size and name in CONFIG_MAPPING and not is_folder:
-        shape = AutoConfig.for_model(name)
+        config = AutoConfig.for_model(name)
     else:
         if not is_folder:
             check_reachable("text.name", name)
-        shape = AutoConfig.from_pretrained(name, trust_remote_code=False)
-    shape = _with_options(shape, settings)
+        config = AutoConfig.from_pretrained(name, trust_remote_code=False)
+    config = _with_options(config, settings)
     if not settings.vocabulary_size:
-        return shape, load_vocabulary(name)
-    vocabulary = learn_vocabulary(captions, settings.vocabulary_size)
-    shape.update({"vocab_size": len(vocabulary), "pad_token_id": vocabulary.pad_token_id})
-    shape.update({"bos_token_id": vocabulary.cls_token_id, "eos_token_id": vocabulary.sep_token_id})
-    return shape, vocabulary
+        return config, load_tokenizer(name)
+    tokenizer = learn_tokenizer(captions, settings.vocabulary_size)
+    config.update({"vocab_size": len(tokenizer), "pad_token_id": tokenizer.pad_token_id})
+    config.update({"bos_token_id": tokenizer.cls_token_id, "eos_token_id": tokenizer.sep_token_id})
+    return config, tokenizer
 
 
-def _with_options(shape: Any, settings: sections.Text) -> Any:
-    options = given(settings.options)
+def _with_options(config: Any, settings: sections.Text) -> Any:
+    options = without_nulls(settings.options)
     for name in options:
-        if not hasattr(shape, name):
-            hint = did_you_mean(name, shape.to_dict())
-            raise InputError(f"text.options sets {name}, which {shape.model_type} does not have.{hint}")
+        if not hasattr(config, name):
+            hint = did_you_mean(name, config.to_dict())
+            raise InputError(f"text.options sets {name}, which {config.model_type} does not have.{hint}")
     if settings.dropout is not None:
-        rates = [k for k, v in shape.to_dict().items() if _DROPOUT.search(k) and type(v) in (int, float)]
+        rates = [k for k, v in config.to_dict().items() if _DROPOUT.search(k) and type(v) in (int, float)]
         options = dict.fromkeys(rates, settings.dropout) | options
     # Built anew, so that what follows from an option is derived again and checked now, not at the first save.
     kept = {
         key: value
-        for key, value in shape.to_dict().items()
+        for key, value in config.to_dict().items()
         if key != "layer_types" or "num_hidden_layers" not in options
     }
-    return type(shape).from_dict(kept | options) if options else shape
+    return type(config).from_dict(kept | options) if options else config
 
 
-def untrained(shape: Any) -> Any:
-    return AutoModel.from_config(shape, dtype=torch.float32, trust_remote_code=False)
+def untrained(config: Any) -> Any:
+    return AutoModel.from_config(config, dtype=torch.float32, trust_remote_code=False)
 
 
-def _pretrained(name: str, shape: Any) -> Any:
+def _pretrained(name: str, config: Any) -> Any:
     # The stored dtype, often half precision, would be the default.
     network, loading = AutoModel.from_pretrained(
-        name, config=shape, dtype=torch.float32, trust_remote_code=False, output_loading_info=True
+        name, config=config, dtype=torch.float32, trust_remote_code=False, output_loading_info=True
     )
     if missing := sorted(key for key in loading["missing_keys"] if "pooler" not in key):
         raise InputError(

@@ -45,7 +45,7 @@ def inputs(tokens: Any) -> dict[str, Tensor]:
     return {name: tokens[name] for name in ("input_ids", "attention_mask")}
 
 
-def load_vocabulary(name: str, **where: Any) -> Any:
+def load_tokenizer(name: str, **where: Any) -> Any:
     inner = AutoTokenizer.from_pretrained(name, trust_remote_code=False, **where)
     # For a folder with no tokenizer files, transformers makes one that knows no word.
     if len(inner) <= len(set(inner.all_special_tokens)) + 1:
@@ -53,12 +53,12 @@ def load_vocabulary(name: str, **where: Any) -> Any:
     return inner
 
 
-def learn_vocabulary(texts: Iterable[str], size: int) -> Any:
+def learn_tokenizer(texts: Iterable[str], size: int) -> Any:
     """Lower-cased byte-level BPE: any script has tokens, and, unlike WordPiece's, its training repeats exactly."""
-    learner = tokenizers.Tokenizer(models.BPE())
-    learner.normalizer = normalizers.Sequence([normalizers.NFKC(), normalizers.Lowercase()])
-    learner.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=True)
-    learner.decoder = decoders.ByteLevel()
+    module = tokenizers.Tokenizer(models.BPE())
+    module.normalizer = normalizers.Sequence([normalizers.NFKC(), normalizers.Lowercase()])
+    module.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=True)
+    module.decoder = decoders.ByteLevel()
     trainer = trainers.BpeTrainer(
         vocab_size=size,
         min_frequency=2,
@@ -66,13 +66,13 @@ def learn_vocabulary(texts: Iterable[str], size: int) -> Any:
         initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
         show_progress=False,
     )
-    learner.train_from_iterator(map(encodable, texts), trainer)
-    learner.post_processor = processors.TemplateProcessing(
+    module.train_from_iterator(map(encodable, texts), trainer)
+    module.post_processor = processors.TemplateProcessing(
         single="[CLS] $A [SEP]",
         pair="[CLS] $A [SEP] $B:1 [SEP]:1",
-        special_tokens=[(token, learner.token_to_id(token)) for token in ("[CLS]", "[SEP]")],
+        special_tokens=[(token, module.token_to_id(token)) for token in ("[CLS]", "[SEP]")],
     )
-    return PreTrainedTokenizerFast(tokenizer_object=learner, **_SPECIAL)
+    return PreTrainedTokenizerFast(tokenizer_object=module, **_SPECIAL)
 
 
 def encodable(text: str) -> str:

@@ -13,7 +13,7 @@ from transformers.modeling_outputs import BaseModelOutput
 from vtssl.console import log
 from vtssl.errors import InputError, first_line, needs_extra
 from vtssl.settings import sections
-from vtssl.towers.base import given
+from vtssl.towers.base import without_nulls
 
 # Token 0, for padding and for unknown words. The space keeps it apart from every word of a file.
 _NO_WORD = "[NO WORD]"
@@ -46,7 +46,7 @@ AutoModel.register(WordVectorsConfig, WordVectors)
 
 def build(settings: sections.Text) -> tuple[WordVectors, Any]:
     """The network and its vocabulary."""
-    if others := given(settings.options).keys() - {"words"}:
+    if others := without_nulls(settings.options).keys() - {"words"}:
         log.warning(
             f"The one option of word vectors is `words`, so these are not applied: {', '.join(sorted(others))}."
         )

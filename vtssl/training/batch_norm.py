@@ -8,15 +8,15 @@ import torch
 from torch import Tensor, nn
 
 from vtssl.distributed import Processes
-from vtssl.training.module import Learner
+from vtssl.training.module import TrainingModule
 
 
-class Statistics:
-    def __init__(self, learner: Learner) -> None:
-        changing = [m for m in learner.modules() if m.training and getattr(m, "track_running_stats", False)]
+class BatchNormBuffers:
+    def __init__(self, module: TrainingModule) -> None:
+        changing = [m for m in module.modules() if m.training and getattr(m, "track_running_stats", False)]
         self._buffers = [buffer for module in changing for buffer in module.buffers(recurse=False)]
         self._before = [buffer.clone() for buffer in self._buffers]
-        self._zero = learner.model.log_temperature.new_zeros(())
+        self._zero = module.model.log_temperature.new_zeros(())
 
     def remember(self) -> None:
         if self._buffers:

@@ -99,7 +99,7 @@ def check_bad_images(progress: Progress, epoch_size: int, batch_size: int, max_s
         )
 
 
-class Waiting:
+class DataStallMonitor:
     """Says once that most of the time goes to waiting for data."""
 
     def __init__(self, workers: int, processes: Processes) -> None:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from vtssl.console import log
-from vtssl.evaluation.information import Gauge
+from vtssl.evaluation.information import InformationEstimator
 from vtssl.files import FORMAT_VERSION, read_rows
 from vtssl.runs import Run
 from vtssl.training.metrics_log import MetricsLog
@@ -12,18 +12,20 @@ from vtssl.training.step import Step
 
 
 class InformationLog:
-    def __init__(self, run: Run, gauge: Gauge | None, step: Step, done: int, trackers: Sequence[Any]) -> None:
+    def __init__(
+        self, run: Run, estimator: InformationEstimator | None, step: Step, done: int, trackers: Sequence[Any]
+    ) -> None:
         """Lines after step `done` are dropped even with no `gauge`: they may be of weights that a crash lost."""
-        self._gauge, self._step, self._path = gauge, step, run.information
-        keeps = step.processes.is_main and (gauge or self._path.exists())
+        self._estimator, self._step, self._path = estimator, step, run.information
+        keeps = step.processes.is_main and (estimator or self._path.exists())
         self._lines = MetricsLog(self._path, done, trackers) if keeps else None
 
     def measure(self, step: int, epoch: float) -> None:
         processes = self._step.processes
-        if not self._gauge or processes.on_main(lambda: step in {row["step"] for row in read_rows(self._path)}):
+        if not self._estimator or processes.on_main(lambda: step in {row["step"] for row in read_rows(self._path)}):
             return
-        self._step.share_statistics()
-        result = self._gauge(self._step.learner.model)
+        self._step.share_batch_norm()
+        result = self._estimator(self._step.module.model)
         if self._lines:
             self._lines.write({"format_version": FORMAT_VERSION, "step": step, "epoch": epoch, **result})
             log.info(

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 from vtssl.console import Bar, log
 from vtssl.errors import Interrupted
-from vtssl.evaluation.information import Gauge
+from vtssl.evaluation.information import InformationEstimator
 from vtssl.runs import Run
 from vtssl.settings.config import Config
 from vtssl.training import guards
@@ -17,7 +17,7 @@ from vtssl.training.checkpoints import Progress, save_checkpoint
 from vtssl.training.information_log import InformationLog
 from vtssl.training.metrics_log import MetricsLog
 from vtssl.training.optimizer import learning_rate
-from vtssl.training.pipeline import Feed
+from vtssl.training.pipeline import BatchPipeline
 from vtssl.training.step import Step
 from vtssl.training.trackers import open_trackers
 
@@ -28,9 +28,9 @@ class Trainer:
     config: Config
     step: Step
     steps: int
-    train_data: Feed
-    val_data: Feed | None
-    gauge: Gauge | None
+    train_data: BatchPipeline
+    val_data: BatchPipeline | None
+    estimator: InformationEstimator | None
     progress: Progress
 
     def train(self) -> None:
@@ -43,10 +43,10 @@ class Trainer:
             Bar("Pretraining", self.steps, done=progress.step, show=is_main) as bar,
         ):
             metrics = MetricsLog(self.run.metrics, progress.step, trackers) if is_main else None
-            information = InformationLog(self.run, self.gauge, self.step, progress.step, trackers)
+            information = InformationLog(self.run, self.estimator, self.step, progress.step, trackers)
             if self._is_due(self.config.information.every):
                 information.measure(progress.step, self._epoch())
-            waiting = guards.Waiting(self.train_data.workers, self.step.processes)
+            stalls = guards.DataStallMonitor(self.train_data.workers, self.step.processes)
             while progress.step < self.steps:
                 started = time.perf_counter()
                 batch, replaced = next(batches)
@@ -57,7 +57,7 @@ class Trainer:
                 bad_images, stopping = outcome.counts
                 progress.step += 1
                 progress.bad_images += bad_images
-                waiting.note(waited, seconds)
+                stalls.note(waited, seconds)
                 guards.check_finite(outcome, progress, self.step.scaler, report=is_main)
                 guards.check_bad_images(progress, epoch_size, settings.batch_size, self.config.data.max_bad_share)
 
@@ -111,5 +111,5 @@ class Trainer:
         if metrics:
             metrics.sync()
         self.progress.scaler = self.step.scaler.state_dict()
-        model, keep = self.step.learner.model, self.config.train.keep_checkpoints
+        model, keep = self.step.module.model, self.config.train.keep_checkpoints
         save_checkpoint(self.run, model, self.step.optimizer, self.progress, keep)

@@ -27,7 +27,7 @@ class Encoded(NamedTuple):
     """Terms that need one row at a time, summed over the chunk."""
 
 
-class Learner(nn.Module):
+class TrainingModule(nn.Module):
     """Every parameter is used inside `forward`, since DDP silently gets wrong any that is used outside."""
 
     def __init__(self, model: Model, config: Config, precision: str = "fp32") -> None:

@@ -10,26 +10,26 @@ import torch
 from torch import Tensor
 
 from vtssl.console import log
-from vtssl.data.batching.batch import Batch, Maker
+from vtssl.data.batching.batch import Batch, Collator
 from vtssl.data.batching.loader import Loader
-from vtssl.data.batching.pairs import CaptionPairs, ViewPairs
+from vtssl.data.batching.pairs import CaptionCollator, ViewCollator
 from vtssl.data.batching.samplers import Sampler
 from vtssl.data.images.augment import NO_AUGMENTATION, Augmentation
-from vtssl.data.images.resized import Squares
-from vtssl.data.images.views import Sources, ViewMaker
+from vtssl.data.images.resized import ResizedImageCache
+from vtssl.data.images.views import ViewAugmentation, ViewInputs
 from vtssl.distributed import Processes, cores_per_process
 from vtssl.features.cached_tower import CachedTower
 from vtssl.model import Model
 from vtssl.settings.config import Config
 from vtssl.tasks import PAIRS
-from vtssl.tasks.images import ImageTargets
+from vtssl.tasks.images import ImageCollator
 
 Batches = Generator[tuple[Batch, int], None, None]
 
 _FEWEST_CORES_FOR_A_WORKER = 5
 
 
-class Feed:
+class BatchPipeline:
     """`frozen` has the towers that do not train. Their features are cached, unless their input is augmented."""
 
     def __init__(
@@ -47,23 +47,25 @@ class Feed:
         self._device = model.device
         self._named: set[str] = set()
         self._cached: dict[str, CachedTower] = {}
-        self._views = ViewMaker(config.augment, config.views, config.data.image_size)
-        pairs: Maker
+        self._views = ViewAugmentation(config.augment, config.views, config.data.image_size)
+        pairs: Collator
         if model.task:
-            pairs = model.task.maker(model.first_tower, config, training=not validating)
+            pairs = model.task.collator(model.first_tower, config, training=not validating)
         elif model.text_tower:
             pairs = self._caption_pairs(model, frozen, config, validating)
         else:
             # Validation is augmented too, the same way each time, or X would be S.
             resize = model.needed_image_tower().resize._replace(size=self._views.source_size)
-            pairs = ViewPairs(Squares(resize, config.data.reduced_decoding), PAIRS[config.data.pairs].two_images)
+            pairs = ViewCollator(
+                ResizedImageCache(resize, config.data.reduced_decoding), PAIRS[config.data.pairs].two_images
+            )
         if (
-            isinstance(pairs, ViewPairs | ImageTargets)
+            isinstance(pairs, ViewCollator | ImageCollator)
             and sampler.records
             and not validating
             and config.train.steps != 0
         ):
-            pairs.squares.hold(sampler.records, show=processes.is_main)
+            pairs.resized.hold(sampler.records, show=processes.is_main)
         # A GPU's work is queued, so a copy on this stream runs while it still finishes the step before.
         self._copying = torch.cuda.Stream(self._device) if self._device.type == "cuda" else None
         self.workers = _workers(model.device) if config.data.workers is None else config.data.workers
@@ -84,7 +86,7 @@ class Feed:
 
     def _caption_pairs(
         self, model: Model, frozen: Mapping[str, CachedTower], config: Config, validating: bool
-    ) -> Maker:
+    ) -> Collator:
         augment = NO_AUGMENTATION if validating else config.augment
         changes = replace(augment, stretch=NO_AUGMENTATION.stretch) != NO_AUGMENTATION
         self._cached = {modality: tower for modality, tower in frozen.items() if not (modality == "image" and changes)}
@@ -92,10 +94,10 @@ class Feed:
         augmentation = Augmentation(
             augment, model.needed_image_tower().resize, config.data.reduced_decoding and changes
         )
-        return CaptionPairs(augmentation, model.needed_text_tower().tokenizer, config.seed, caches)
+        return CaptionCollator(augmentation, model.needed_text_tower().tokenizer, config.seed, caches)
 
     def _finished(self, side: Any, cached_as: str) -> Any:
-        if isinstance(side, Sources):
+        if isinstance(side, ViewInputs):
             return self._views(side._replace(pixels=self._to_device(side.pixels)))
         return self._cached[cached_as](side) if cached_as in self._cached else side
 

@@ -12,8 +12,8 @@ from vtssl.data.batching.batch import Batch
 from vtssl.distributed import ALONE, Processes
 from vtssl.seeds import stable_hash
 from vtssl.settings.config import MIN_TEMPERATURE, Config
-from vtssl.training.batch_norm import Statistics
-from vtssl.training.module import Encoded, Learner
+from vtssl.training.batch_norm import BatchNormBuffers
+from vtssl.training.module import Encoded, TrainingModule
 from vtssl.training.optimizer import build_optimizer
 
 
@@ -29,25 +29,27 @@ class Outcome(NamedTuple):
 class Step:
     """`wrapped` is the learner inside DDP, or the learner itself. A batch is this process's share."""
 
-    def __init__(self, learner: Learner, wrapped: nn.Module, config: Config, processes: Processes = ALONE) -> None:
-        self.learner = learner
-        self.optimizer = build_optimizer(learner.model, config)
-        self.scaler = torch.amp.GradScaler(learner.model.device.type, enabled=learner.precision == "fp16")
+    def __init__(
+        self, module: TrainingModule, wrapped: nn.Module, config: Config, processes: Processes = ALONE
+    ) -> None:
+        self.module = module
+        self.optimizer = build_optimizer(module.model, config)
+        self.scaler = torch.amp.GradScaler(module.model.device.type, enabled=module.precision == "fp16")
         self.processes = processes
         self._wrapped = wrapped
         self._train = config.train
         self._seed = config.seed
-        self._parameters = [parameter for parameter in learner.parameters() if parameter.requires_grad]
-        self._statistics = Statistics(learner.train())
+        self._parameters = [parameter for parameter in module.parameters() if parameter.requires_grad]
+        self._batch_norm = BatchNormBuffers(module.train())
 
     def __call__(self, batch: Batch, step: int, lr: float, counts: list[int]) -> Outcome:
         """Updates the weights, unless anything is not finite. `counts` come back summed over processes."""
         terms = self.backward(batch, step)
         self.scaler.unscale_(self.optimizer)
         norm = nn.utils.get_total_norm([p.grad for p in self._parameters if p.grad is not None])
-        shared = torch.stack([norm, self.learner.model.log_temperature.detach().exp()]) / self.processes.count
+        shared = torch.stack([norm, self.module.model.log_temperature.detach().exp()]) / self.processes.count
         # One exchange and one wait for the device, after which all processes take the same decision.
-        report = [*shared, self._statistics.largest(), *terms.values(), *(norm.new_full((), count) for count in counts)]
+        report = [*shared, self._batch_norm.largest(), *terms.values(), *(norm.new_full((), count) for count in counts)]
         gradient_norm, temperature, largest, *rest = self.processes.sum(torch.stack(report)).tolist()
         applied = all(map(math.isfinite, (gradient_norm, largest, *rest)))
         if applied:
@@ -55,7 +57,7 @@ class Step:
                 nn.utils.clip_grads_with_norm_(self._parameters, self._train.clip_norm, norm)
             self._update(lr)
         else:
-            self._statistics.restore()
+            self._batch_norm.restore()
         self.scaler.update()
         self.optimizer.zero_grad()
         means = dict(zip(terms, rest, strict=False))
@@ -69,27 +71,27 @@ class Step:
         its own on to the weights. With one chunk, that is the plain step.
         """
         rows = self._train.batch_size
-        chunks, divisors = self._chunks(batch, rows), self.learner.divisors(batch, rows, self.processes)
-        self._statistics.remember()
+        chunks, divisors = self._chunks(batch, rows), self.module.divisors(batch, rows, self.processes)
+        self._batch_norm.remember()
         cached = []
-        if "contrastive" in self.learner.weights and len(chunks) > 1:
+        if "contrastive" in self.module.weights and len(chunks) > 1:
             with torch.no_grad():
                 cached = [self._encode(chunks, index, step).joint for index in range(1, len(chunks))]
-            self._statistics.restore()
+            self._batch_norm.restore()
         leaves = [joint.requires_grad_() for joint in cached if joint is not None]
         parts = []
         for index in range(len(chunks)):
             with self._exchanging_gradients(index == len(chunks) - 1):
                 joint, sums = self._encode(chunks, index, step)
                 if joint is not None and index == 0:
-                    sums |= self.learner.joint_sums(torch.cat([joint, *leaves]), batch.keys, rows, self.processes)
+                    sums |= self.module.joint_sums(torch.cat([joint, *leaves]), batch.keys, rows, self.processes)
                 terms = self._terms(sums, divisors)
                 # DDP averages the processes' gradients, but their parts add up.
                 target = self.scaler.scale(terms["loss"] * self.processes.count)
                 if joint is not None and index > 0:
                     target = target + (joint * cast(Tensor, leaves[index - 1].grad)).sum()
                 # Computing activations again would count the chunk twice in BatchNorm's statistics.
-                with self._statistics.kept() if self._train.checkpoint_activations else nullcontext():
+                with self._batch_norm.kept() if self._train.checkpoint_activations else nullcontext():
                     target.backward()
             parts.append({name: value.detach() for name, value in terms.items()})
         return {name: torch.stack([part[name] for part in parts if name in part]).sum() for name in parts[0]}
@@ -97,20 +99,20 @@ class Step:
     @torch.no_grad()
     def measure(self, batch: Batch, rows: int) -> dict[str, float]:
         """The terms of a batch of `rows` pairs, in eval mode."""
-        self.share_statistics()
-        self.learner.eval()
-        encoded = [self.learner(chunk) for chunk in self._chunks(batch, rows)]
-        self.learner.train()
+        self.share_batch_norm()
+        self.module.eval()
+        encoded = [self.module(chunk) for chunk in self._chunks(batch, rows)]
+        self.module.train()
         sums = {name: torch.stack([part.sums[name] for part in encoded]).sum() for name in encoded[0].sums}
         if encoded[0].joint is not None:
             joint = torch.cat([part.joint for part in encoded])
-            sums |= self.learner.joint_sums(joint, batch.keys, rows, self.processes)
-        terms = self._terms(sums, self.learner.divisors(batch, rows, self.processes))
+            sums |= self.module.joint_sums(joint, batch.keys, rows, self.processes)
+        terms = self._terms(sums, self.module.divisors(batch, rows, self.processes))
         return dict(zip(terms, self.processes.sum(torch.stack(list(terms.values()))).tolist(), strict=True))
 
-    def share_statistics(self) -> None:
+    def share_batch_norm(self) -> None:
         """Before eval mode, so that every process has the model that is saved."""
-        self._statistics.copy_from_main(self.processes)
+        self._batch_norm.copy_from_main(self.processes)
 
     def _chunks(self, batch: Batch, rows: int) -> list[Batch]:
         # The same number on every process, since synchronised BatchNorm meets the others in each.
@@ -123,14 +125,14 @@ class Step:
         # Both passes over a chunk, and a resumed run, draw the same dropout.
         seed = stable_hash(self._seed, "dropout", step, self.processes.rank, index)
         torch.default_generator.manual_seed(seed)
-        if (kind := self.learner.model.device.type) != "cpu":
+        if (kind := self.module.model.device.type) != "cpu":
             torch.get_device_module(kind).manual_seed(seed)
         return self._wrapped(chunks[index])
 
     def _terms(self, sums: dict[str, Tensor], divisors: dict[str, Tensor | int]) -> dict[str, Tensor]:
-        weights = self.learner.weights
+        weights = self.module.weights
         means = {name: sums[name] / divisors[name] for name in weights if name in sums}
-        zero = self.learner.model.log_temperature.new_zeros(())
+        zero = self.module.model.log_temperature.new_zeros(())
         return {"loss": sum((weights[name] * mean for name, mean in means.items()), zero), **means}
 
     def _exchanging_gradients(self, now: bool) -> AbstractContextManager[None]:
@@ -143,4 +145,4 @@ class Step:
             group["lr"] = lr * group["lr_scale"]
         self.optimizer.step()
         with torch.no_grad():
-            self.learner.model.log_temperature.clamp_(min=math.log(MIN_TEMPERATURE))
+            self.module.model.log_temperature.clamp_(min=math.log(MIN_TEMPERATURE))

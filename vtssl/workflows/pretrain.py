@@ -10,7 +10,7 @@ from vtssl.data.batching.samplers import Sampler
 from vtssl.data.sources.splits import Splits
 from vtssl.distributed import Processes, join_launch
 from vtssl.errors import InputError
-from vtssl.evaluation.information import Gauge
+from vtssl.evaluation.information import InformationEstimator
 from vtssl.features.cached_tower import CachedTower
 from vtssl.kernels.precision import choose_precision, gpu_kernels
 from vtssl.model import Model
@@ -19,8 +19,8 @@ from vtssl.settings.config import Config
 from vtssl.training import checkpoints, resume, trackers
 from vtssl.training.guards import explaining_failures
 from vtssl.training.loop import Trainer
-from vtssl.training.module import Learner
-from vtssl.training.pipeline import Feed
+from vtssl.training.module import TrainingModule
+from vtssl.training.pipeline import BatchPipeline
 from vtssl.training.step import Step
 from vtssl.workflows.samplers import samplers
 
@@ -33,7 +33,11 @@ def pretrain(config: Config) -> Path:
     accelerator, processes = join_launch()
     precision = choose_precision(config.train.precision, accelerator.device)
     sampler, val = samplers(config, processes)
-    gauge = Gauge(config, Splits(config.data, labels=True).val, processes) if config.information.every else None
+    estimator = (
+        InformationEstimator(config, Splits(config.data, labels=True).val, processes)
+        if config.information.every
+        else None
+    )
     launch = resume.Launch(_steps(config, sampler, processes), processes.count, precision, sampler.fingerprint())
 
     with resume.holding(run, processes):
@@ -45,8 +49,8 @@ def pretrain(config: Config) -> Path:
         model = _starting_model(config, start.checkpoint, sampler).to(accelerator.device)
         if processes.count > 1 and model.device.type != "cpu" and not config.image.frozen_batch_norm:
             convert_sync_batchnorm(model)
-        learner = Learner(model, config, precision)
-        step = Step(learner, accelerator.prepare(learner), config, processes)
+        module = TrainingModule(model, config, precision)
+        step = Step(module, accelerator.prepare(module), config, processes)
         progress = _restore(step, start.checkpoint)
         processes.on_main(lambda: resume.record_launch(run, config, launch))
         log.info(
@@ -55,11 +59,11 @@ def pretrain(config: Config) -> Path:
         )
 
         frozen = _frozen_towers(model, run, config, precision)
-        val_data = Feed(val, model, frozen, config, processes, validating=True) if val else None
-        train_data = Feed(sampler, model, frozen, config, processes)
+        val_data = BatchPipeline(val, model, frozen, config, processes, validating=True) if val else None
+        train_data = BatchPipeline(sampler, model, frozen, config, processes)
         share = math.ceil(sampler.batch_size / processes.count)
         with explaining_failures(min(share, config.train.micro_batch_size or share)), gpu_kernels(precision, tune=True):
-            Trainer(run, config, step, launch.steps, train_data, val_data, gauge, progress).train()
+            Trainer(run, config, step, launch.steps, train_data, val_data, estimator, progress).train()
         processes.on_main(lambda: checkpoints.save_model(run, model, launch.steps))
     return run.path
 

@@ -8,14 +8,14 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from vtssl.data.batching.loader import Loader
-from vtssl.data.batching.pairs import CaptionPairs
-from vtssl.data.batching.samplers import Draw, IndexSampler
+from vtssl.data.batching.pairs import CaptionCollator
+from vtssl.data.batching.samplers import IndexSampler, Sample
 from vtssl.data.images.augment import Augmentation
 from vtssl.data.images.decoding import Resize, StoredImage
 from vtssl.data.records import Record, Records
 from vtssl.data.sources.splits import Splits
 from vtssl.settings.sections import Augment, Data
-from vtssl.towers.tokenizer import Tokenizer, learn_vocabulary
+from vtssl.towers.tokenizer import Tokenizer, learn_tokenizer
 
 
 def numbered(count):
@@ -44,12 +44,16 @@ def test_the_order_changes_with_the_epoch_and_the_seed():
 
 
 def pairs(augment, tokenize=None):
-    return CaptionPairs(Augmentation(augment, Resize(16, "bicubic")), tokenize, seed=0)
+    return CaptionCollator(Augmentation(augment, Resize(16, "bicubic")), tokenize, seed=0)
 
 
 def test_epochs_take_an_images_captions_in_turn(scenes):
     image = Splits(Data(root=str(scenes))).train.image(0)
-    assert Counter(pairs(Augment()).make(Draw(image, "abc", epoch)).s for epoch in range(6)) == {"a": 2, "b": 2, "c": 2}
+    assert Counter(pairs(Augment()).make(Sample(image, "abc", epoch)).s for epoch in range(6)) == {
+        "a": 2,
+        "b": 2,
+        "c": 2,
+    }
 
 
 def test_an_image_is_not_mirrored_when_its_caption_names_a_side(tmp_path):
@@ -57,7 +61,7 @@ def test_an_image_is_not_mirrored_when_its_caption_names_a_side(tmp_path):
     image = StoredImage("a.png", str(tmp_path))
 
     def looks(caption):
-        made = [pairs(Augment(min_crop=1)).make(Draw(image, [caption], 0)).x for _ in range(30)]
+        made = [pairs(Augment(min_crop=1)).make(Sample(image, [caption], 0)).x for _ in range(30)]
         return len(torch.stack(made).unique(dim=0))
 
     torch.manual_seed(0)
@@ -66,7 +70,7 @@ def test_an_image_is_not_mirrored_when_its_caption_names_a_side(tmp_path):
 
 def test_a_batch_is_the_same_for_any_workers_and_any_split(scenes):
     records = Splits(Data(root=str(scenes))).train
-    tokenizer = Tokenizer(learn_vocabulary(records.captions, 400), 64)
+    tokenizer = Tokenizer(learn_tokenizer(records.captions, 400), 64)
 
     def load(slots, workers, steps=range(3, 7)):
         loader = Loader(IndexSampler(records, 16, 0), pairs(Augment(color_jitter=0.3), tokenizer), slots, 0, workers)

@@ -5,13 +5,13 @@ from typing import Any, NamedTuple, Protocol
 
 from torch import Tensor
 
-from vtssl.data.batching.samplers import Draw
+from vtssl.data.batching.samplers import Sample
 from vtssl.data.feature_cache import Entry
-from vtssl.data.images.views import Sources
+from vtssl.data.images.views import ViewInputs
 
 # Pixels or named tensors of tokens, with rows first. A cache's entries become features before the step,
 # and sources become pixels.
-Inputs = Tensor | dict[str, Tensor] | list[Entry] | Sources
+Inputs = Tensor | dict[str, Tensor] | list[Entry] | ViewInputs
 
 
 class Pair(NamedTuple):
@@ -38,9 +38,9 @@ class Batch(NamedTuple):
         return self.map(lambda tensor: tensor[rows * index // count : rows * (index + 1) // count])
 
 
-class Maker(Protocol):
+class Collator(Protocol):
     """What a loader's worker does with a sampler's draws."""
 
-    def make(self, draw: Draw) -> Pair: ...
+    def make(self, sample: Sample) -> Pair: ...
 
     def collate(self, pairs: Sequence[Pair]) -> Batch: ...

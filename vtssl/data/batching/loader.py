@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.utils.data import DataLoader, Dataset
 
-from vtssl.data.batching.batch import Batch, Maker, Pair
+from vtssl.data.batching.batch import Batch, Collator, Pair
 from vtssl.data.batching.samplers import Sampler
 from vtssl.data.images.decoding import BadImage
 from vtssl.errors import InputError
@@ -24,7 +24,7 @@ class Loaded(NamedTuple):
 
 class Loader(Dataset[Loaded]):
     def __init__(
-        self, sampler: Sampler, pairs: Maker, slots: range, seed: int, workers: int, pin: bool = False
+        self, sampler: Sampler, pairs: Collator, slots: range, seed: int, workers: int, pin: bool = False
     ) -> None:
         self.sampler = sampler
         self._pairs = pairs
@@ -84,9 +84,9 @@ class Loader(Dataset[Loaded]):
         return Loaded(self._pairs.collate(pairs), skipped)
 
     def _first_readable(self, plan: Any, slot: int, skipped: list[str]) -> Pair | None:
-        for attempt, draw in enumerate(self.sampler.candidates(plan, slot)):
+        for attempt, sample in enumerate(self.sampler.candidates(plan, slot)):
             try:
-                return self._pairs.make(draw)
+                return self._pairs.make(sample)
             except BadImage as error:
                 if attempt == 0:
                     skipped.append(str(error))

@@ -6,15 +6,15 @@ from collections.abc import Callable, Mapping, Sequence
 import torch
 
 from vtssl.data.batching.batch import Batch, Inputs, Pair
-from vtssl.data.batching.samplers import Draw
+from vtssl.data.batching.samplers import Sample
 from vtssl.data.feature_cache import FeatureCache
 from vtssl.data.images.augment import Augmentation
-from vtssl.data.images.resized import Squares
-from vtssl.data.images.views import DRAWS, Sources
+from vtssl.data.images.resized import ResizedImageCache
+from vtssl.data.images.views import DRAWS, ViewInputs
 from vtssl.seeds import stable_hash
 
 
-class CaptionPairs:
+class CaptionCollator:
     """X is an image and S one of its captions. Successive epochs take its captions in turn."""
 
     _NAMES_A_SIDE = re.compile(r"\b(left|right)", re.IGNORECASE)
@@ -32,8 +32,8 @@ class CaptionPairs:
         self._tokenize = tokenize
         self._seed = seed
 
-    def make(self, draw: Draw) -> Pair:
-        image, captions, epoch = draw.image, draw.captions, draw.epoch
+    def make(self, sample: Sample) -> Pair:
+        image, captions, epoch = sample.image, sample.captions, sample.epoch
         caption = captions[(stable_hash(self._seed, "caption", image.name) + epoch) % len(captions)]
         may_flip = not self._NAMES_A_SIDE.search(caption)
         x = self._images.image(image, self._augment.resize) if self._images else self._augment(image, may_flip)
@@ -48,19 +48,21 @@ class CaptionPairs:
         return Batch(images, s if self._texts else self._tokenize(s), torch.tensor(keys))
 
 
-class ViewPairs:
+class ViewCollator:
     """X and S are views of one image, or with `two_images` of two of a class."""
 
-    def __init__(self, squares: Squares, two_images: bool) -> None:
-        self.squares = squares
+    def __init__(self, resized: ResizedImageCache, two_images: bool) -> None:
+        self.resized = resized
         self._two_images = two_images
 
-    def make(self, draw: Draw) -> Pair:
-        x = self.squares(draw.image)
-        s = self.squares(draw.other) if self._two_images and draw.other else x
-        return Pair((x, torch.rand(DRAWS)), (s, torch.rand(DRAWS)), (stable_hash(next(iter(draw.labels), draw.image)),))
+    def make(self, sample: Sample) -> Pair:
+        x = self.resized(sample.image)
+        s = self.resized(sample.other) if self._two_images and sample.other else x
+        return Pair(
+            (x, torch.rand(DRAWS)), (s, torch.rand(DRAWS)), (stable_hash(next(iter(sample.labels), sample.image)),)
+        )
 
     def collate(self, pairs: Sequence[Pair]) -> Batch:
         *sides, keys = zip(*pairs, strict=True)
-        x, s = (Sources(*map(torch.stack, zip(*side, strict=True))) for side in sides)
+        x, s = (ViewInputs(*map(torch.stack, zip(*side, strict=True))) for side in sides)
         return Batch(x, s, torch.tensor(keys))

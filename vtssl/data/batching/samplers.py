@@ -10,10 +10,10 @@ from vtssl.data.images.decoding import HeldImage, StoredImage
 from vtssl.data.records import Records
 from vtssl.seeds import stable_hash
 
-STAND_INS = 8
+FALLBACKS = 8
 
 
-class Draw(NamedTuple):
+class Sample(NamedTuple):
     image: StoredImage | HeldImage
     captions: Sequence[str]
     epoch: int
@@ -40,7 +40,7 @@ class Sampler(Protocol):
     def plans(self, start: int, slots: range) -> Iterator[Any]:
         """A plan for each step from `start` on, of which only `slots` will be asked for."""
 
-    def candidates(self, plan: Any, slot: int) -> Iterator[Draw]:
+    def candidates(self, plan: Any, slot: int) -> Iterator[Sample]:
         """The record in a slot, then others to stand in for it if its image is unreadable."""
 
     def captions(self) -> Iterator[str]:
@@ -81,17 +81,17 @@ class IndexSampler:
                 yield Plan(step + index, rows[index * self.batch_size : (index + 1) * self.batch_size])
             step, carried = step + full, rows[full * self.batch_size :]
 
-    def candidates(self, plan: Plan, slot: int) -> Iterator[Draw]:
+    def candidates(self, plan: Plan, slot: int) -> Iterator[Sample]:
         epoch = (plan.step * self.batch_size + slot) // self.epoch_size
-        yield self.draw(plan.rows[slot], epoch)
+        yield self.sample(plan.rows[slot], epoch)
         # Slots take turns through the images outside the batch, so two slots do not pick the same one.
         order = np.random.default_rng(stable_hash(self._seed, "stand-ins", plan.step)).choice(
-            self.epoch_size, min(self.epoch_size, (STAND_INS + 1) * self.batch_size), replace=False
+            self.epoch_size, min(self.epoch_size, (FALLBACKS + 1) * self.batch_size), replace=False
         )
         outside = order[~np.isin(order, plan.rows)][slot :: self.batch_size]
         # Small data has too few of those. The loss keeps a repeated image from being its own negative.
-        for row in [*outside, *np.roll(order, -slot)[:STAND_INS]]:
-            yield self.draw(row, epoch)
+        for row in [*outside, *np.roll(order, -slot)[:FALLBACKS]]:
+            yield self.sample(row, epoch)
 
     def captions(self) -> Iterator[str]:
         return iter(self.records.captions)
@@ -102,9 +102,9 @@ class IndexSampler:
     def record_of(self, row: int) -> int:
         return row
 
-    def draw(self, row: int, epoch: int) -> Draw:
+    def sample(self, row: int, epoch: int) -> Sample:
         image, captions, _ = self.records[row]
-        return Draw(image, captions, epoch)
+        return Sample(image, captions, epoch)
 
 
 class LabelSampler(IndexSampler):
@@ -113,9 +113,9 @@ class LabelSampler(IndexSampler):
     def fingerprint(self) -> str:
         return super().fingerprint() + self.records.label_fingerprint()
 
-    def draw(self, row: int, epoch: int) -> Draw:
+    def sample(self, row: int, epoch: int) -> Sample:
         image, captions, labels = self.records[row]
-        return Draw(image, captions, epoch, labels=labels)
+        return Sample(image, captions, epoch, labels=labels)
 
 
 class ClassSampler(IndexSampler):
@@ -134,9 +134,9 @@ class ClassSampler(IndexSampler):
     def fingerprint(self) -> str:
         return f"{stable_hash(super().fingerprint(), self._members.tobytes(), self._starts.tobytes()):x}"
 
-    def draw(self, row: int, epoch: int) -> Draw:
+    def sample(self, row: int, epoch: int) -> Sample:
         members = self._members[self._starts[row] : self._starts[row + 1]]
         draws, first = divmod(stable_hash(self._seed, "members", epoch, row), len(members))
         second = (first + 1 + draws % max(1, len(members) - 1)) % len(members)
         image, captions, labels = self.records[members[first]]
-        return Draw(image, captions, epoch, self.records.image(members[second]), labels)
+        return Sample(image, captions, epoch, self.records.image(members[second]), labels)

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from vtssl.data.batching.samplers import Draw, IndexSampler
+from vtssl.data.batching.samplers import IndexSampler, Sample
 from vtssl.data.records import Records
 from vtssl.seeds import stable_hash
 
@@ -21,8 +21,8 @@ class SentenceSampler(IndexSampler):
     def record_of(self, row: int) -> int:
         return int(self._ends.searchsorted(row, "right"))
 
-    def draw(self, row: int, epoch: int) -> Draw:
-        return Draw(self.records.image(self.record_of(row)), [self.records.captions[row]], epoch)
+    def sample(self, row: int, epoch: int) -> Sample:
+        return Sample(self.records.image(self.record_of(row)), [self.records.captions[row]], epoch)
 
 
 class SentencePairSampler(SentenceSampler):
@@ -41,11 +41,11 @@ class SentencePairSampler(SentenceSampler):
     def record_of(self, row: int) -> int:
         return int(self._pair_ends.searchsorted(row, "right"))
 
-    def draw(self, row: int, epoch: int) -> Draw:
+    def sample(self, row: int, epoch: int) -> Sample:
         record, sentences = self.record_of(row), self.records.captions
         first = row + record
         # Like the true one, it does not open its document: opening sentences could be told by their style.
         start, end = int(self._pair_ends[record - 1]) if record else 0, int(self._pair_ends[record])
         other = (end + stable_hash(self._seed, "other", epoch, row) % (self.epoch_size - end + start)) % self.epoch_size
         rows = (first, first + 1, other + self.record_of(other) + 1)
-        return Draw(self.records.image(record), [sentences[index] for index in rows], epoch)
+        return Sample(self.records.image(record), [sentences[index] for index in rows], epoch)

@@ -14,7 +14,7 @@ from operator import itemgetter
 from webdataset.tariterators import tar_file_iterator
 
 from vtssl.console import log, track
-from vtssl.data.batching.samplers import STAND_INS, Draw
+from vtssl.data.batching.samplers import FALLBACKS, Sample
 from vtssl.data.images.decoding import HeldImage
 from vtssl.data.sources.shards.catalogue import Catalogue, Shard
 from vtssl.data.sources.shards.remote import RemoteFile
@@ -27,7 +27,7 @@ from vtssl.threads import batched, one_ahead
 SHUFFLED_AMONG = 2048
 _CAPTIONS_FOR_A_VOCABULARY = 200_000
 
-Plan = dict[int, Draw]
+SamplesBySlot = dict[int, Sample]
 
 
 class StreamSampler:
@@ -49,19 +49,19 @@ class StreamSampler:
             )
         self.epoch_size = self._samples // batch_size * batch_size or self._samples
 
-    def plans(self, start: int, slots: range) -> Iterator[Plan]:
-        wanted = [slot % self.batch_size for slot in range(slots.start, slots.stop + STAND_INS)]
+    def plans(self, start: int, slots: range) -> Iterator[SamplesBySlot]:
+        wanted = [slot % self.batch_size for slot in range(slots.start, slots.stop + FALLBACKS)]
         first_epoch, passed = divmod(start * self.batch_size, self.epoch_size)
         draws = itertools.chain.from_iterable(map(self._epoch, itertools.count(first_epoch)))
         batches = batched(itertools.islice(draws, passed, None), self.batch_size)
         return one_ahead({slot: batch[slot] for slot in wanted} for batch in batches)
 
-    def candidates(self, plan: Plan, slot: int) -> Iterator[Draw]:
+    def candidates(self, plan: SamplesBySlot, slot: int) -> Iterator[Sample]:
         # The loss keeps a repeated image from being its own negative.
-        return (plan[(slot + step) % self.batch_size] for step in range(STAND_INS + 1))
+        return (plan[(slot + step) % self.batch_size] for step in range(FALLBACKS + 1))
 
     def captions(self) -> Iterator[str]:
-        captions = (caption for draw in self._read(self._catalogue.shards) for caption in draw.captions)
+        captions = (caption for sample in self._read(self._catalogue.shards) for caption in sample.captions)
         return itertools.islice(captions, _CAPTIONS_FOR_A_VOCABULARY)
 
     def fingerprint(self) -> str:
@@ -80,20 +80,20 @@ class StreamSampler:
             log.info(f"The shards hold {count} usable images. --data.samples {count} would skip this pass.")
         return count
 
-    def _epoch(self, epoch: int) -> Iterator[Draw]:
-        dice = random.Random(stable_hash(self._seed, "stream", epoch))
-        shards = dice.sample(self._catalogue.shards, len(self._catalogue.shards))
+    def _epoch(self, epoch: int) -> Iterator[Sample]:
+        rng = random.Random(stable_hash(self._seed, "stream", epoch))
+        shards = rng.sample(self._catalogue.shards, len(self._catalogue.shards))
         given = 0
-        for draw in itertools.islice(_shuffled(self._read(shards, epoch), dice), self.epoch_size):
+        for sample in itertools.islice(_shuffled(self._read(shards, epoch), rng), self.epoch_size):
             given += 1
-            yield draw
+            yield sample
         if given < self.epoch_size:
             raise InputError(
                 f"{self._catalogue.source} holds {given} usable images, not {self._samples}. "
                 f"Set --data.samples {given}, with a new --out."
             )
 
-    def _read(self, shards: Iterable[Shard], epoch: int = 0) -> Iterator[Draw]:
+    def _read(self, shards: Iterable[Shard], epoch: int = 0) -> Iterator[Sample]:
         for shard in shards:
             for _, sample in itertools.groupby(_members(shard), itemgetter(0)):
                 members = list(sample)
@@ -102,7 +102,7 @@ class StreamSampler:
                     name, listed, _ = describe(member, beside, shard.address, self._data)
                     captions = [caption.strip() for caption in listed if caption.strip()]
                     if captions or not self._needs_captions:
-                        yield Draw(HeldImage(name, f"{name} in {shard.address}", content), captions, epoch)
+                        yield Sample(HeldImage(name, f"{name} in {shard.address}", content), captions, epoch)
 
 
 def _members(shard: Shard) -> Iterator[tuple[str, str, str, bytes]]:
@@ -126,10 +126,10 @@ def _members(shard: Shard) -> Iterator[tuple[str, str, str, bytes]]:
         raise damaged(shard.address, f"it ends after {file.size} bytes")
 
 
-def _shuffled(draws: Iterator[Draw], dice: random.Random) -> Iterator[Draw]:
+def _shuffled(draws: Iterator[Sample], rng: random.Random) -> Iterator[Sample]:
     held = list(itertools.islice(draws, SHUFFLED_AMONG))
-    for draw in draws:
-        place = dice.randrange(len(held))
+    for sample in draws:
+        place = rng.randrange(len(held))
         yield held[place]
-        held[place] = draw
-    yield from dice.sample(held, len(held))
+        held[place] = sample
+    yield from rng.sample(held, len(held))

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torchvision.transforms import v2
 
-from vtssl.data.images.decoding import Enough, ImageInput, Resize, decode
+from vtssl.data.images.decoding import ImageInput, MinimumSize, Resize, decode
 from vtssl.settings.sections import Augment
 
 NO_AUGMENTATION = Augment(min_crop=1.0, flip=False, color_jitter=0.0)
@@ -36,8 +36,8 @@ class Augmentation:
         *draws, mirror = torch.rand(5, dtype=torch.float64).tolist()
         left, top, width, height = crop(draws, self._settings)
         size = self.resize.size
-        enough = Enough(size**2 / (width * height), _SHORTEST * size / min(width, height))
-        image = decode(source, enough if self._reduced_decoding else None)
+        minimum = MinimumSize(size**2 / (width * height), _SHORTEST * size / min(width, height))
+        image = decode(source, minimum if self._reduced_decoding else None)
         right, bottom = min(1, left + width), min(1, top + height)
         pixels = self.resize(
             image, (left * image.width, top * image.height, right * image.width, bottom * image.height)

@@ -103,12 +103,12 @@ def held(image: StoredImage | HeldImage) -> HeldImage:
         return HeldImage(image.name, str(image), image.read())
 
 
-class Enough(NamedTuple):
+class MinimumSize(NamedTuple):
     pixels: float
     short_side: float
 
 
-def decode(source: ImageInput, enough: Enough | None = None) -> Image.Image:
+def decode(source: ImageInput, minimum: MinimumSize | None = None) -> Image.Image:
     """An upright 8-bit RGB image, as a viewer shows it. A JPEG may come reduced, to no less than `enough`."""
     if isinstance(source, str | os.PathLike):
         source = StoredImage(os.fspath(source), "")
@@ -118,9 +118,9 @@ def decode(source: ImageInput, enough: Enough | None = None) -> Image.Image:
         image = source if isinstance(source, Image.Image) else Image.open(io.BytesIO(source.read()), "r", _FORMATS)
         if image.width * image.height > MAX_PIXELS:
             raise Image.DecompressionBombError
-        if enough:
-            by_area = math.sqrt(image.width * image.height / enough.pixels)
-            reduction = max(1, int(min(by_area, min(image.size) / enough.short_side)))
+        if minimum:
+            by_area = math.sqrt(image.width * image.height / minimum.pixels)
+            reduction = max(1, int(min(by_area, min(image.size) / minimum.short_side)))
             image.draft(None, (max(1, image.width // reduction), max(1, image.height // reduction)))
         image.load()
         turn = None

@@ -7,16 +7,16 @@ import torch
 from torch import Tensor
 
 from vtssl.console import track
-from vtssl.data.images.decoding import BadImage, Enough, HeldImage, Resize, StoredImage, decode
+from vtssl.data.images.decoding import BadImage, HeldImage, MinimumSize, Resize, StoredImage, decode
 from vtssl.data.records import Records
 
 MOST_BYTES = 2**30
 
 
-class Squares:
+class ResizedImageCache:
     def __init__(self, resize: Resize, reduced_decoding: bool) -> None:
         self._resize = resize
-        self._enough = Enough(resize.size**2, resize.size) if reduced_decoding else None
+        self._minimum = MinimumSize(resize.size**2, resize.size) if reduced_decoding else None
         self._rows: dict[StoredImage | HeldImage, int] = {}
         self._held = np.empty(0, np.uint8)
 
@@ -34,4 +34,4 @@ class Squares:
     def __call__(self, image: StoredImage | HeldImage) -> Tensor:
         if (row := self._rows.get(image)) is not None:
             return torch.from_numpy(self._held[row])
-        return self._resize(decode(image, self._enough))
+        return self._resize(decode(image, self._minimum))

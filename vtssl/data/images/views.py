@@ -21,19 +21,19 @@ DRAWS = 20
 _PIXELS_AT_ONCE = {True: 2**18, False: 2**25}
 
 
-class Sources(NamedTuple):
+class ViewInputs(NamedTuple):
     pixels: Tensor
     """Bytes (n, 3, source size, source size)."""
     draws: Tensor
     """(n, DRAWS), from 0 to 1. They stay on the host, which chooses rows by them without waiting for a GPU."""
 
 
-class ViewMaker:
+class ViewAugmentation:
     def __init__(self, augment: Augment, views: Views, size: int) -> None:
         self.source_size = views.source_size or 2 * size
         self._augment, self._views, self._size = augment, views, size
 
-    def __call__(self, sources: Sources) -> Tensor:
+    def __call__(self, sources: ViewInputs) -> Tensor:
         """Bytes (n, 3, size, size)."""
         rows = max(1, _PIXELS_AT_ONCE[sources.pixels.is_cpu] // self.source_size**2)
         blocks = zip(sources.pixels.split(rows), sources.draws.split(rows), strict=True)

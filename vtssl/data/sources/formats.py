@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
-from vtssl.data.sources.listing import Parts
+from vtssl.data.sources.listing import SplitReaders
 from vtssl.data.sources.readers import cifar10, coco, documents, flickr, folders, json_files, omniglot, parquet, table
 from vtssl.data.sources.readers.columns import preview
 from vtssl.data.sources.shards import local
@@ -12,7 +12,7 @@ from vtssl.data.sources.shards.catalogue import is_url, names_shards
 from vtssl.errors import InputError
 from vtssl.settings.sections import Data
 
-READERS: dict[str, Callable[[Path, Data], Parts]] = {
+READERS: dict[str, Callable[[Path, Data], SplitReaders]] = {
     "csv": table.read,
     "json": json_files.read,
     "jsonl": json_files.read_json_lines,
@@ -29,7 +29,7 @@ SUFFIXES = {".csv": "csv", ".tsv": "csv", ".json": "json", ".jsonl": "jsonl", ".
 _SPLIT_FOLDERS = {"train": "train", "val": "val", "valid": "val", "validation": "val", "test": "test"}
 
 
-def open_root(root: Path, data: Data) -> Parts:
+def open_root(root: Path, data: Data) -> SplitReaders:
     if parts := _official(root, data):
         return parts
     if "text" in data.pairing.sides:
@@ -41,11 +41,11 @@ def open_root(root: Path, data: Data) -> Parts:
     )
 
 
-def _official(root: Path, data: Data) -> Parts | None:
+def _official(root: Path, data: Data) -> SplitReaders | None:
     return next((layout.read_official(root, data) for layout in LAYOUTS if layout.fits(root, data)), None)
 
 
-def open_source(source: str, data: Data, key: str) -> Parts:
+def open_source(source: str, data: Data, key: str) -> SplitReaders:
     """`key` is the setting that names `source`."""
     if ("://" in source and not is_url(source)) or "pipe:" in source:
         raise InputError(f"{key} is {source}. vtssl reads files, and shards behind http or https; it runs no command.")
@@ -74,7 +74,7 @@ def _file_format(path: Path, data: Data) -> str:
     return SUFFIXES[suffix]
 
 
-def _open_folder(folder: Path, data: Data, key: str) -> Parts:
+def _open_folder(folder: Path, data: Data, key: str) -> SplitReaders:
     if READERS.get(str(data.format)) is not folders.read:
         if parts := _official(folder, data):
             return parts
@@ -107,7 +107,7 @@ def _holds_documents(folder: Path, data: Data) -> bool:
     return not any(text for _, text in folders.image_files(folder, warn=False))
 
 
-def only_part(parts: Parts, preferred: str) -> Callable:
+def only_part(parts: SplitReaders, preferred: str) -> Callable:
     """A source that is named for one split may have a part of that name, or just the one part."""
     if not parts:
         raise InputError(f"The source of the {preferred} set has neither a train nor a val part.")

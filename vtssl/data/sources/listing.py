@@ -43,4 +43,4 @@ class Listing(NamedTuple):
 
 
 # A source's splits, under "train" and perhaps "val". Each is read only when it is called.
-Parts = dict[str, Callable[[], Listing]]
+SplitReaders = dict[str, Callable[[], Listing]]

@@ -9,7 +9,7 @@ import numpy as np
 from vtssl.data.images.decoding import StoredImage
 from vtssl.data.records import Records
 from vtssl.data.sources.formats import SUFFIXES, only_part, open_root, open_source
-from vtssl.data.sources.listing import Listing, Parts
+from vtssl.data.sources.listing import Listing, SplitReaders
 from vtssl.data.sources.shards.catalogue import Catalogue, catalogues, is_url
 from vtssl.errors import InputError
 from vtssl.seeds import stable_hash
@@ -71,7 +71,7 @@ class Splits:
             )
 
     @cached_property
-    def _parts(self) -> Parts:
+    def _parts(self) -> SplitReaders:
         if self._data.train is not None:
             return open_source(self._data.train, self._data, "data.train")
         if self._data.root is None:

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from vtssl.data.records import Record
-from vtssl.data.sources.listing import Listing, Parts, Row
+from vtssl.data.sources.listing import Listing, Row, SplitReaders
 from vtssl.data.sources.readers.text import read_lines
 from vtssl.data.sources.scratch import gathered
 from vtssl.errors import InputError
@@ -24,7 +24,7 @@ def fits(root: Path, data: Data) -> bool:
     return any(_folder(root).glob(_PATTERNS["train"]))
 
 
-def read_official(root: Path, data: Data) -> Parts:
+def read_official(root: Path, data: Data) -> SplitReaders:
     folder = _folder(root)
     files = {split: sorted(folder.glob(pattern)) for split, pattern in _PATTERNS.items()}
     return {split: partial(_listing, folder / _PATTERNS[split], found) for split, found in files.items() if found}

@@ -10,7 +10,7 @@ from typing import Any
 from pycocotools.coco import COCO
 
 from vtssl.data.records import Record
-from vtssl.data.sources.listing import Listing, Parts, Row
+from vtssl.data.sources.listing import Listing, Row, SplitReaders
 from vtssl.data.sources.readers.columns import named_image, texts
 from vtssl.data.sources.readers.text import parse_json, read_text
 from vtssl.errors import InputError
@@ -31,7 +31,7 @@ def fits(root: Path, data: Data) -> bool:
     return official_year(root, data) is not None
 
 
-def read_official(root: Path, data: Data) -> Parts:
+def read_official(root: Path, data: Data) -> SplitReaders:
     """A folder with annotations/, train2017/ and val2017/."""
     year = official_year(root, data)
     if year is None:

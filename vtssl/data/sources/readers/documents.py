@@ -6,7 +6,7 @@ from pathlib import Path
 
 from vtssl.console import log
 from vtssl.data.records import document
-from vtssl.data.sources.listing import Listing, Parts, Row
+from vtssl.data.sources.listing import Listing, Row, SplitReaders
 from vtssl.data.sources.readers import flickr, table
 from vtssl.data.sources.readers.folders import visible_files
 from vtssl.data.sources.readers.text import read_lines
@@ -19,7 +19,7 @@ _STRETCH = 20
 _LONGEST_DOCUMENT = 500
 
 
-def read(path: Path, data: Data) -> Parts:
+def read(path: Path, data: Data) -> SplitReaders:
     if data.pairing.reads_images:
         raise InputError(
             f"{path} is read as text, and data.pairs {data.pairs} needs images. For text, try --config mlm."

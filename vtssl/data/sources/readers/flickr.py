@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from vtssl.data.records import Record
-from vtssl.data.sources.listing import Listing, Parts, Row
+from vtssl.data.sources.listing import Listing, Row, SplitReaders
 from vtssl.data.sources.readers.columns import image_folder, named_image
 from vtssl.data.sources.readers.text import read_lines
 from vtssl.errors import InputError
@@ -21,7 +21,7 @@ def fits(path: Path, data: Data) -> bool:
     return bool(_LINE.match(next((line for line in top if line.strip()), "").strip()))
 
 
-def read(path: Path, data: Data) -> Parts:
+def read(path: Path, data: Data) -> SplitReaders:
     return {"train": lambda: Listing(str(path), _rows(path, data))}
 
 

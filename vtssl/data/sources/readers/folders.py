@@ -8,13 +8,13 @@ from pathlib import Path
 from vtssl.console import log
 from vtssl.data.images.decoding import StoredImage, is_image_name
 from vtssl.data.records import Record
-from vtssl.data.sources.listing import Listing, Parts, Row
+from vtssl.data.sources.listing import Listing, Row, SplitReaders
 from vtssl.data.sources.readers.text import read_lines
 from vtssl.errors import InputError
 from vtssl.settings.sections import Data
 
 
-def read(folder: Path, data: Data) -> Parts:
+def read(folder: Path, data: Data) -> SplitReaders:
     return {"train": lambda: _listing(folder, data)}
 
 

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from vtssl.data.images.decoding import is_image_name
-from vtssl.data.sources.listing import Listing, Parts, Row
+from vtssl.data.sources.listing import Listing, Row, SplitReaders
 from vtssl.data.sources.readers import coco, karpathy
 from vtssl.data.sources.readers.columns import USUAL_NAMES, Columns, preview
 from vtssl.data.sources.readers.text import parse_json, read_lines, read_text
@@ -15,7 +15,7 @@ from vtssl.errors import InputError
 from vtssl.settings.sections import Data
 
 
-def read(path: Path, data: Data) -> Parts:
+def read(path: Path, data: Data) -> SplitReaders:
     text = read_text(path, data.encoding)
     try:
         content = parse_json(text, path)
@@ -36,7 +36,7 @@ def read(path: Path, data: Data) -> Parts:
     return {"train": lambda: Listing(str(path), _rows(entries, path, data))}
 
 
-def read_json_lines(path: Path, data: Data) -> Parts:
+def read_json_lines(path: Path, data: Data) -> SplitReaders:
     if next(read_lines(path, data.encoding), "").lstrip().startswith("["):
         raise InputError(f"{path} begins a JSON list, where JSON Lines has an object a line. Set data.format to json.")
     lines = enumerate(read_lines(path, data.encoding), start=1)

@@ -8,7 +8,7 @@ from pathlib import Path, PurePosixPath
 
 from vtssl.data.images.decoding import StoredImage, is_image_name
 from vtssl.data.records import Record
-from vtssl.data.sources.listing import Listing, Parts, Row
+from vtssl.data.sources.listing import Listing, Row, SplitReaders
 from vtssl.data.sources.readers.folders import image_files, is_visible
 from vtssl.data.sources.scratch import gathered
 from vtssl.errors import InputError, first_line
@@ -21,7 +21,7 @@ def fits(root: Path, data: Data) -> bool:
     return bool(_sources(root))
 
 
-def read_official(root: Path, data: Data) -> Parts:
+def read_official(root: Path, data: Data) -> SplitReaders:
     return {split: partial(_listing, source) for split, source in _sources(root).items()}
 
 

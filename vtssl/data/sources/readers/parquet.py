@@ -6,14 +6,14 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from vtssl.data.images.decoding import StoredImage
-from vtssl.data.sources.listing import Listing, Parts, Row
+from vtssl.data.sources.listing import Listing, Row, SplitReaders
 from vtssl.data.sources.readers.columns import Columns
 from vtssl.data.sources.scratch import scratch_file
 from vtssl.errors import InputError, first_line, needs_extra
 from vtssl.settings.sections import Data
 
 
-def read(path: Path, data: Data) -> Parts:
+def read(path: Path, data: Data) -> SplitReaders:
     return {"train": lambda: Listing(str(path), _rows(path, data))}
 
 

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from vtssl.data.images.decoding import is_image_name
-from vtssl.data.sources.listing import Listing, Parts, Row
+from vtssl.data.sources.listing import Listing, Row, SplitReaders
 from vtssl.data.sources.readers.columns import USUAL_NAMES, Columns, matching, needed_role, preview
 from vtssl.data.sources.readers.text import MAX_ROW, read_lines
 from vtssl.errors import InputError
@@ -23,7 +23,7 @@ _ADVICE = {
 }
 
 
-def read(path: Path, data: Data) -> Parts:
+def read(path: Path, data: Data) -> SplitReaders:
     return {"train": lambda: Listing(str(path), _rows(path, data))}
 
 

@@ -12,7 +12,7 @@ from typing import IO, Any, cast
 from vtssl.console import track
 from vtssl.data.images.decoding import StoredImage
 from vtssl.data.records import Record
-from vtssl.data.sources.listing import Listing, Parts, Row
+from vtssl.data.sources.listing import Listing, Row, SplitReaders
 from vtssl.data.sources.scratch import cache_folder
 from vtssl.data.sources.shards import remote
 from vtssl.data.sources.shards.catalogue import Catalogue, Shard, catalogues, is_url
@@ -25,7 +25,7 @@ from vtssl.settings.sections import Data
 _INDEX_VERSION = 1
 
 
-def read(source: str | Path, data: Data) -> Parts:
+def read(source: str | Path, data: Data) -> SplitReaders:
     return {split: partial(_listing, catalogue, data) for split, catalogue in catalogues(str(source)).items()}
 
 
