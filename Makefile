@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: install demo lint test
+.PHONY: install demo lint test quick-test
 
 install: $(VENV)/installed
 
@@ -22,3 +22,6 @@ lint: install
 
 test: lint
 	$(BIN)/pytest
+
+quick-test: install
+	$(BIN)/pytest -m "not slow"

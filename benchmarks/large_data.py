@@ -19,12 +19,12 @@ from measure import in_fresh_process, megabytes
 from PIL import Image
 
 from vtssl.data.batching.loader import Loader
-from vtssl.data.batching.pairs import CaptionCollator
 from vtssl.data.batching.samplers import IndexSampler
 from vtssl.data.images.augment import NO_AUGMENTATION, Augmentation
 from vtssl.data.images.decoding import Resize
 from vtssl.data.sources.splits import Splits
 from vtssl.settings.sections import Data
+from vtssl.tasks.captions import CaptionCollator
 
 IMAGES, CAPTIONS_EACH, OBJECTS = 118_000, 5, 860_000
 WORDS = ["a", "man", "dog", "sitting", "on", "the", "table", "with", "two", "white", "street", "standing"]
@@ -82,7 +82,7 @@ def epoch_in_a_worker(root: Path) -> str:
     records = Splits(Data(root=str(root), val_share=0)).train
     held = len(pickle.dumps(records)) / len(records.captions)
     sampler = IndexSampler(records, 1000, seed=0)
-    making = CaptionCollator(Augmentation(NO_AUGMENTATION, Resize(8, "nearest")), lambda texts: {}, seed=0)
+    making = CaptionCollator(Augmentation(NO_AUGMENTATION, Resize(8, "nearest")), lambda texts: {}, seed=0, caches={})
     steps, own = len(records) // 1000, []
     for step, _ in enumerate(Loader(sampler, making, range(1000), 0, workers=1).batches(range(steps)), start=1):
         if step in (10, steps // 2, steps - 2):

@@ -9,14 +9,15 @@ from open_clip_train.data import CsvDataset
 from torch.utils.data import DataLoader
 from trainers import TEXT_TOWER
 
+from vtssl import Config
 from vtssl.data.batching.loader import Loader
-from vtssl.data.batching.pairs import CaptionCollator
 from vtssl.data.batching.samplers import IndexSampler
 from vtssl.data.images.augment import Augmentation
 from vtssl.data.images.decoding import Resize
 from vtssl.data.sources.splits import Splits
 from vtssl.settings.sections import Augment, Data, Text
-from vtssl.towers.text import build_tokenizer
+from vtssl.tasks.captions import CaptionCollator
+from vtssl.towers.text import TextTower
 
 _BATCH, _BATCHES = 32, 30
 
@@ -30,7 +31,9 @@ def open_clip_rate(manifest: Path) -> float:
 def vtssl_rate(manifest: Path, reduced_decoding: bool = True) -> float:
     sampler = IndexSampler(Splits(Data(train=str(manifest), val_share=0)).train, _BATCH, seed=0)
     augmentation = Augmentation(Augment(), Resize(224, "bicubic"), reduced_decoding)
-    pairs = CaptionCollator(augmentation, build_tokenizer(Text(name=TEXT_TOWER), []), seed=0)
+    pairs = CaptionCollator(
+        augmentation, TextTower.build_tokenizer(Config(text=Text(name=TEXT_TOWER)), []), seed=0, caches={}
+    )
     return _rate(Loader(sampler, pairs, range(_BATCH), 0, workers=1).batches(range(_BATCHES)))
 
 

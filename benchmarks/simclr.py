@@ -22,8 +22,8 @@ from torch.utils.data import DataLoader
 import vtssl
 from vtssl.data.images.decoding import decode
 from vtssl.data.sources.splits import Splits
-from vtssl.model import Model
 from vtssl.objectives import cpc
+from vtssl.tasks.base import task_of
 
 os.environ["LIGHTLY_DID_VERSION_CHECK"] = "True"  # Or importing it calls its makers' server.
 from lightly.loss import NTXentLoss
@@ -53,10 +53,10 @@ class Views(torch.utils.data.Dataset):
 
 def lightly_step(root: str, steps: int, workers: int) -> float:
     config = vtssl.Config.load("cifar10", {"data.root": root})
-    model, device = Model.build(config, []), "cuda" if torch.cuda.is_available() else "cpu"
+    model, device = task_of(config).build_model([]), "cuda" if torch.cuda.is_available() else "cpu"
     network = torch.nn.Sequential(model.image_tower.backbone, model.head).train()
     network.to(device, memory_format=torch.contiguous_format)
-    images = [decode(record.image) for record in Splits(config.data).train]
+    images = [decode(record.image) for record in Splits(config.data, config.task.needs).train]
     loader = DataLoader(Views(images), config.train.batch_size, shuffle=True, num_workers=workers, drop_last=True)
     loss, optimizer, ends = NTXentLoss(0.5), LARS(network.parameters(), 0.1, 0.9, weight_decay=1e-6), []
     for _, views in zip(range(WARM_UP + steps), loader, strict=False):

@@ -7,6 +7,7 @@ from PIL import Image
 from support import edit_json, python, tiny
 
 import vtssl
+from vtssl.kernels import onednn
 
 
 @pytest.fixture
@@ -62,6 +63,7 @@ def test_wrong_inputs_are_named(model):
         model.encode_texts(["a", None])
 
 
+@pytest.mark.slow
 def test_a_moved_run_loads_with_no_network_no_data_and_no_training_code(own_scenes, tmp_path):
     run = vtssl.pretrain(tiny(own_scenes, tmp_path / "run"))
     expected = vtssl.load(run).encode_texts(["a red star"])
@@ -89,3 +91,20 @@ def test_a_cut_file_is_reported_as_damage(own_run, name):
     file.write_bytes(file.read_bytes()[:100])
     with pytest.raises(vtssl.Error, match="damaged"):
         vtssl.load(own_run)
+
+
+def test_a_loaded_model_has_plain_linear_layers_whatever_kernel_encodes(trained, monkeypatch):
+    monkeypatch.setattr(onednn, "_onednn_is_faster", lambda: True)
+    model, during = vtssl.load(trained), []
+    model.text_map.register_forward_hook(lambda layer, *_: during.append(type(layer)))
+    model.encode_texts(["a star"])
+    assert during == [onednn.OneDnnLinear]
+    assert {type(layer) for layer in model.modules() if isinstance(layer, torch.nn.Linear)} == {torch.nn.Linear}
+
+
+def test_each_side_can_have_its_own_head(scenes, paths, tmp_path):
+    model = vtssl.load(vtssl.pretrain(tiny(scenes, tmp_path, {"head.shared": False})))
+    for encode, inputs, head in ((model.encode_images, paths, model.head), (model.encode_texts, "a", model.text_head)):
+        torch.testing.assert_close(encode(inputs, projected=True), torch.nn.functional.normalize(head(encode(inputs))))
+    with pytest.raises(vtssl.Error, match="Add modality="):
+        model.project(model.encode_texts("a"))

@@ -3,19 +3,21 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from vtssl.errors import Error, unknown
+
 if TYPE_CHECKING:
-    from vtssl.errors import Error
     from vtssl.model import load
     from vtssl.settings.config import Config
+    from vtssl.terms.user import Term
     from vtssl.workflows.evaluate import evaluate, linear_eval
     from vtssl.workflows.pretrain import pretrain
 
-__all__ = ["Config", "Error", "evaluate", "linear_eval", "load", "pretrain"]
+__all__ = ["Config", "Error", "Term", "evaluate", "linear_eval", "load", "pretrain"]
 
 # Imported on first use: torch takes seconds, and `vtssl --help` needs none of it.
 _MODULES = {
     "Config": "settings.config",
-    "Error": "errors",
+    "Term": "terms.user",
     "evaluate": "workflows.evaluate",
     "linear_eval": "workflows.evaluate",
     "load": "model",
@@ -27,7 +29,7 @@ def __getattr__(name: str) -> Any:
     if name in ("information", "objectives"):
         return import_module(f"vtssl.{name}")
     if name not in _MODULES:
-        raise AttributeError(f"module 'vtssl' has no attribute {name!r}")
+        raise unknown("vtssl has no", name, [*__all__, "information", "objectives"])
     return getattr(import_module(f"vtssl.{_MODULES[name]}"), name)
 
 

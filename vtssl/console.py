@@ -2,10 +2,11 @@
 
 import logging
 import os
+import shlex
 import sys
 import time
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from datetime import timedelta
 from typing import Self, TypeVar
 
@@ -21,7 +22,7 @@ _SECONDS_BETWEEN_LINES = 30
 
 class _Console(Console):
     def on_broken_pipe(self) -> None:
-        """rich would exit, before a run whose launcher was killed has saved."""
+        """Goes quiet. rich would exit, before a run whose launcher was killed has saved."""
         self.quiet = True
 
 
@@ -31,7 +32,7 @@ class Bar:
     def __init__(self, title: str, total: int | None, *, done: int = 0, show: bool = True) -> None:
         # `accelerate launch` passes standard error on through a pipe, even on a terminal.
         piped_to_a_terminal = "ACCELERATE_MIXED_PRECISION" in os.environ and sys.stdout.isatty()
-        console = _Console(stderr=True, force_terminal=piped_to_a_terminal or None)
+        console = _Console(stderr=True, force_jupyter=False, force_terminal=piped_to_a_terminal or None)
         self._title = title
         self._lines = show and not console.is_terminal
         self._last_line = time.monotonic()
@@ -73,7 +74,7 @@ def track(items: Iterable[T], title: str, total: int | None, *, show: bool = Tru
 
 @contextmanager
 def printing_messages() -> Iterator[None]:
-    """For a command. As a library, vtssl leaves its logger to the program."""
+    """Prints vtssl's log to standard error, as its commands do. As a library it leaves that to the program."""
     handler = _Messages()
     log.addHandler(handler)
     log.setLevel(logging.INFO)
@@ -81,6 +82,18 @@ def printing_messages() -> Iterator[None]:
         yield
     finally:
         log.removeHandler(handler)
+
+
+@contextmanager
+def printing_in_notebooks() -> Iterator[None]:
+    """A notebook has no progress bar and seldom sets up logging, so a long call would show nothing."""
+    with printing_messages() if "ipykernel" in sys.modules and not log.hasHandlers() else nullcontext():
+        yield
+
+
+def say_next(*words: object) -> None:
+    """Ends a command by saying which to run next."""
+    log.info(f"Next: vtssl {shlex.join(map(str, words))}")
 
 
 def is_main_process() -> bool:

@@ -23,6 +23,8 @@ _START_THEM = "Start them with `accelerate launch --multi_gpu` or torchrun, or u
 
 @dataclass(frozen=True)
 class Processes:
+    """This process's place in a launch, and the collectives that training and evaluation use."""
+
     rank: int = 0
     count: int = 1
 
@@ -31,7 +33,7 @@ class Processes:
         return self.rank == 0
 
     def warn(self, message: str) -> None:
-        """Once, of something that every process finds."""
+        """Logs once a warning that every process would give."""
         if self.is_main:
             log.warning(message)
 
@@ -44,7 +46,7 @@ class Processes:
         return _Gather.apply(mine, self, rows) if self.count > 1 else mine
 
     def sum(self, values: Tensor) -> Tensor:
-        """Adds up in place, with no gradient."""
+        """Sums a tensor over the processes, in place and with no gradient."""
         if self.count > 1:
             dist.all_reduce(values)
         return values
@@ -56,15 +58,18 @@ class Processes:
     def on_main(self, action: Callable[[], T]) -> T:
         """Runs `action` on the main process. Every process gets its result, or raises its error."""
         outcome: list[Any] = [None, None]
+        failure = None
         if self.is_main:
             try:
                 outcome[0] = action()
-            except Error as error:
-                outcome[1] = error
+            except Exception as error:
+                # Only these two kinds are sure to survive pickling.
+                shared = isinstance(error, Error | OSError)
+                failure, outcome[1] = error, error if shared else Error(f"The main process failed: {error!r}")
         if self.count > 1:
             dist.broadcast_object_list(outcome, src=0)
         if outcome[1] is not None:
-            raise outcome[1]
+            raise failure or outcome[1]
         return outcome[0]
 
 
@@ -99,7 +104,7 @@ def join_launch() -> tuple["Accelerator", Processes]:
         accelerator = Accelerator(
             # With no GPU, processes meet only if they are told that they are on the CPU.
             cpu=not torch.accelerator.is_available(),
-            # The step applies the precision itself; see towers/precision.py.
+            # The step applies the precision itself; see kernels/precision.py.
             mixed_precision="no",
             kwargs_handlers=[DistributedDataParallelKwargs(broadcast_buffers=False, gradient_as_bucket_view=True)],
         )

@@ -1,12 +1,18 @@
 """Failures that vtssl can explain. The commands print them with no traceback."""
 
-from collections.abc import Iterable, Iterator
+import inspect
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from difflib import get_close_matches
+from functools import wraps
+from typing import ParamSpec, TypeVar
+
+P = ParamSpec("P")
+T = TypeVar("T")
 
 
 class Error(Exception):
-    """The message names the cause and the remedy."""
+    """The base of all of vtssl's errors. The message names the cause and the remedy."""
 
     exit_code = 1
 
@@ -23,14 +29,39 @@ class Interrupted(Error):
     exit_code = 130
 
 
-def did_you_mean(word: str, choices: Iterable[str]) -> str:
+class UnknownName(InputError, KeyError, AttributeError, TypeError):
+    """A mistyped name in a Python call. It is also each error that Python would raise, so that `hasattr` works."""
+
+    __str__ = Exception.__str__
+
+
+def did_you_mean(word: object, choices: Iterable[str]) -> str:
     """A sentence to append to a message, or nothing if no choice is close."""
-    close = get_close_matches(word, list(choices), n=1)
+    close = get_close_matches(str(word), list(choices), n=1)
     return f" Did you mean {close[0]}?" if close else ""
 
 
+def unknown(what: str, name: object, choices: Iterable[str]) -> UnknownName:
+    choices = [choice for choice in choices if not choice.startswith("_")]
+    listed = f" There are: {', '.join(choices)}." if len(choices) <= 12 else ""
+    return UnknownName(f"{what} {name!r}.{did_you_mean(name, choices) or listed}")
+
+
+def checks_arguments(function: Callable[P, T]) -> Callable[P, T]:
+    """Makes a public function answer a mistyped keyword argument with the nearest name."""
+    names = [name for name in inspect.signature(function).parameters if name not in ("self", "cls")]
+
+    @wraps(function)
+    def checked(*arguments: P.args, **keywords: P.kwargs) -> T:
+        if mistyped := keywords.keys() - names:
+            raise unknown(f"{function.__qualname__.removesuffix('.__init__')} has no argument", min(mistyped), names)
+        return function(*arguments, **keywords)
+
+    return checked
+
+
 def first_line(error: BaseException) -> str:
-    """Another library's error, short enough to quote."""
+    """The first line of another library's error, shortened so that it can be quoted."""
     lines = str(error).strip().splitlines()
     return lines[0].rstrip(".")[:200] if lines else type(error).__name__
 

@@ -1,5 +1,6 @@
 """Files that appear whole or not at all, and JSON files that carry a format version."""
 
+import hashlib
 import json
 import os
 import shutil
@@ -7,6 +8,8 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
+
+from filelock import FileLock, Timeout
 
 from vtssl.errors import InputError
 
@@ -52,8 +55,39 @@ def new_folder(path: Path) -> Iterator[Path]:
         shutil.rmtree(partial, ignore_errors=True)
 
 
+@contextmanager
+def locked(folder: Path, busy: str) -> Iterator[None]:
+    """Holds a folder with the operating system's lock, which a killed process cannot leave behind."""
+    if (file := folder / ".lock").exists() and file.stat().st_size:
+        raise not_ours(file)
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        lock = FileLock(file, timeout=0).acquire()
+    except Timeout:
+        raise InputError(busy) from None
+    except OSError as error:
+        raise InputError(f"{folder} cannot be written ({error.strerror}). Choose another --out.") from None
+    with lock:
+        yield
+
+
+def not_ours(path: Path) -> InputError:
+    return InputError(f"{path} was not written by vtssl, and would be overwritten. Move it, or choose another --out.")
+
+
+def check_ours(path: Path, mark: str = '"format_version"') -> None:
+    """Refuses to replace a file that lacks the `mark` which vtssl puts near the start of its own."""
+    if path.exists() and not (path.is_file() and mark.encode() in path.read_bytes()[:4096]):
+        raise not_ours(path)
+
+
+def checksum(file: Path) -> str:
+    with file.open("rb") as opened:
+        return hashlib.file_digest(opened, "sha256").hexdigest()
+
+
 def sync(file: Path) -> None:
-    """Without this a power cut can leave a renamed file empty."""
+    """Flushes a file to the disk. Without this a power cut can leave a renamed file empty."""
     with file.open("rb+") as opened:
         os.fsync(opened.fileno())
 
@@ -68,7 +102,7 @@ def write_versioned(path: Path, values: Mapping[str, Any]) -> None:
 
 
 class NewerFormat(InputError):
-    """Not damage: nothing may fall back from it or clear it away."""
+    """A file from a later release. It is not damaged, so nothing may fall back from it or clear it away."""
 
 
 def read_versioned(path: Path) -> dict[str, Any]:

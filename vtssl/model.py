@@ -1,8 +1,8 @@
-"""The towers, the map and the heads together: saving, loading and encoding."""
+"""The model that `vtssl.load` returns: its parts, how it encodes images and texts, and how it is saved."""
 
 import math
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import asdict
 from pathlib import Path
@@ -15,21 +15,19 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from vtssl.data.images.decoding import ImageInput, decode
-from vtssl.data.records import Records
-from vtssl.errors import InputError, first_line
+from vtssl.errors import InputError, checks_arguments, first_line, unknown
 from vtssl.files import read_versioned, write_versioned
+from vtssl.heads.classifier import Classifier
 from vtssl.heads.image_decoder import ImageDecoder
+from vtssl.heads.predictor import Predictor
 from vtssl.heads.projection import HEADS
-from vtssl.kernels.onednn import use_fastest_kernel
+from vtssl.kernels.onednn import fastest_kernel
 from vtssl.kernels.precision import computing_in, gpu_kernels
 from vtssl.runs import MODEL_DESCRIPTION, Run
-from vtssl.settings.config import Config, is_run
 from vtssl.settings.sections import Head
-from vtssl.tasks import PAIRS, TASKS
-from vtssl.tasks.base import Task
-from vtssl.tasks.labels import Labels
+from vtssl.tables import TASKS, TOWERS, resolve
 from vtssl.threads import batched, in_threads
-from vtssl.towers.base import Tower
+from vtssl.towers.base import Tower, restore_tower
 from vtssl.towers.image import ImageTower
 from vtssl.towers.text import TextTower
 
@@ -38,73 +36,77 @@ AT_ONCE = {"image": 32, "text": 128}
 
 
 class Model(nn.Module):
-    """Z_X = image_tower(X), Z_S = text_map(text_tower(S)), and G is `head`. An image S shares X's tower.
+    """The towers and their heads. Z_X = image_tower(X), Z_S = text_map(text_tower(S)), and G is `head`.
 
-    A tower that trains alone has a `task`, whose head predicts S, and no map.
+    If S is an image, it goes through the image tower too. A tower that trains alone has a predictor and no map.
     """
 
-    def __init__(
-        self,
-        image_tower: ImageTower | None,
-        text_tower: TextTower | None,
-        head: Head,
-        decodes: bool,
-        temperature: float = 1,
-    ) -> None:
+    def __init__(self, towers: Mapping[str, Any], head: Head, temperature: float = 1) -> None:
         super().__init__()
-        self.image_tower = image_tower
-        self.text_tower = text_tower
-        self.width = self.first_tower.width
-        self.text_map = nn.Linear(text_tower.width, self.width) if image_tower and text_tower else nn.Identity()
+        self.image_tower: ImageTower | None = towers.get("image")
+        self.text_tower: TextTower | None = towers.get("text")
+        self.width, both = self.first_tower.width, len(towers) == 2
+        self.text_map = nn.Linear(towers["text"].width, self.width) if both else nn.Identity()
         self.head = HEADS[head.kind](self.width, head.dim)
-        self.decoder = (
-            ImageDecoder(self.width, len(image_tower.mean), image_tower.resize.size)
-            if decodes and image_tower
-            else None
-        )
-        self.task: Task | None = None
+        self.text_head = HEADS[head.kind](self.width, head.dim) if both and not head.shared else None
+        self.decoder: ImageDecoder | None = None
+        # The predictor. Saved weights fix the name of this attribute.
+        self.task: Predictor | None = None
         self.log_temperature = nn.Parameter(torch.tensor(math.log(temperature)))
         self.head_settings = head
 
-    @classmethod
-    def build(cls, config: Config, captions: Iterable[str], records: Records | None = None) -> Self:
-        """The starting weights. `captions` are read only to learn a vocabulary, and `records` for their classes."""
-        runs = {side: load(settings.name) for side, settings in config.towers.items() if is_run(settings.name)}
-        torch.manual_seed(config.seed)
-        image_tower = _image_tower(config, runs.get("image")) if "image" in config.towers else None
-        text_tower = _text_tower(config, runs.get("text"), captions) if "text" in config.towers else None
-        task, objective = PAIRS[config.data.pairs].task, config.objective
-        model = cls(image_tower, text_tower, config.head, objective.forward > 0 and not task, objective.temperature)
-        if task:
-            model.task = task.build(model.first_tower, config, records, next((run.task for run in runs.values()), None))
-        use_fastest_kernel(model)
-        return model
+    def __getattr__(self, name: str) -> Any:
+        try:
+            return super().__getattr__(name)
+        except AttributeError:
+            known = [*vars(Model), *vars(self), *vars(self).get("_modules", ())]
+            raise unknown("The model has no attribute", name, known) from None
+
+    def add_decoder(self) -> None:
+        tower = self.needed_image_tower()
+        self.decoder = ImageDecoder(self.width, len(tower.mean), tower.resize.size)
 
     @property
     def first_tower(self) -> Tower:
-        """The one that reads X."""
+        """The tower that encodes X."""
         return self.image_tower or self.needed_text_tower()
 
     @property
+    def predictor(self) -> Predictor:
+        assert self.task is not None
+        return self.task
+
+    @property
+    def classifier(self) -> Classifier:
+        if not isinstance(self.task, Classifier):
+            raise InputError("This model has no classes. Fine-tune it with --config finetune or finetune-text.")
+        return self.task
+
+    @property
     def classes(self) -> list[str]:
-        """Of a fine-tuned model, in the order of the columns of `classify`."""
-        return self._classifier().classes
+        """The class names of a fine-tuned model, in the order of the columns that `classify` returns."""
+        return self.classifier.classes
 
     @property
     def device(self) -> torch.device:
         return self.log_temperature.device
 
     def represent(self, modality: str, inputs: Any) -> Tensor:
-        """Z, with gradients. A matrix is not an input, but the tower's own features from a cache."""
-        cached = isinstance(inputs, Tensor) and inputs.ndim == 2
-        features = inputs if cached else self.tower(modality)(inputs)
+        """The features Z of a batch of a tower's inputs, with gradients."""
+        features = self.tower(modality).features(inputs)
         return self.text_map(features) if modality == "text" else features
 
     def tower(self, modality: str) -> Tower:
+        if modality not in TOWERS:
+            raise unknown("There is no modality", modality, TOWERS)
         return self.needed_text_tower() if modality == "text" else self.needed_image_tower()
 
+    def projection(self, modality: str) -> nn.Module:
+        """The head G of one side. Both sides have the same, unless head.shared is false."""
+        return self.head if self.text_head is None or self.tower(modality) is self.image_tower else self.text_head
+
     def towers(self) -> dict[str, Tower]:
-        """Those that it has, under the names of their settings."""
+        """The towers that the model has, under "image" and "text"."""
         both: dict[str, Tower | None] = {"image": self.image_tower, "text": self.text_tower}
         return {name: tower for name, tower in both.items() if tower}
 
@@ -119,66 +121,65 @@ class Model(nn.Module):
         return self.text_tower
 
     def preprocess(self, images: Iterable[ImageInput]) -> Tensor:
-        """What `image_tower` takes: whole images, resized and normalised, on the model's device."""
-        pixels = torch.stack([self._pixels(image) for image in _several(images)])
+        """The input of `image_tower`: whole images, resized and normalised, on the model's device."""
+        pixels = torch.stack([self.needed_image_tower().resize.whole(image) for image in _several(images)])
         return self.needed_image_tower().normalize(pixels.to(self.device))
 
     def tokenize(self, texts: Iterable[str]) -> dict[str, Tensor]:
-        """What `text_tower` takes, on the model's device."""
+        """The input of `text_tower`: token ids and their attention mask, on the model's device."""
         tokens = self.needed_text_tower().tokenizer(_texts(texts))
         return {name: rows.to(self.device) for name, rows in tokens.items()}
 
+    @checks_arguments
     def encode_images(
         self, images: Iterable[ImageInput], projected: bool = False, batch_size: int = AT_ONCE["image"]
     ) -> Tensor:
-        """Z_X of paths or PIL images, as float32 (n, d) on the CPU. `projected` gives G(Z_X) at unit length."""
-        self.needed_image_tower()
-        pixels = in_threads(self._pixels, map(_loaded, _several(images)), ahead=_checked(batch_size))
+        """The features Z_X of paths or PIL images, as float32 (n, d) on the CPU.
+
+        `projected` gives unit-length embeddings in the space that images and texts share. Use those to compare the two.
+        """
+        resize = self.needed_image_tower().resize
+        pixels = in_threads(resize.whole, map(_loaded, _several(images)), ahead=_checked(batch_size))
         batches = (torch.stack(batch).to(self.device) for batch in batched(pixels, batch_size))
         return self.encode("image", batches, projected)
 
+    @checks_arguments
     def encode_texts(self, texts: Iterable[str], projected: bool = False, batch_size: int = AT_ONCE["text"]) -> Tensor:
-        """Z_S, as float32 (n, d) on the CPU. `projected` gives G(Z_S) at unit length."""
+        """The features Z_S of texts, as float32 (n, d) on the CPU. `projected` is as in `encode_images`."""
         texts = _texts(texts)
         # Texts of like length go together, so that little of a batch is padding.
         order = torch.tensor([len(text) for text in texts]).argsort(stable=True)
         batches = batched((texts[index] for index in order.tolist()), _checked(batch_size))
         return self.encode("text", map(self.needed_text_tower().tokenizer, batches), projected)[order.argsort()]
 
-    def project(self, z: Tensor) -> Tensor:
+    def project(self, z: Tensor, modality: str | None = None) -> Tensor:
         """G(Z) at unit length, for features that were encoded without `projected`."""
+        if modality is None and self.text_head is not None:
+            raise InputError('This model projects images and texts differently. Add modality="image" or "text".')
         with self.inferring():
-            return F.normalize(self.head(z.to(self.log_temperature)), dim=1).float().cpu()
+            return F.normalize(self.projection(modality or "image")(z.to(self.log_temperature)), dim=1).float().cpu()
 
     def classify(self, z: Tensor) -> Tensor:
         """A fine-tuned model's probabilities (n, classes), for features that were encoded without `projected`."""
-        task = self._classifier()
+        head = self.classifier
         with self.inferring():
-            logits = task.linear(z.to(self.log_temperature)).float().cpu()
-        return logits.softmax(dim=1) if task.exclusive else logits.sigmoid()
+            logits = head.linear(z.to(self.log_temperature)).float().cpu()
+        return logits.softmax(dim=1) if head.exclusive else logits.sigmoid()
 
     def encode(self, modality: str, batches: Iterable[Any], projected: bool = False) -> Tensor:
-        """The one feature extractor: batches of a tower's inputs in, rows on the CPU out."""
+        """The features of batches of a tower's inputs, as one float32 matrix on the CPU."""
         with self.inferring():
             parts = [self.represent(modality, inputs).float().cpu() for inputs in batches]
         z = torch.cat(parts) if parts else torch.empty(0, self.width)
-        return self.project(z) if projected else z
-
-    def _pixels(self, image: ImageInput) -> Tensor:
-        return self.needed_image_tower().resize(decode(image))
-
-    def _classifier(self) -> Labels:
-        if not isinstance(self.task, Labels):
-            raise InputError("This model has no classes. Fine-tune it with --config finetune or finetune-text.")
-        return self.task
+        return self.project(z, modality) if projected else z
 
     @contextmanager
-    def inferring(self) -> Iterator[None]:
-        """A row's features must not depend on its batch, even inside a user's training loop."""
+    def inferring(self, precision: str = "fp32") -> Iterator[None]:
+        """Eval mode with no gradients, so that a row's features do not depend on its batch or the caller's state."""
         modes = [(module, module.training) for module in self.modules()]
         self.eval()
         try:
-            with torch.no_grad(), computing_in("fp32", self.device), gpu_kernels("fp32"):
+            with torch.no_grad(), computing_in(precision, self.device), gpu_kernels(precision), fastest_kernel(self):
                 yield
         finally:
             for module, training in modes:
@@ -203,12 +204,15 @@ class Model(nn.Module):
         try:
             # Building draws weights that are then replaced, which should not move the caller's generator.
             with torch.random.fork_rng(devices=[]):
-                image_tower = ImageTower.restore(description["image"]) if "image" in description else None
-                text_tower = TextTower.restore(description["text"], folder / "text") if "text" in description else None
-                model = cls(image_tower, text_tower, Head(**description["head"]), description["decoder"])
-                if task := description.get("task"):
-                    model.task = TASKS[task["name"]](model.first_tower, **task["arguments"])
-            use_fastest_kernel(model)
+                sides = [side for side in TOWERS if side in description]
+                towers = {side: restore_tower(side, description[side], folder / side) for side in sides}
+                model = cls(towers, Head(**description["head"]))
+                if description["decoder"]:
+                    model.add_decoder()
+                if stored := description.get("task"):
+                    task = resolve(TASKS["image_label" if stored["name"] == Classifier.name else stored["name"]].code)
+                    model.task = task.predictor_type(model.first_tower, **stored["arguments"])
+                    model.task.name = stored["name"]
             safetensors.torch.load_model(model, folder / WEIGHTS)
         except (InputError, MemoryError):
             raise
@@ -217,9 +221,10 @@ class Model(nn.Module):
         return model
 
 
+@checks_arguments
 def load(path: str | os.PathLike[str], device: str | torch.device = "cpu") -> Model:
     """The model of a run, in eval mode. `path` is a run folder, its model/ alone, or a checkpoint."""
-    run = Run(Path(path).expanduser())
+    run = Run.at(path)
     try:
         torch.empty(0, device=device)
     except (RuntimeError, AssertionError) as error:
@@ -233,22 +238,6 @@ def load(path: str | os.PathLike[str], device: str | torch.device = "cpu") -> Mo
             f"Repeat its command to resume it, or load one of the folders in {run.checkpoints}."
         )
     raise run.missing()
-
-
-def _image_tower(config: Config, run: Model | None) -> ImageTower:
-    if run is None:
-        return ImageTower.build(config.image, config.data.image_size)
-    if run.image_tower is None:
-        raise InputError(f"image.name is {config.image.name}, a run that has no image tower.")
-    return run.image_tower.restarted(config.image, config.data.image_size)
-
-
-def _text_tower(config: Config, run: Model | None, captions: Iterable[str]) -> TextTower:
-    if run is None:
-        return TextTower.build(config.text, captions)
-    if run.text_tower is None:
-        raise InputError(f"text.name is {config.text.name}, a run that has no text tower.")
-    return run.text_tower.restarted(config.text)
 
 
 def _several(items: Any) -> Iterable[Any]:
@@ -265,7 +254,7 @@ def _texts(texts: Iterable[str]) -> list[str]:
 
 
 def _loaded(image: ImageInput) -> ImageInput:
-    """Pillow reads an opened file lazily, which is not safe from two threads."""
+    """Decodes a PIL image now. Pillow reads an opened file lazily, which is not safe from two threads."""
     return decode(image) if isinstance(image, Image.Image) else image
 
 

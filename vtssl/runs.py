@@ -1,5 +1,6 @@
 """The run folder: the path of everything in it, and its stored settings and results."""
 
+import os
 from collections.abc import Iterable
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -7,22 +8,55 @@ from typing import Any
 
 import yaml
 
-from vtssl.errors import InputError
-from vtssl.files import atomic, read_rows, read_versioned
+from vtssl.errors import InputError, unknown
+from vtssl.files import atomic, check_ours, not_ours, read_rows, read_versioned
 from vtssl.settings.config import SCHEMA, Config
-from vtssl.tables import RESULTS
+from vtssl.tables import EVALUATIONS
 
 Result = dict[str, Any]
 
 MODEL_DESCRIPTION = "model.json"
+INFORMATION = "information"
 EXAMPLES = "examples"
 # A run of no steps in this folder of another is its baseline in the report.
 UNTRAINED = "untrained"
 
+# Every name that some command may write in a run folder.
+_WRITTEN = "run.json config.yaml metrics.jsonl information.jsonl checkpoints model .partial cache eval report.html"
+_WRITTEN += " tensorboard wandb wandb-id.txt"
+_NOT_TERMS = "step epoch loss lr gradient_norm skipped temperature pairs_per_second data_seconds"
+
+
+def is_term(key: str) -> bool:
+    """Whether a key of metrics.jsonl is a term of the loss."""
+    return key not in _NOT_TERMS.split() and not key.startswith("val_")
+
+
+class Results(dict[str, Any]):
+    """A dictionary that answers a mistyped key with the nearest one. It is pickled and dumped as a plain one."""
+
+    def __missing__(self, key: str) -> Any:
+        raise unknown("There is no result", key, self)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return dict, (dict(self),)
+
+
+for _dumper in (yaml.Dumper, yaml.SafeDumper):
+    _dumper.add_representer(Results, yaml.SafeDumper.represent_dict)
+
 
 @dataclass(frozen=True)
 class Run:
+    """A run's folder. It need not exist yet."""
+
     path: Path
+
+    @classmethod
+    def at(cls, path: str | os.PathLike[str]) -> "Run":
+        if not isinstance(path, str | os.PathLike):
+            raise InputError(f"A run is given by the path of its folder, not by a {type(path).__name__}.")
+        return cls(Path(path).expanduser())
 
     @property
     def description(self) -> Path:
@@ -55,8 +89,15 @@ class Run:
     def cache(self, config: Config) -> Path:
         return Path(config.data.cache or self.path / "cache")
 
+    def check_free(self, config: Config) -> None:
+        """Refuses a folder that holds no run, but something that a run would write over."""
+        check_ours(self.description, '"data_fingerprint"')
+        for name in [] if self.description.exists() else _WRITTEN.split():
+            if os.path.lexists(self.path / name) and not (name == "cache" and config.data.cache):
+                raise not_ours(self.path / name)
+
     def read_results(self) -> dict[str, dict[str, Any]]:
-        return {name: read_versioned(self.result(name)) for name in RESULTS if self.result(name).exists()}
+        return {name: read_versioned(self.result(name)) for name in EVALUATIONS if self.result(name).exists()}
 
     def result(self, name: str) -> Path:
         return self.path / "eval" / f"{name}.json"
@@ -64,10 +105,10 @@ class Run:
     def set_results_aside(self) -> None:
         """Moves the results of model/ into a folder named for its step, before another model replaces it."""
         if (step := self.model_step()) is not None:
-            self.move_results((*RESULTS, EXAMPLES), f"step-{step:08d}")
+            self.move_results((*EVALUATIONS, EXAMPLES), f"step-{step:08d}")
 
     def move_results(self, names: Iterable[str], folder: str) -> None:
-        """Into a folder of eval/, together with the report that shows them."""
+        """Moves results into a subfolder of eval/, together with the report that shows them."""
         files = [file for file in map(self.result, names) if file.exists()]
         for file in filter(Path.exists, [*files, self.report] if files else []):
             (aside := self.path / "eval" / folder).mkdir(exist_ok=True)

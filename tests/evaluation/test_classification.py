@@ -7,10 +7,14 @@ from sklearn import metrics
 from sklearn.neighbors import KNeighborsClassifier
 
 import vtssl
+from vtssl.data.batching.samplers import labelled_share
 from vtssl.data.sources.splits import Splits
 from vtssl.evaluation import bootstrap
-from vtssl.evaluation.classification import Labelled, labelled_share, score_neighbours, score_zero_shot
-from vtssl.evaluation.retrieval import Gallery, retrieval_ranks, score_retrieval
+from vtssl.evaluation.context import Labelled
+from vtssl.evaluation.gallery import Gallery, retrieval_ranks
+from vtssl.evaluation.neighbours import score_neighbours
+from vtssl.evaluation.retrieval import score_retrieval
+from vtssl.evaluation.zero_shot import score_zero_shot
 from vtssl.settings.sections import Data
 
 

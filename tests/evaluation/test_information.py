@@ -14,7 +14,7 @@ from vtssl.distributed import ALONE
 from vtssl.evaluation.encoded_pairs import encode_pairs, word_counts
 from vtssl.evaluation.information import InformationEstimator
 from vtssl.files import read_rows
-from vtssl.model import Model
+from vtssl.tasks.base import task_of
 
 # Two steps an epoch, and everything that draws is on.
 FOUR_EPOCHS = {"train.steps": 8, "text.dropout": 0.2, "augment.min_crop": 0.6}
@@ -35,6 +35,7 @@ def more_drawings(tmp_path_factory):
     return root
 
 
+@pytest.mark.slow
 def test_the_command_prints_stores_and_reports_its_figures(command, own_run, more_scenes):
     assert "and there are 24" in command("information", own_run).err
     done = command("information", own_run, "--data.root", more_scenes)
@@ -51,6 +52,7 @@ def test_the_command_prints_stores_and_reports_its_figures(command, own_run, mor
         assert f"at most {result['unexplained_by_s']:.0%}" in shown
 
 
+@pytest.mark.slow
 def test_tracking_changes_no_bit_and_an_extended_run_has_each_point_once(command, more_scenes, tmp_path):
     constant = FOUR_EPOCHS | {"train.schedule": "constant", "train.warmup": 0}
     plain = vtssl.pretrain(tiny(more_scenes, tmp_path / "plain", constant))
@@ -65,6 +67,7 @@ def test_tracking_changes_no_bit_and_an_extended_run_has_each_point_once(command
     assert (run / "report.html").read_text().count('by epoch"') == 9
 
 
+@pytest.mark.slow
 def test_a_measurement_that_a_crash_cut_is_taken_on_resuming(more_drawings, tmp_path):
     config, measure = tiny_views(more_drawings, tmp_path, {"information.every": 4}), InformationEstimator.__call__
     with pytest.MonkeyPatch.context() as patch, pytest.raises(ZeroDivisionError):
@@ -75,6 +78,7 @@ def test_a_measurement_that_a_crash_cut_is_taken_on_resuming(more_drawings, tmp_
     assert [row["step"] for row in read_rows(vtssl.pretrain(config) / "information.jsonl")] == [0, 4]
 
 
+@pytest.mark.slow
 def test_two_processes_track_the_model_that_they_save(more_drawings, tmp_path, command):
     config = tiny_views(more_drawings, tmp_path / "run", {"information.every": 9, "information.images": 101})
     run_ranks(2, PRETRAIN, "--config", settings_file(config, tmp_path / "tiny.yaml"))
@@ -98,7 +102,7 @@ def test_tracking_with_too_few_pairs_is_refused_before_training(scenes, tmp_path
 def test_the_signal_is_the_pixels_of_the_partner_whatever_the_weights(more_drawings, pairs, shift):
     still = {"data.pairs": pairs, "augment.min_crop": 1, "augment.stretch": 1, "views.rotation": 0, "views.shift": 0}
     config = tiny_views(more_drawings, "unused", still | {"views.source_size": 14})
-    model, records = Model.build(config, []), Splits(config.data).val
+    model, records = task_of(config).build_model([]), Splits(config.data, config.task.needs).val
     features, s = encode_pairs(model, config, records, ALONE)
     files = [str(records.image(row)) for row in range(7)]
     torch.testing.assert_close(features.z[:7], model.encode_images(files))
@@ -112,9 +116,9 @@ def test_words_are_counted_in_any_script():
 
 def test_a_collapsed_tower_is_warned_of(more_drawings, caplog):
     config = tiny_views(more_drawings, "unused")
-    model = Model.build(config, [])
+    model = task_of(config).build_model([])
     torch.nn.init.zeros_(model.image_tower.backbone.linear.weight)
-    result = InformationEstimator(config, Splits(config.data).val, ALONE)(model)
+    result = InformationEstimator(config, Splits(config.data, config.task.needs).val, ALONE)(model)
     assert (result["collapsed"], result["unexplained_by_s"], "Z has collapsed" in caplog.text) == (True, 1, True)
     assert result["i_z_t"] < 0.05
 
@@ -128,6 +132,7 @@ def test_the_parts_of_a_scene_are_its_own(scenes):
     assert (parts["positions"].sum(axis=1) == records.label_counts()).all()
 
 
+@pytest.mark.slow
 def test_a_sweep_draws_the_parts_in_one_plot(command, more_scenes, tmp_path):
     parts = ["information.readable/shapes", "information.readable/background"]
     content = {"settings": TINY | {"preset": "demo", "data.root": str(more_scenes)}, "measure": parts}

@@ -4,7 +4,7 @@ import torch
 from sklearn.linear_model import LogisticRegression
 
 import vtssl
-from vtssl.evaluation import retrieval
+from vtssl.evaluation import gallery, retrieval
 from vtssl.evaluation.metrics import average_precisions, multi_label_metrics, single_label_metrics
 from vtssl.evaluation.probe import fit_probe
 
@@ -34,11 +34,11 @@ def test_top1_counts_the_highest_logit():
 
 @pytest.mark.parametrize("scores_at_once", [1, 7, 1000])
 def test_ranks_match_a_case_worked_by_hand_in_any_chunks(monkeypatch, scores_at_once):
-    monkeypatch.setattr(retrieval, "_SCORES_AT_ONCE", scores_at_once)
+    monkeypatch.setattr(gallery, "_SCORES_AT_ONCE", scores_at_once)
     # With the images on the axes, a text's coordinates are its scores.
     texts = torch.tensor([[9.0, 1, 0], [2, 8, 3], [4, 5, 0], [1, 7, 6]])
     pairs = torch.tensor([[0, 0], [0, 1], [1, 2], [2, 3]])
-    ranks = retrieval.retrieval_ranks(torch.eye(3), texts, pairs)
+    ranks = gallery.retrieval_ranks(torch.eye(3), texts, pairs)
     assert ranks["text_to_image"].tolist() == [0, 2, 0, 1]
     assert ranks["image_to_text"].tolist() == [0, 2, 0]
     found = retrieval.recalls(ranks)
@@ -46,12 +46,12 @@ def test_ranks_match_a_case_worked_by_hand_in_any_chunks(monkeypatch, scores_at_
 
 
 def test_a_collapsed_model_retrieves_nothing():
-    ranks = retrieval.retrieval_ranks(torch.ones(20, 2), torch.ones(20, 2), torch.arange(20)[:, None].repeat(1, 2))
+    ranks = gallery.retrieval_ranks(torch.ones(20, 2), torch.ones(20, 2), torch.arange(20)[:, None].repeat(1, 2))
     assert set(retrieval.recalls(ranks).values()) == {0}
 
 
 def test_a_caption_that_two_images_share_is_right_for_both():
-    ranks = retrieval.retrieval_ranks(torch.eye(2), torch.tensor([[2.0, 1]]), torch.tensor([[0, 0], [1, 0]]))
+    ranks = gallery.retrieval_ranks(torch.eye(2), torch.tensor([[2.0, 1]]), torch.tensor([[0, 0], [1, 0]]))
     assert ranks["text_to_image"].tolist() == ranks["image_to_text"].tolist() == [0, 0]
 
 

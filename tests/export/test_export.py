@@ -36,6 +36,7 @@ def other_run(scenes, tmp_path):
         "image.name": "vit_tiny_patch16_224",
         "image.options": vit,
         "head.kind": "mlp",
+        "head.shared": False,
         "text.pooling": "first",
     }
     return vtssl.pretrain(
@@ -43,6 +44,7 @@ def other_run(scenes, tmp_path):
     )
 
 
+@pytest.mark.slow
 def test_a_process_without_vtssl_reproduces_the_features_from_each_card(trained, other_run, scenes, drawings, tmp_path):
     paths = [str(path) for path in sorted((scenes / "val2017").iterdir())[:4]] + [str(tmp_path / "wide.jpg")]
     Image.open(paths[0]).resize((150, 70)).save(paths[-1])

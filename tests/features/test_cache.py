@@ -6,12 +6,12 @@ import struct
 import pytest
 import torch
 from PIL import Image
-from support import column, tiny, weights
+from support import column, one_tower, tiny, weights
 
 import vtssl
 from vtssl.data.feature_cache import FeatureCache
-from vtssl.towers.image import ImageTower
 from vtssl.towers.text import TextTower
+from vtssl.towers.timm_model import TimmTower
 from vtssl.workflows import pretrain
 
 FROZEN = {"image.frozen": True, "text.frozen": True, "augment.flip": False, "train.steps": 18}
@@ -21,7 +21,7 @@ IMAGES = 72 + 24
 @pytest.fixture
 def encoded():
     """Gives the rows that passed through the image and the text tower since it was last called."""
-    rows = {ImageTower: 0, TextTower: 0}
+    rows = {TimmTower: 0, TextTower: 0}
 
     def count(module, inputs, output):
         if type(module) in rows and not (len(output) == 2 and is_example(module, inputs[0])):
@@ -57,6 +57,7 @@ def test_augmented_images_are_not_cached(scenes, tmp_path, encoded):
     assert encoded()[0] == 18 * 16 + 24
 
 
+@pytest.mark.slow
 def test_other_weights_preprocessing_or_data_never_meet_stale_features(own_scenes, tmp_path, encoded):
     def run(name, changes=None):
         shared = {"data.cache": tmp_path / "cache", "text.vocabulary_size": 300}
@@ -121,3 +122,14 @@ def test_evaluations_share_one_extraction(own_run, encoded):
     assert encoded()[0] == IMAGES
     assert vtssl.evaluate(own_run, report=False)["linear"] == first
     assert encoded()[0] == 0
+
+
+@pytest.mark.parametrize(("preset", "side"), [("finetune", 0), ("finetune-text", 1)])
+def test_a_frozen_tower_is_cached_under_a_classifier_too(preset, side, scenes, tmp_path, encoded, monkeypatch):
+    changes = FROZEN | {"augment.min_crop": 1}
+    cached = vtssl.pretrain(one_tower(preset, scenes, tmp_path / "cached", changes))
+    assert encoded()[side] == IMAGES
+    monkeypatch.setattr(pretrain, "_frozen_towers", lambda *_: {})
+    plain = vtssl.pretrain(one_tower(preset, scenes, tmp_path / "plain", changes))
+    assert encoded()[side] > 18 * 16
+    torch.testing.assert_close(weights(cached), weights(plain), rtol=0, atol=1e-5)

@@ -10,7 +10,7 @@ RANDOM = {"text.dropout": 0.2, "augment.min_crop": 0.6, "train.micro_batch_size"
 TEN = RANDOM | {"train.steps": 10}
 
 
-def crash(config, at):
+def crash(config, at, **own):
     call = Step.__call__
 
     def failing(self, batch, step, *rest):
@@ -18,4 +18,4 @@ def crash(config, at):
 
     with pytest.MonkeyPatch.context() as patch, pytest.raises(ZeroDivisionError):
         patch.setattr(Step, "__call__", failing)
-        vtssl.pretrain(config)
+        vtssl.pretrain(config, **own)

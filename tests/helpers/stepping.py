@@ -1,17 +1,18 @@
 """One step on a fixed batch, in any number of processes. As a script, it saves what each process found."""
 
 import sys
+from pathlib import Path
 
 import torch
-from support import one_tower, stories, tiny
+from own_terms import own_terms
+from support import TINY_BERT, one_tower, stories, tiny
 from torch.nn import functional as F
 
 from vtssl.data.batching.batch import Batch
 from vtssl.data.batching.loader import Loader
 from vtssl.data.records import Records, document
 from vtssl.distributed import ALONE, join_launch
-from vtssl.model import Model
-from vtssl.tasks import PAIRS
+from vtssl.tasks.base import task_of
 from vtssl.training.module import TrainingModule
 from vtssl.training.step import Step
 
@@ -23,6 +24,9 @@ SPLITS = {
     "micro-batches": {"train.micro_batch_size": 2},
     "one way": {"train.micro_batch_size": 3, "objective.negatives": "one_way"},
 }
+_SWITCH = {"d_model": 16, "d_ff": 16, "d_kv": 8, "num_heads": 2, "num_experts": 32, "router_jitter_noise": 0.0}
+_SWITCH |= {"num_layers": 2, "num_sparse_encoder_layers": 1, "num_decoder_layers": 1, "expert_capacity": 999}
+EXPERTS = {"text.name": "switch_transformers", "text.options": dict.fromkeys(TINY_BERT) | _SWITCH}
 VIEWS = {"data.pairs": "two_views", "objective.negatives": "both_views"}
 ALONE_AS = {"objective.contrastive": 0, "objective.inverse": 0, "objective.forward": 0.01}
 OBJECTIVES = {
@@ -31,14 +35,17 @@ OBJECTIVES = {
     "all three": VIEWS | {"objective.bound": "js", "objective.forward": 0.01, "objective.reconstruction": "revbce"},
     "mse alone": VIEWS | ALONE_AS,
     "bce alone": VIEWS | ALONE_AS | {"objective.reconstruction": "bce"},
+    "two heads": {"head.shared": False, "objective.inverse_on": "projections"},
     "inverse alone": VIEWS | {"objective.contrastive": 0},
 }
 
 
-def prepared(changes, dtype=torch.float64, precision="fp32", device="cpu", wrap=lambda x: x, processes=ALONE):
+def prepared(
+    changes, dtype=torch.float64, precision="fp32", device="cpu", wrap=lambda x: x, processes=ALONE, terms=None
+):
     """A step, and this process's share of the batch."""
     config = tiny(None, "unused", {"train.batch_size": ROWS, "objective.inverse": 0.3} | changes).resolved()
-    model = Model.build(config, CAPTIONS)
+    model = task_of(config).build_model(CAPTIONS)
     with torch.no_grad():
         # timm starts each block's last BatchNorm at zero, which would make most gradients zero.
         for parameter in model.parameters():
@@ -48,7 +55,7 @@ def prepared(changes, dtype=torch.float64, precision="fp32", device="cpu", wrap=
     batch = Batch(
         pixels, model.tokenize(CAPTIONS) if config.has_captions else pixels.roll(1, 3), torch.arange(ROWS)[:, None] % 9
     )
-    module = TrainingModule(model.to(device, dtype), config, precision)
+    module = TrainingModule(model.to(device), config, precision, terms or {}).to(dtype).prepare()
     share = processes.share(ROWS)
     return Step(module, wrap(module), config, processes), batch.map(lambda t: t[share.start : share.stop].to(device))
 
@@ -67,13 +74,13 @@ def prepared_task(pairs, changes=None, device="cpu", wrap=lambda x: x, processes
     settings = {"data.pairs": pairs, "train.batch_size": ROWS} | (changes or {})
     config = one_tower(TEXT_TASKS[pairs], None, "unused", settings).resolved()
     records = Records("stories", (document(text, [animal], str(n)) for n, (animal, text) in enumerate(stories(40))))
-    model = Model.build(config, records.captions, records)
+    model = task_of(config).build_model(records.captions, records)
     with torch.no_grad():
         for parameter in model.parameters():
             parameter += 0.1 * torch.randn_like(parameter)
-    collator, sampler = model.task.collator(model.text_tower, config, True), PAIRS[pairs].sampler(records, ROWS, 0)
+    collator, sampler = task_of(config).collator(model, True, {}), task_of(config).sampler(records, print)
     ((batch, _),) = Loader(sampler, collator, processes.share(ROWS), 0, 0).batches(range(1))
-    module = TrainingModule(model.to(device, torch.float64), config)
+    module = TrainingModule(model.to(device, torch.float64), config).prepare()
     return Step(module, wrap(module), config, processes), batch
 
 
@@ -96,6 +103,19 @@ def plain_gradients(split):
     found = gradients(step)
     assert all(value.abs().max() > 1e-6 for name, value in found.items() if "key.bias" not in name)
     return found
+
+
+def own_gradients():
+    """The loss and the gradients with `own_terms`, from one forward pass and no help from the step."""
+    terms = own_terms()
+    step, batch = prepared(EXACT, terms=terms)
+    model = step.module.model
+    zx, zs = model.represent("image", batch.x), model.represent("text", batch.s)
+    loss = eq_4(model, zx, zs, batch.keys) + 0.4 * terms["barlow"].loss(model.head(zx), model.head(zs))
+    (loss := loss + 0.2 * terms["distance"].loss(zx, zs)).backward()
+    found = gradients(step)
+    assert [value.abs().max() > 1e-4 for name, value in found.items() if "term:" in name] == [True] * 3
+    return loss.detach(), found
 
 
 def state(step):
@@ -124,6 +144,15 @@ if __name__ == "__main__":
     for pairs in TEXT_TASKS:
         step, batch = prepared_task(pairs, {"train.micro_batch_size": 2}, **launch)
         found[pairs] = processes.sum(step.backward(batch, 0)["loss"]).cpu(), gradients(step)
+    for size in (None, 2):
+        step, batch = prepared(EXACT | {"train.micro_batch_size": size}, **launch, terms=own_terms())
+        found[f"own terms {size}"] = processes.sum(step.backward(batch, 0)["loss"]).cpu(), gradients(step)
+    step, batch = prepared(EXACT | EXPERTS | {"train.micro_batch_size": 3}, **launch)
+    found["experts"] = processes.sum(step.backward(batch, 0)["loss"]).cpu(), gradients(step)
+    try:
+        processes.on_main(Path("/no/such/file").read_text)
+    except OSError as error:
+        found["error"] = error.filename
     step, batch = prepared({}, **launch)
     step(batch, 0, 0.01, [])
     found["before"] = state(step)

@@ -21,6 +21,7 @@ def gaussians(rows, dimensions, nats):
 
 
 @pytest.mark.parametrize("nats", [0.5, 1, 2])
+@pytest.mark.slow
 def test_the_default_finds_the_information_of_gaussians(nats):
     found = mutual_information(*gaussians(10_000, 5, nats))
     assert found.nats == pytest.approx(nats, rel=0.15, abs=0.1)

@@ -40,7 +40,7 @@ def output_and_gradients(module, compute):
 def test_packed_captions_give_transformers_own_padded_result(architecture):
     options = ARCHITECTURES["distilbert"] if architecture == "distilbert" else BERT | {"num_hidden_layers": 2}
     settings = Text(architecture, pretrained=False, vocabulary_size=400, options=options | {"initializer_range": 0.3})
-    tower = TextTower.build(settings, CAPTIONS).double()
+    tower = TextTower.build(vtssl.Config(text=settings), CAPTIONS).double()
     tokens, rows = tower.tokenizer([*CAPTIONS, "", "star " * 40]), []
     last = [module for module in tower.modules() if isinstance(module, nn.LayerNorm)][-1]
     last.register_forward_hook(lambda module, inputs, output: rows.append(output.shape[:2].numel()))
@@ -103,6 +103,7 @@ def test_checkpointed_activations_are_computed_again_and_change_nothing(micro_ba
     assert passes.count(True) - passes.count(False) == 2 * (3 if micro_batch_size else 1)
 
 
+@pytest.mark.slow
 def test_compiled_towers_give_the_same_gradient_and_compile_once_for_any_length(monkeypatch):
     # Tracing is what depends on our code. Inductor would add minutes, and needs a C++ compiler.
     counter, real = CompileCounter(), torch.compile
@@ -158,6 +159,7 @@ print(torch.backends.cuda.matmul.fp32_precision, torch.backends.cudnn.conv.fp32_
 
 
 @pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="needs glibc")
+@pytest.mark.slow
 def test_the_command_sets_its_allocator_and_the_library_does_not(scenes, tmp_path, monkeypatch):
     for name in ("GLIBC_TUNABLES", "LD_PRELOAD"):
         monkeypatch.delenv(name, raising=False)

@@ -58,7 +58,6 @@ def test_a_file_as_people_save_it_reads_as_a_clean_one(tmp_path, text):
         ("train:\n\tlr: 1", "line 2"),
         ("- seed", "expected settings"),
         ("preset: cocoa", "no preset cocoa"),
-        ("objective: {contrastive: 0, inverse: 0}", "Every term is off"),
         ("text: {vocabulary_size: 1000}", "pretrained weights cannot read"),
         ("seed: !!python/object/apply:os.getpid []", "could not determine a constructor"),
     ],

@@ -17,10 +17,11 @@ from vtssl.data.batching.sentences import SentencePairSampler, SentenceSampler
 from vtssl.data.images.decoding import StoredImage
 from vtssl.data.records import Records, document
 from vtssl.errors import InputError
-from vtssl.model import Model
-from vtssl.tasks.base import IGNORED
+from vtssl.heads.predictor import IGNORED
+from vtssl.tasks.base import task_of
 from vtssl.tasks.masked_tokens import MaskingCollator
 from vtssl.towers.tokenizer import Tokenizer, learn_tokenizer
+from vtssl.training.optimizer import build_optimizer
 
 NO_BERT_OPTIONS = dict.fromkeys(TINY_BERT)
 OTHERS = {
@@ -123,8 +124,8 @@ def test_an_epoch_shows_each_sentence_and_each_pair_once():
 def test_half_of_the_pairs_are_wrong_in_the_tasks_own_way(pairs):
     records = numbered(*[4] * 9)
     config = one_tower("mlm", None, "unused", {"data.pairs": pairs})
-    model = Model.build(config, records.captions)
-    collator = model.task.collator(model.text_tower, config, True)
+    model = task_of(config).build_model(records.captions)
+    collator = task_of(config).collator(model, True, {})
     wrong = []
     for (x, s, _), _ in Loader(SentencePairSampler(records, 20, 0), collator, range(20), 0, 0).batches(range(20)):
         ids = x["input_ids"].where(s["forward"] == IGNORED, s["forward"])
@@ -141,8 +142,8 @@ def test_half_of_the_pairs_are_wrong_in_the_tasks_own_way(pairs):
 
 def test_an_image_takes_its_four_turns_and_the_tower_sees_them(scenes):
     config = one_tower("rotation", None, "unused")
-    model, seen = Model.build(config, ()), []
-    collator = model.task.collator(model.image_tower, config, training=False)
+    model, seen = task_of(config).build_model(()), []
+    collator = task_of(config).collator(model, False, {})
     file = min((scenes / "val2017").iterdir())
     x, s, _ = collator.collate(
         [collator.make(Sample(StoredImage(file.name, str(file.parent)), (), epoch)) for epoch in range(4)]
@@ -208,6 +209,8 @@ def test_a_published_head_is_loaded_and_stays_tied(tmp_path, corpus):
         ("mlm", {"data.pairs": "next_sentence", "text.name": "roberta"}, "a BERT or an ALBERT"),
         ("mlm", {"objective.contrastive": 1}, "Start from --config mlm"),
         ("finetune", {"text.name": "bert"}, "--config finetune-text"),
+        ("rotation", {"text.name": "bert"}, "has no text tower"),
+        ("mlm", {"image.name": "resnet18"}, "has no image tower"),
         ("finetune-text", {}, "needs labels"),
         ("rotation", {"data.format": "text"}, "needs images"),
         ("mlm", {"information.every": 1}, "vtssl.information"),
@@ -216,3 +219,17 @@ def test_a_published_head_is_loaded_and_stays_tied(tmp_path, corpus):
 def test_what_cannot_be_learned_is_refused(preset, changes, message, corpus, tmp_path):
     with pytest.raises(InputError, match=message):
         vtssl.pretrain(one_tower(preset, corpus, tmp_path, changes))
+
+
+def test_a_published_head_learns_at_its_towers_rate_and_its_new_parts_at_the_full_one(tmp_path, corpus):
+    tokenizer = learn_tokenizer(corpus.read_text().splitlines(), 400)
+    for part in (
+        transformers.BertForMaskedLM(transformers.BertConfig(vocab_size=len(tokenizer), **TINY_BERT)),
+        tokenizer,
+    ):
+        part.save_pretrained(tmp_path / "bert")
+    settings = {"text.name": tmp_path / "bert", "text.lr_scale": 0.03, "data.pairs": "next_sentence", "train.steps": 0}
+    config = vtssl.Config.load("mlm", settings | {"data.train": corpus, "out": tmp_path / "run"})
+    groups = build_optimizer(vtssl.load(vtssl.pretrain(config)), config).param_groups
+    scales = {name.removeprefix("task.head.network.cls."): g["lr_scale"] for g in groups for name in g["param_names"]}
+    assert (scales["predictions.transform.dense.weight"], scales["seq_relationship.weight"]) == (0.03, 1)

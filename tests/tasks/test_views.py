@@ -12,13 +12,13 @@ from torchvision.transforms.v2 import functional as reference
 
 import vtssl
 from vtssl.data.batching.samplers import ClassSampler
-from vtssl.data.images import colours, resized
+from vtssl.data.images import colours, resized, transform
 from vtssl.data.images.augment import NO_AUGMENTATION
 from vtssl.data.images.views import DRAWS, ViewAugmentation, ViewInputs
 from vtssl.data.sources.splits import Splits
 from vtssl.distributed import ALONE
-from vtssl.model import Model
 from vtssl.settings.sections import Augment, Data, Views
+from vtssl.tasks.base import task_of
 from vtssl.training.pipeline import BatchPipeline
 from vtssl.workflows.pack import pack_shards
 
@@ -100,12 +100,12 @@ def test_the_signal_is_what_data_pairs_says(drawings, tmp_path, pairs, same, epo
 
 
 def test_small_data_is_decoded_once_and_gives_the_batches_of_large_data(drawings, monkeypatch):
-    config, decode, decoded = tiny_views(drawings, "unused"), resized.decode, []
-    monkeypatch.setattr(resized, "decode", lambda *given: decoded.append(1) or decode(*given))
+    config, decode, decoded = tiny_views(drawings, "unused"), transform.decode, []
+    monkeypatch.setattr(transform, "decode", lambda *given: decoded.append(1) or decode(*given))
 
     def batches():
-        sampler = ClassSampler(Splits(config.data).train, 8, seed=0)
-        return list(BatchPipeline(sampler, Model.build(config, []), {}, config, ALONE).batches(range(20)))
+        sampler = ClassSampler(Splits(config.data, config.task.needs).train, 8, seed=0)
+        return list(BatchPipeline(task := task_of(config), sampler, task.build_model(), {}, ALONE).batches(range(20)))
 
     held = batches()
     assert len(decoded) == 18 * 7
@@ -115,12 +115,14 @@ def test_small_data_is_decoded_once_and_gives_the_batches_of_large_data(drawings
 
 
 @pytest.mark.parametrize("changes", [{"train.optimizer": "lars"}, *OBJECTIVES.values()], ids=["lars", *OBJECTIVES])
+@pytest.mark.slow
 def test_a_resumed_run_ends_bit_for_bit_as_the_unbroken_one(drawings, tmp_path, changes):
     changes = MIXED | changes | {"train.checkpoint_every": 3, "train.micro_batch_size": 4}
     crash(tiny_views(drawings, tmp_path / "run", changes), at=7)
     assert_same_weights(*(vtssl.pretrain(tiny_views(drawings, tmp_path / name, changes)) for name in ("run", "whole")))
 
 
+@pytest.mark.slow
 def test_two_processes_with_workers_log_the_losses_of_one(drawings, tmp_path):
     changes = MIXED | {"image.frozen_batch_norm": True, "train.batch_size": 7}
     config = settings_file(tiny_views(drawings, tmp_path / "two", changes), tmp_path / "tiny.yaml")
@@ -130,10 +132,11 @@ def test_two_processes_with_workers_log_the_losses_of_one(drawings, tmp_path):
         assert column(tmp_path / "two", name) == pytest.approx(column(alone, name), rel=1e-4, abs=1e-4)
 
 
+@pytest.mark.slow
 def test_unlabelled_images_train_from_a_folder_or_a_stream(own_scenes, tmp_path, command):
     folder, small = own_scenes / "train2017", ["--image.name", "test_resnet", "--data.image_size", 32]
     small += ["--config", "simclr", "--train.batch_size", 8, "--train.steps", 2]
-    assert command("check-data", "--config", "simclr", "--data.train", folder).err == ""
+    assert "Warning" not in command("check-data", "--config", "simclr", "--data.train", folder).err
     min(folder.iterdir()).write_bytes(b"broken")
     assert command("pretrain", *small, "--data.train", folder, "--train.steps", 9).code == 0
     assert "no labels" in command("evaluate", "runs/simclr").err

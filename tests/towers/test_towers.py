@@ -6,10 +6,10 @@ from support import tiny
 from text_models import ARCHITECTURES, BERT, CAPTIONS, save_text_model
 
 import vtssl
+from vtssl.settings.sections import Data, Text
 from vtssl.settings.sections import Image as ImageSettings
-from vtssl.settings.sections import Text
-from vtssl.towers.image import ImageTower
 from vtssl.towers.text import TextTower
+from vtssl.towers.timm_model import TimmTower
 from vtssl.towers.tokenizer import learn_tokenizer
 
 
@@ -27,14 +27,14 @@ def test_any_text_model_in_a_folder_trains_saves_and_ignores_its_batch(scenes, t
 
 def test_pretrained_text_weights_arrive_in_float32(tmp_path):
     saved = save_text_model(tmp_path, "bert")
-    tower = TextTower.build(Text(name=str(tmp_path)), [])
+    tower = TextTower.build(vtssl.Config(text=Text(name=str(tmp_path))), [])
     torch.testing.assert_close(tower.backbone.state_dict(), saved.float().state_dict())
 
 
 def test_a_folder_with_no_tokenizer_is_refused(tmp_path):
     save_text_model(tmp_path, "bert", with_tokenizer=False)
     with pytest.raises(vtssl.Error, match="no tokenizer files"):
-        TextTower.build(Text(name=str(tmp_path)), [])
+        TextTower.build(vtssl.Config(text=Text(name=str(tmp_path))), [])
 
 
 def test_a_caption_cannot_type_a_special_token(trained):
@@ -54,7 +54,7 @@ def test_a_learned_vocabulary_repeats_and_holds_the_captions_words():
     [("mobilenetv3_small_050", {}, 1024), ("vit_tiny_patch16_224", {"depth": 1}, 192), ("test_convnext", {}, 64)],
 )
 def test_any_timm_model_has_its_measured_width_and_its_own_normalisation(name, options, width):
-    tower = ImageTower.build(ImageSettings(name=name, pretrained=False, options=options), size=64)
+    tower = TimmTower.build(vtssl.Config(data=Data(image_size=64), image=ImageSettings(name, False, options=options)))
     published = timm.get_pretrained_cfg(name)
     white = tower.normalize(tower.resize(Image.new("RGB", (90, 20), "white"))[None])
     assert tower(white).shape == (1, tower.width) == (1, width)
@@ -65,7 +65,7 @@ def test_any_timm_model_has_its_measured_width_and_its_own_normalisation(name, o
 def test_a_timm_folder_gives_its_weights(tmp_path):
     saved = timm.create_model("test_resnet").eval()
     timm.models._hub.save_for_hf(saved, tmp_path, safe_serialization=True)
-    tower = ImageTower.build(ImageSettings(name=str(tmp_path)), size=32)
+    tower = TimmTower.build(vtssl.Config(data=Data(image_size=32), image=ImageSettings(str(tmp_path))))
     pixels = torch.randn(2, 3, 32, 32)
     torch.testing.assert_close(tower(pixels), saved.forward_head(saved.forward_features(pixels), pre_logits=True))
 
@@ -73,3 +73,11 @@ def test_a_timm_folder_gives_its_weights(tmp_path):
 def test_what_follows_from_an_option_is_derived_again(scenes, tmp_path):
     run = vtssl.pretrain(tiny(scenes, tmp_path, {"text.name": "modernbert", "train.steps": 1}))
     assert len(vtssl.load(run).text_tower.backbone.layers) == 1
+
+
+def test_pooling_a_first_token_that_sees_nothing_is_refused(scenes, tmp_path):
+    gpt2 = {"text.name": "gpt2", "text.options": dict.fromkeys(BERT) | ARCHITECTURES["gpt2"]}
+    run = vtssl.pretrain(tiny(scenes, tmp_path / "mean", gpt2 | {"train.steps": 0}))
+    for start in (gpt2, {"text.name": run}):
+        with pytest.raises(vtssl.Error, match="the first token cannot see the rest"):
+            vtssl.pretrain(tiny(scenes, tmp_path / "first", start | {"text.pooling": "first"}))

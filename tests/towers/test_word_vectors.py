@@ -44,7 +44,7 @@ def test_lean_is_the_cosine_from_the_middle_of_the_direction(alone, command):
     lean = vtssl.evaluate(alone, {"probe.words": "she, king,star , unheard,"})["lean"]
     assert [lean[f"lean/{word}"] for word in ("she", "king", "star")] == pytest.approx([1, -(0.5**0.5), 0])
     assert lean["lean/unheard"] is None
-    assert "How words lean" in (alone / "report.html").read_text()
+    assert "Bias of words" in (alone / "report.html").read_text()
     assert "+1.000" in command("evaluate", alone, "--probe.words", "he", "--probe.direction", "he\u2212she").out
     for direction, message in {"she": "two words", "she - it": "'it'", "he - he": "same features"}.items():
         with pytest.raises(InputError, match=message):
@@ -52,6 +52,7 @@ def test_lean_is_the_cosine_from_the_middle_of_the_direction(alone, command):
 
 
 @pytest.mark.parametrize("frozen", [False, True])
+@pytest.mark.slow
 def test_they_align_with_images_and_export(frozen, vectors, scenes, command, tmp_path):
     run = vtssl.pretrain(tiny(scenes, tmp_path / "run", {"text.name": vectors, "text.frozen": frozen}))
     model, texts = vtssl.load(run), ["a red star", "nothing"]

@@ -7,9 +7,11 @@ import psutil
 import pytest
 from launching import PRETRAIN, finish, ranks, run_ranks, started, steps_logged, wait_until
 from stepping import EXACT
-from support import ROOT, column, python, settings_file, tiny
+from support import ROOT, column, one_tower, python, settings_file, tiny
 
 import vtssl
+
+pytestmark = pytest.mark.slow
 
 # An odd batch, so that the shares differ; and one unreadable image, which one process alone meets.
 TEN_STEPS = EXACT | {"train.steps": 10, "train.batch_size": 15, "augment.min_crop": 0.7, "train.lr": 1e-3}
@@ -112,3 +114,9 @@ def test_two_launchers_train_one_model_and_killing_one_ends_the_other(isolated, 
 def test_processes_that_cannot_meet_are_refused(flags):
     done = python(PRETRAIN, *flags, env={"WORLD_SIZE": "2"})
     assert (done.returncode, "unset WORLD_SIZE" in done.stderr) == (2, True), done.stderr
+
+
+def test_a_run_with_no_labels_is_evaluated_in_two_processes(scenes, tmp_path):
+    run = vtssl.pretrain(one_tower("rotation", scenes / "train2017", tmp_path, {"data.val_share": 0.2}))
+    run_ranks(2, "-m", "vtssl", "evaluate", run)
+    assert "t-SNE of 14 validation images" in (run / "report.html").read_text()

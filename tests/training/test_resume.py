@@ -1,7 +1,6 @@
 import os
 import random
 import resource
-import shutil
 import signal
 import sys
 import time
@@ -13,7 +12,7 @@ from launching import PRETRAIN, finish, started, steps_logged, wait_until
 from support import assert_same_weights, column, edit_json, settings_file, tiny
 
 import vtssl
-from vtssl.data.images import augment
+from vtssl.data.images import transform
 
 
 @pytest.fixture(scope="module")
@@ -38,6 +37,7 @@ def saved(run):
     return sorted(path.name for path in (run / "checkpoints").iterdir())
 
 
+@pytest.mark.slow
 def test_a_run_that_is_killed_at_random_moments_ends_bit_for_bit_as_the_unbroken_one(scenes, tmp_path):
     kills, rng, run = int(os.environ.get("VTSSL_TEST_KILLS", 3)), random.Random(0), tmp_path / "run"
     config = tiny(scenes, run, RANDOM | {"train.steps": 12 * kills, "train.checkpoint_every": 2})
@@ -61,8 +61,8 @@ def test_a_run_that_is_killed_at_random_moments_ends_bit_for_bit_as_the_unbroken
 
 
 def test_resuming_within_an_epoch_decodes_nothing_that_it_skips(crashed, unbroken, monkeypatch):
-    decoded, decode = [], augment.decode
-    monkeypatch.setattr(augment, "decode", lambda image, _: decoded.append(image.container) or decode(image))
+    decoded, decode = [], transform.decode
+    monkeypatch.setattr(transform, "decode", lambda image, _: decoded.append(image.container) or decode(image))
     run = vtssl.pretrain(crashed)
     assert sum(folder.endswith("train2017") for folder in decoded) == (10 - 6) * 16
     assert_same_run(run, unbroken)
@@ -79,6 +79,7 @@ def test_fp16_resumes_with_its_loss_scale(scenes, tmp_path):
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+@pytest.mark.slow
 def test_a_signal_to_the_trainer_and_its_workers_saves_at_the_next_step(scenes, tmp_path, number):
     run = tmp_path / "run"
     config = settings_file(tiny(scenes, run, {"train.steps": 10_000, "data.workers": 1}), tmp_path / "tiny.yaml")
@@ -91,6 +92,7 @@ def test_a_signal_to_the_trainer_and_its_workers_saves_at_the_next_step(scenes, 
     assert saved(run) == [f"step-{steps_logged(run):08d}"]
 
 
+@pytest.mark.slow
 def test_a_trainer_saves_and_stops_when_its_launcher_is_killed(scenes, tmp_path):
     run = tmp_path / "run"
     config = settings_file(tiny(scenes, run, {"train.steps": 10_000}), tmp_path / "tiny.yaml")
@@ -102,6 +104,7 @@ def test_a_trainer_saves_and_stops_when_its_launcher_is_killed(scenes, tmp_path)
     assert steps_logged(run) < 500
 
 
+@pytest.mark.slow
 def test_workers_that_outlive_a_killed_run_do_not_hold_its_folder(scenes, tmp_path):
     run = tmp_path / "run"
     config = tiny(scenes, run, {"train.steps": 40, "data.workers": 1})
@@ -115,6 +118,7 @@ def test_workers_that_outlive_a_killed_run_do_not_hold_its_folder(scenes, tmp_pa
 
 @pytest.mark.parametrize("name", ["model.safetensors", "optimizer.safetensors", "state.json", "text/tokenizer.json"])
 @pytest.mark.parametrize("harm", ["flip", "delete"])
+@pytest.mark.slow
 def test_a_damaged_newest_checkpoint_falls_back_to_the_one_before(crashed, unbroken, tmp_path, caplog, name, harm):
     file = tmp_path / "run/checkpoints/step-00000006" / name
     content = bytearray(file.read_bytes())
@@ -166,9 +170,3 @@ def test_other_settings_or_data_on_a_used_folder_are_refused(own_scenes, tmp_pat
     edit_json(own_scenes / "annotations/captions_train2017.json", lambda c: c["annotations"][0].update(caption="new"))
     with pytest.raises(vtssl.Error, match="texts or labels have changed"):
         vtssl.pretrain(tiny(own_scenes, run))
-
-
-def test_a_folder_with_someone_elses_files_is_not_overwritten(scenes, tmp_path):
-    shutil.copy(scenes / "annotations/captions_val2017.json", tmp_path / "metrics.jsonl")
-    with pytest.raises(vtssl.Error, match="would be overwritten"):
-        vtssl.pretrain(tiny(scenes, tmp_path))

@@ -5,12 +5,14 @@ import torch
 from launching import run_ranks
 from stepping import (
     EXACT,
+    EXPERTS,
     OBJECTIVES,
     ROWS,
     SPLITS,
     TEXT_TASKS,
     eq_4,
     gradients,
+    own_gradients,
     plain_gradients,
     poison,
     prepared,
@@ -58,6 +60,26 @@ def test_every_objective_is_the_same_in_micro_batches_and_processes(name, two_pr
         torch.testing.assert_close(found, expected, rtol=0, atol=1e-9)
 
 
+@pytest.mark.parametrize("micro_batch_size", [None, 2])
+def test_a_users_terms_have_the_same_gradient_in_two_processes(micro_batch_size, two_processes):
+    for rank in two_processes:
+        torch.testing.assert_close(rank[f"own terms {micro_batch_size}"], own_gradients(), rtol=0, atol=1e-9)
+
+
+def test_experts_train_whichever_of_them_a_process_happens_to_use(two_processes):
+    step, batch = prepared(EXACT | EXPERTS)
+    expected = step.backward(batch, 0)["loss"], gradients(step)
+    experts = [bool(value.any()) for name, value in expected[1].items() if ".experts." in name]
+    assert (len(experts), set(experts)) == (64, {True, False})
+    for rank in two_processes:
+        # The model's own layer norm computes in float32.
+        torch.testing.assert_close(rank["experts"], expected, rtol=1e-4, atol=1e-5)
+
+
+def test_any_error_on_the_main_process_reaches_the_others(two_processes):
+    assert [rank["error"] for rank in two_processes] == ["/no/such/file"] * 2
+
+
 def test_the_decoder_draws_s_from_z_x():
     step, batch = prepared(EXACT | OBJECTIVES["mse alone"])
     model = step.module.model
@@ -67,6 +89,7 @@ def test_the_decoder_draws_s_from_z_x():
 
 @pytest.mark.parametrize("name", OBJECTIVES)
 @pytest.mark.parametrize("narrow", ["bf16", "fp16"])
+@pytest.mark.slow
 def test_every_objective_stays_near_fp32_in_half_precision(name, narrow):
     steps = (prepared(EXACT | OBJECTIVES[name], torch.float32, precision) for precision in ("fp32", narrow))
     full, half = (step(batch, 0, 0.01, []) for step, batch in steps)
@@ -179,7 +202,7 @@ def test_running_out_of_memory_names_the_key_to_lower(scenes, tmp_path, monkeypa
     forward = TrainingModule.forward
     # More than any address space, so that the allocator itself refuses.
     monkeypatch.setattr(
-        TrainingModule, "forward", lambda self, c: torch.empty(2**60) if self.training else forward(self, c)
+        TrainingModule, "forward", lambda self, *c: torch.empty(2**60) if self.training else forward(self, *c)
     )
     with pytest.raises(vtssl.Error, match=r"Lower train\.micro_batch_size, to 8"):
         vtssl.pretrain(tiny(scenes, tmp_path))

@@ -17,6 +17,7 @@ def test_tensorboard_has_each_step_once_after_a_resume(scenes, tmp_path):
     assert [event.value for event in events] == pytest.approx(column(tmp_path, "loss"))
 
 
+@pytest.mark.slow
 def test_wandb_records_the_losses(scenes, tmp_path):
     config = settings_file(tiny(scenes, tmp_path / "run", {"log.wandb": True}), tmp_path / "tiny.yaml")
     offline = {"WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false", "HOME": str(tmp_path)}

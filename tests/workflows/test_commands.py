@@ -1,6 +1,8 @@
 import json
 import os
 import pty
+import re
+import shlex
 import shutil
 import socket
 import subprocess
@@ -20,6 +22,7 @@ def small(scenes, tmp_path):
     return ["--config", settings_file(tiny(scenes, "run"), tmp_path / "tiny.yaml")]
 
 
+@pytest.mark.slow
 def test_the_scripts_pretrain_and_probe(small, tmp_path):
     launch = ["-m", "accelerate.commands.launch", "--num_processes", "1", ROOT / "scripts/pretrain.py"]
     screen, terminal = pty.openpty()
@@ -58,6 +61,7 @@ def test_a_later_config_or_flag_wins(command, small, tmp_path):
         (["--image.name", "resnet51x"], "Did you mean resnet51q?"),
         (["--image.options.colour", 1], "check image.options"),
         (["--text.options.hiden_size", 1], "Did you mean hidden_size?"),
+        (["--objective.contrastive", 0, "--objective.inverse", 0], "Every term is off"),
         (["--config", "absent.yaml"], "coco, coco-frozen"),
     ],
 )
@@ -72,6 +76,7 @@ def test_a_batch_larger_than_the_data_is_fine_with_no_step_to_take(command, smal
     assert command("pretrain", *small, "--train.batch_size", 1000, "--train.steps", 0).code == 0
 
 
+@pytest.mark.slow
 def test_an_unreachable_hub_is_told_from_an_unknown_model(small, tmp_path):
     def attempt(endpoint, *flags):
         hub = {"HF_ENDPOINT": endpoint, "HF_HOME": str(tmp_path / "empty")}
@@ -126,6 +131,7 @@ def test_evaluation_refuses_what_it_cannot_do(command, own_run):
     assert "has not finished" in command("evaluate", own_run).err
 
 
+@pytest.mark.slow
 def test_the_demo_learns_the_shapes_and_their_words(tmp_path):
     config = vtssl.Config.load("demo", {"out": tmp_path, "train.epochs": 10, "train.batch_size": 32})
     untrained, trained = demo(config, train=600, val=100).values()
@@ -145,3 +151,24 @@ def test_imagenet_features_reach_the_reference_probe(real_data, tmp_path, monkey
     # Measured with another implementation.
     reference = {"micro_roc_auc": 0.936, "mean_average_precision": 0.542, "baseline_micro_roc_auc": 0.701}
     assert {name: result[name] for name in reference} == pytest.approx(reference, abs=0.003)
+
+
+def test_the_help_of_pretrain_shows_the_common_settings_and_where_the_rest_are(command, capsys):
+    def shown(flag):
+        with pytest.raises(SystemExit):
+            command("pretrain", flag)
+        return capsys.readouterr().out
+
+    short, whole = (set(re.findall(r"^  --([\w.]+)\s", shown(flag), re.MULTILINE)) for flag in ("--help", "--help-all"))
+    assert whole - {"config"} == vtssl.Config().flat().keys() - {"preset"}
+    assert (len(short - {"config"}), "--help-all" in shown("--help")) == (15, True)
+
+
+def test_each_command_names_a_next_one_that_works(command, small, scenes):
+    words, followed = ["check-data", *small, "--data.root", scenes], []
+    while words[0] != "embed":
+        done = command(*words)
+        followed.append(words[0])
+        words = shlex.split(done.err.splitlines()[-1].removeprefix("Next: vtssl "))
+    assert command(*(scenes if word == "FOLDER" else word for word in words)).code == 0
+    assert followed == ["check-data", "pretrain", "evaluate"]

@@ -15,8 +15,8 @@ import vtssl
 from vtssl.data.images.decoding import decode
 from vtssl.data.sources.download import Archive
 from vtssl.data.sources.splits import Shots, Splits
-from vtssl.model import Model
 from vtssl.settings.sections import Data
+from vtssl.tasks.base import task_of
 from vtssl.training.optimizer import learning_rate
 from vtssl.workflows import prepare
 
@@ -107,7 +107,7 @@ def shapes(module, kind, x):
 
 
 def test_the_omniglot_network_and_its_decoder_are_the_papers():
-    model = Model.build(vtssl.Config.load("omniglot", {"objective.forward": 1}), [])
+    model = task_of(vtssl.Config.load("omniglot", {"objective.forward": 1})).build_model([])
     pixels = model.preprocess([Image.new("1", (105, 105), paper) for paper in (1, 0)])
     assert (pixels.shape, pixels[0].max(), pixels[1].min()) == ((2, 1, 28, 28), 0, 1)
     z, seen = shapes(model.image_tower, torch.nn.Conv2d, pixels)
@@ -120,7 +120,7 @@ def test_the_omniglot_network_and_its_decoder_are_the_papers():
 
 def test_the_cifar10_recipe_is_the_papers():
     config = vtssl.Config.load("cifar10")
-    model, train, objective, views = Model.build(config, []), config.train, config.objective, config.views
+    model, train, objective, views = task_of(config).build_model([]), config.train, config.objective, config.views
     # The count that is known for ResNet-18 with this stem, without its classifier.
     assert sum(parameter.numel() for parameter in model.image_tower.parameters()) == 11_168_832
     z, seen = shapes(model.image_tower, torch.nn.Conv2d, model.image_tower.example())

@@ -22,6 +22,7 @@ def tower_of(run, side):
     return getattr(vtssl.load(run), f"{side}_tower").state_dict()
 
 
+@pytest.mark.slow
 def test_the_whole_way_from_unpaired_data_to_a_classifier(command, scenes, tmp_path):
     text = vtssl.pretrain(one_tower("mlm", scenes, tmp_path / "text"))
     image = vtssl.pretrain(one_tower("rotation", scenes / "train2017", tmp_path / "image"))
@@ -55,6 +56,7 @@ def test_the_whole_way_from_unpaired_data_to_a_classifier(command, scenes, tmp_p
     assert "of the fine-tuned model" in (tmp_path / "tuned/report.html").read_text()
 
 
+@pytest.mark.slow
 def test_a_fine_tuned_text_tower_classifies_here_and_once_exported(command, masked_run, labelled_texts, tmp_path):
     flags = ("--text.name", masked_run, "--data.train", labelled_texts, "--train.lr", 0.02, "--text.lr_scale", 0.3)
     assert command("pretrain", "--config", "finetune-text", *flags, "--train.epochs", 30, "--out", "run").code == 0
@@ -108,7 +110,7 @@ def test_a_run_without_the_tower_is_refused(masked_run, scenes, tmp_path):
 def test_perplexity_and_its_baseline_are_those_of_the_held_out_tokens(corpus, tmp_path):
     config = one_tower("causal-lm", corpus, tmp_path, {"train.steps": 30})
     result = vtssl.evaluate(vtssl.pretrain(config))["pretext"]
-    model, splits = vtssl.load(tmp_path), Splits(config.data)
+    model, splits = vtssl.load(tmp_path), Splits(config.data, config.task.needs)
     tower, nats = model.text_tower, []
     counts = Counter(token for text in splits.train.captions for token in tower.tokenizer.inner(text)["input_ids"][1:])
     for text in splits.val.captions:
@@ -131,6 +133,7 @@ def test_rotation_is_scored_on_every_turn_of_every_readable_image(own_scenes, tm
     assert counts == [23, 1, 92, 0.25]
 
 
+@pytest.mark.slow
 def test_sentence_order_is_learned(corpus, tmp_path):
     changes = {"data.pairs": "sentence_order", "train.steps": 600, "train.lr": 0.005, "train.validate_every": 99}
     result = vtssl.evaluate(vtssl.pretrain(one_tower("mlm", corpus, tmp_path, changes)))["pretext"]
@@ -146,10 +149,11 @@ def test_blanks_are_scored_by_group(command, masked_run, tmp_path):
     assert [blanks[key] for key in ("top1", "top1/facts", "top1/<b>wrong</b>", "texts/facts")] == [2 / 3, 1, 0, 2]
     assert [row["guess"] for row in blanks["filled"]] == ["sleeps", "at", "sleeps"]
     assert "<b>wrong" not in (page := (run / "report.html").read_text())
-    assert "Blanks that it missed" in page
+    assert "Blanks that the model missed" in page
     assert "Top-1 accuracy of facts (2)" in command("evaluate", run, "--probe.blanks", "blanks.csv").out
 
 
+@pytest.mark.slow
 def test_a_causal_model_fills_a_blank_from_what_precedes_it(corpus, tmp_path):
     run = vtssl.pretrain(one_tower("causal-lm", corpus, tmp_path / "run", {"train.steps": 300, "data.val_share": 0}))
     file = tmp_path / "blanks.tsv"

@@ -33,6 +33,7 @@ def table(folder):
         return list(csv.DictReader(file))
 
 
+@pytest.mark.slow
 def test_a_sweep_outlives_a_failed_cell_reports_it_and_resumes(command, write, tmp_path):
     variants = {MARKUP: {"objective.bound": "js"}, "too large": {"train.batch_size": 19}}
     flags, out = (
@@ -69,6 +70,7 @@ def test_a_curve_ends_as_the_unbroken_run_does(command, write, drawings, tmp_pat
     assert_same_weights(tmp_path / "out" / rows[0]["folder"], unbroken)
 
 
+@pytest.mark.slow
 def test_later_seeds_variants_and_measures_join_the_earlier_ones(command, write, tmp_path):
     content = {"variants": {"a": {}, "b": {"train.lr": 0.01}}, "curve": [1]}
     for flags in (["--only", "a"], ["--only", "b", "--seeds", 1]):
@@ -86,12 +88,14 @@ def test_an_annealed_run_is_not_extended_and_passed_off_as_a_longer_one(command,
     assert "another schedule" in command(*flags, "--train.epochs", 3).err
 
 
+@pytest.mark.slow
 def test_one_root_is_refused_for_a_sweep_of_two_data_sets():
     with pytest.raises(vtssl.Error, match="several data sets"):
         read_sweep("figure-4", {"data.root": "here"}, None, None)
     assert len(read_sweep("figure-4", {"data.root": "here"}, [0], ["cifar10-weight"]).cells) == 6
 
 
+@pytest.mark.slow
 def test_a_killed_cell_is_reported_and_a_signal_stops_the_sweep_with_a_checkpoint(write, tmp_path):
     file, out = write(seeds=[0, 1]), tmp_path / "out"
     first, second = (out / cell.folder for cell in read_sweep(file, {}, None, None).cells)
@@ -112,6 +116,7 @@ def test_an_interval_is_students():
 
 
 @pytest.mark.parametrize("name", presets("sweeps"))
+@pytest.mark.slow
 def test_flags_shrink_every_shipped_sweep(name):
     full, small = read_sweep(name, {}, None, None), read_sweep(name, {"train.epochs": 2}, [7], None)
     assert len({cell.folder for cell in full.cells}) == len(full.cells) >= 3 * len(small.cells)

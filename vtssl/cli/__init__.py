@@ -10,14 +10,14 @@ from vtssl.console import printing_messages
 from vtssl.errors import Error
 
 COMMANDS = {
-    "demo": "draw a small data set, pretrain on it and probe the result; needs no network",
-    "prepare": "download or draw a data set, or pack one into shards",
-    "check-data": "read a data set whole, and list its problems",
+    "demo": "generate a small data set, pretrain on it and evaluate; needs no network",
+    "prepare": "download or generate a data set, or pack one into shards",
+    "check-data": "read every row and image of a data set, and list its problems",
     "pretrain": "train the towers, or resume a run",
     "linear-eval": "fit a linear probe on a run's features",
-    "evaluate": "score a run on all that its data allows, and write its report",
-    "information": "measure what a run's image features keep, and what else they carry",
-    "sweep": "train and evaluate a grid of settings times seeds, such as one of the paper's figures",
+    "evaluate": "run every evaluation that the data allows, and write the run's report",
+    "information": "estimate the mutual information between a run's features, captions and labels",
+    "sweep": "train and evaluate a grid of settings over several seeds",
     "report": "write the report.html of a run or a sweep again, from its stored results",
     "embed": "write the features of images or texts to an .npz file",
     "word2vec": "train word vectors on text, and score them on analogies",
@@ -29,7 +29,7 @@ _RUN_TOWERS = ("demo", "pretrain", "linear-eval", "evaluate", "information", "em
 
 
 def program(*words: str) -> int:
-    """`main` as the whole of a process. `words` come before the command line's."""
+    """The entry point of a process. `words` come before the command line's arguments."""
     argv = [*words, *sys.argv[1:]]
     if argv and argv[0] in _RUN_TOWERS:
         restart_keeping_freed_memory()

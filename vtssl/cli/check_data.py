@@ -4,6 +4,7 @@ from collections import Counter
 from typing import Any
 
 from vtssl.cli import settings
+from vtssl.console import log, say_next
 from vtssl.settings.config import SCHEMA, names_data
 from vtssl.settings.schema import DEFAULT_PRESET
 
@@ -23,6 +24,9 @@ def run(parser: ArgumentParser, argv: list[str]) -> int:
 
     found = check_data(config)
     print(json.dumps(found, indent=2) if arguments.json else "\n".join(map(_printable, _lines(found))))
+    if found["problems"]:
+        log.info("Mend the problems that matter first. Training skips a few bad images.")
+    say_next("pretrain", *(word for word in argv if word != "--json"))
     return 1 if found["problems"] else 0
 
 
@@ -43,5 +47,5 @@ def _lines(found: dict[str, Any]) -> list[str]:
 
 
 def _printable(line: str) -> str:
-    """A file name can hold a terminal's escape codes, or bytes of no encoding."""
+    """Escapes what cannot be printed, since a file name can hold a terminal's control codes."""
     return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in line)

@@ -1,8 +1,7 @@
 from argparse import ArgumentParser
 
 from vtssl.cli import settings
-from vtssl.console import is_main_process
-from vtssl.reporting.tables import print_results
+from vtssl.console import is_main_process, say_next
 from vtssl.settings.config import for_probes
 
 
@@ -10,8 +9,11 @@ def run(parser: ArgumentParser, argv: list[str]) -> None:
     parser.add_argument("run", metavar="RUN", help="the run folder")
     arguments, given = settings.parse(parser, argv, offered=for_probes)
     settings.refuse_others(given, lambda key: not key.startswith("information."), "evaluate")
+    from vtssl.reporting.tables import print_results
     from vtssl.workflows.evaluate import evaluate
 
     results = evaluate(arguments.run, given)
     if is_main_process():
         print_results(results)
+    inputs = ["--images", "FOLDER"] if any("images" in result for result in results.values()) else ["--texts", "FILE"]
+    say_next("embed", arguments.run, *inputs, "--out", "features.npz")

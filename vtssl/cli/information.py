@@ -1,8 +1,7 @@
 from argparse import ArgumentParser
 
 from vtssl.cli import settings
-from vtssl.console import is_main_process
-from vtssl.reporting.tables import print_information
+from vtssl.console import is_main_process, log
 from vtssl.settings.config import names_data
 
 
@@ -10,11 +9,13 @@ def run(parser: ArgumentParser, argv: list[str]) -> None:
     parser.add_argument("run", metavar="RUN", help="the run folder")
     arguments, given = settings.parse(parser, argv, _offered)
     settings.refuse_others(given, _offered, "information")
+    from vtssl.reporting.tables import print_information
     from vtssl.workflows.evaluate import information
 
     result = information(arguments.run, given)
     if is_main_process():
         print_information(result)
+    log.info("Next: docs/information.md shows how to choose objective.inverse by these figures.")
 
 
 def _offered(key: str) -> bool:

@@ -4,7 +4,7 @@ from functools import partial
 from pathlib import Path
 
 from vtssl.cli import settings
-from vtssl.console import log
+from vtssl.console import say_next
 from vtssl.settings.config import SCHEMA, names_data
 from vtssl.settings.schema import DEFAULT_PRESET
 
@@ -38,7 +38,7 @@ def _scenes(parser: ArgumentParser, argv: list[str]) -> None:
 
     # More validation images than the demo has, since the estimates of information are fitted on them.
     draw_scenes(out, train=4000, val=5000)
-    log.info(f"Next: vtssl sweep scenes --out sweeps/scenes --data.root {out}")
+    say_next("sweep", "scenes", "--out", "sweeps/scenes", "--data.root", out)
 
 
 def _shards(parser: ArgumentParser, argv: list[str]) -> None:
@@ -46,10 +46,10 @@ def _shards(parser: ArgumentParser, argv: list[str]) -> None:
     parser.add_argument("--shard-size", type=int, default=5000, metavar="N", help="images (default: %(default)s)")
     settings.add_config_flag(parser, DEFAULT_PRESET)
     arguments, given = settings.parse(parser, argv, offered=names_data)
-    data = SCHEMA.build(given).resolved().data
+    config = SCHEMA.build(given).resolved()
     from vtssl.workflows.pack import pack_shards
 
-    pack_shards(data, arguments.out, arguments.shard_size)
+    pack_shards(config.data, arguments.out, arguments.shard_size, config.task.needs)
 
 
 _SOURCES: dict[str, tuple[Callable[[ArgumentParser, list[str]], None], str]] = {

@@ -23,7 +23,7 @@ def run(parser: ArgumentParser, argv: list[str]) -> int:
     rows = sweep(plan, out)
     for summary in summarise(rows):
         print_means(summary.title, summary.final(), in_steps=any(row["steps"] is not None for row in rows))
-    log.info(f"The report is in {out / 'report.html'}, and every figure in {out / 'results.csv'}")
+    log.info(f"Next: open {out / 'report.html'}. Every figure is in {out / 'results.csv'}")
     for folder, failure in (failed := failures(rows)).items():
         print(f"vtssl: {folder} failed: {failure}", file=sys.stderr)
     return 1 if failed else 0

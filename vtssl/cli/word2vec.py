@@ -3,7 +3,6 @@ from pathlib import Path
 
 from vtssl.cli import settings
 from vtssl.errors import InputError
-from vtssl.reporting.tables import print_analogies
 from vtssl.settings.config import SCHEMA, names_data
 
 
@@ -24,9 +23,9 @@ def run(parser: ArgumentParser, argv: list[str]) -> None:
     settings.refuse_others(given, _offered, "word2vec")
     if arguments.vectors and not arguments.analogies:
         raise InputError("--vectors needs --analogies to score them on.")
-    # The text is read as for a language model.
-    config = SCHEMA.build(given | {"preset": "mlm"}).resolved()
+    config = SCHEMA.instantiate(given).resolved()
     from vtssl.evaluation.analogies_file import read_analogies
+    from vtssl.reporting.tables import print_analogies
     from vtssl.towers.word_vectors import read_vectors
     from vtssl.workflows.word2vec import Recipe, score_analogies, train_vectors
 

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from vtssl.console import log
-from vtssl.data.images.decoding import HeldImage, Resize, StoredImage, decode, held
+from vtssl.data.images.decoding import HeldImage, StoredImage, held
 from vtssl.errors import first_line
 
 _PAGE = 4096  # SQLite's default.
@@ -31,8 +31,15 @@ class Entry(NamedTuple):
     needs: Any = None
 
 
+class CachedRows(NamedTuple):
+    """One side of a batch, for the frozen tower of `modality`."""
+
+    modality: str
+    entries: list[Entry]
+
+
 class FeatureCache:
-    """`file` is named for the tower. Processes share it. If it cannot be used, features are computed anew."""
+    """One tower's features in an SQLite file, which processes share. If it fails, features are computed again."""
 
     def __init__(self, file: Path, gigabytes: float) -> None:
         self._file = file
@@ -43,17 +50,17 @@ class FeatureCache:
                 file.parent.mkdir(parents=True, exist_ok=True)
         self._execute(_CREATE, [()])
 
-    def image(self, image: StoredImage | HeldImage, resize: Resize) -> Entry:
-        """Decodes the image only if it is new."""
+    def image(self, image: StoredImage | HeldImage, pixels: Callable[[HeldImage], Tensor], way: str = "") -> Entry:
+        """Calls `pixels` only if the image is new. `way` names any preprocessing but the tower's own."""
         read = held(image)
-        entry = self._look_up(read.data)
-        return entry._replace(needs=resize(decode(read)).numpy()) if entry.features is None else entry
+        entry = self._look_up(way.encode() + read.data)
+        return entry._replace(needs=pixels(read).numpy()) if entry.features is None else entry
 
     def text(self, text: str) -> Entry:
         return self._look_up(text.encode(errors="surrogatepass"))._replace(needs=text)
 
     def complete(self, entries: Sequence[Entry], encode: Callable[[list[Any]], Tensor]) -> Tensor:
-        """The features of all, as float32 on the CPU. The new ones come from `encode`, and are stored."""
+        """The features of all `entries`, as float32 on the CPU. The new ones come from `encode`, and are stored."""
         # Looked up again: a worker runs ahead, and the batch before this one may have brought them.
         known = {key: self._stored(key) if features is None else features for key, features, _ in entries}
         if new := {key: needs for key, _, needs in entries if known[key] is None}:

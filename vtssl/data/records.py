@@ -3,13 +3,15 @@
 import copy
 import hashlib
 from array import array
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from vtssl.data.images.decoding import StoredImage
 from vtssl.seeds import stable_hash
+
+Warn = Callable[[str], None]
 
 
 class Record(NamedTuple):
@@ -19,10 +21,15 @@ class Record(NamedTuple):
 
 
 def document(sentences: Sequence[str], labels: Collection[str], place: str) -> Record:
-    """Text with no image. It is named by its content, so that its copies are held out together."""
+    """The record of a text with no image. It is named by its content, so that its copies are held out together."""
     name = f"{stable_hash(*' '.join(sentences).split()):x}"
     # Its place keeps it from being merged with those copies.
     return Record(StoredImage(name, "", stable_hash(place), 0), sentences, labels)
+
+
+def as_captions(labels: Iterable[str]) -> list[str]:
+    """Class names as text for a tower to read."""
+    return [label.replace("_", " ") for label in labels]
 
 
 class Strings:
@@ -99,6 +106,15 @@ class Records:
         container, offset, size = self._places[3 * row : 3 * row + 3]
         return StoredImage(self.names[row], self._containers[container], offset, size)
 
+    def having(self, keep: np.ndarray, what: str, warn: Warn, unit: str = "images") -> "Records":
+        """Like `select`, with a warning that the others lack `what`."""
+        if not keep.all():
+            warn(f"{np.sum(~keep)} {unit} of {self.source} have no {what} and are left out.")
+        return self.select(keep)
+
+    def with_text(self, warn: Warn) -> "Records":
+        return self.having(self.caption_counts() > 0, "text", warn, "records")
+
     def select(self, keep: np.ndarray) -> "Records":
         """The records where the mask `keep` is true."""
         return self if keep.all() else self._joined(np.flatnonzero(keep), np.arange(keep.sum() + 1))
@@ -136,7 +152,7 @@ class Records:
         return np.diff(self._label_ends)
 
     def answered(self, multi_label: bool) -> np.ndarray:
-        """Among several labels, none is an answer too. Where each record has one, none means unknown."""
+        """A mask of the records whose labels are known. Only in multi-label data is having no label an answer."""
         return (self.label_counts() > 0) | multi_label
 
     def class_counts(self) -> np.ndarray:
@@ -155,7 +171,7 @@ class Records:
         return _grouped(np.asarray(self._label_ids))
 
     def fingerprint(self) -> str:
-        """Changes when the images' names, their captions or their order do."""
+        """A hash that changes when the images' names, their captions or their order do."""
         digest = hashlib.sha256()
         for part in (
             self.names.data,

@@ -1,1 +1,1 @@
-"""What a model's features are worth: the linear probe and retrieval."""
+"""The evaluations, such as retrieval and the linear probe, and the statistics that they share."""

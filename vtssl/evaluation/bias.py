@@ -1,19 +1,31 @@
-"""How far words lean along a direction such as she - he (Bolukbasi et al., 2016)."""
+"""The bias of words along a direction such as she - he (Bolukbasi et al., 2016)."""
 
 import re
-from typing import Any
 
 from torch.nn import functional as F
 
 from vtssl.errors import InputError
+from vtssl.evaluation.base import Evaluation
+from vtssl.evaluation.context import Context
 from vtssl.model import Model
+from vtssl.runs import Result
 from vtssl.settings.sections import Probe
 
 
-def score_bias(model: Model, probe: Probe) -> dict[str, Any]:
-    """The cosine with the direction, seen from its middle: all of a tower's features share an offset, which is no lean.
+class BiasDirection(Evaluation):
+    title, needs_data = "Bias of words", False
 
-    A word that the vocabulary lacks has None.
+    def applies(self, context: Context) -> bool:
+        return bool(context.config.probe.words)
+
+    def run(self, context: Context) -> Result:
+        return score_bias(context.model, context.config.probe)
+
+
+def score_bias(model: Model, probe: Probe) -> Result:
+    """Each word's cosine with the direction, or None for a word that the vocabulary lacks.
+
+    Both are taken from the direction's midpoint, since all of a tower's features share an offset that is no bias.
     """
     words, pairs = _listed(probe.words or ""), [_ends(pair) for pair in _listed(probe.direction)]
     if not words or not pairs:

@@ -1,26 +1,43 @@
-"""A language model fills blanks (Petroni et al., 2019), and each group of sentences is scored apart."""
+"""The cloze test (Petroni et al., 2019): a language model fills a blank in each sentence."""
 
 from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, cast
+from typing import cast
 
 import numpy as np
 
 from vtssl.console import track
 from vtssl.errors import InputError
 from vtssl.evaluation import bootstrap
+from vtssl.evaluation.base import Evaluation
 from vtssl.evaluation.cloze_file import Blank, read_blanks
+from vtssl.evaluation.context import Context
+from vtssl.heads.language_model import LanguageModel
+from vtssl.heads.predictor import counted
 from vtssl.model import Model
+from vtssl.runs import Result
 from vtssl.settings.config import Config
-from vtssl.tasks.base import counted
-from vtssl.tasks.language import LanguageModel
 
 _AMONG = (1, 5)
 
 
-def score_cloze(model: Model, config: Config, show: bool) -> dict[str, Any]:
-    """A key that ends in /<group> is of that group alone."""
+class Cloze(Evaluation):
+    title, baseline, counts, needs_data = "Blanks filled", "Commonest answers", "{count:,} sentences.", False
+    metrics = {"top1": "Top-1 accuracy", "top5": "Top-5 accuracy"}
+    headlines = {"top1": "of the blanks are filled right"}
+
+    def applies(self, context: Context) -> bool:
+        if context.config.probe.blanks and not isinstance(context.model.task, LanguageModel):
+            raise InputError("probe.blanks needs a language model: a run of --config mlm or causal-lm.")
+        return bool(context.config.probe.blanks)
+
+    def run(self, context: Context) -> Result:
+        return score_cloze(context.model, context.config, context.processes.is_main)
+
+
+def score_cloze(model: Model, config: Config, show: bool) -> Result:
+    """The accuracy over all blanks, and under keys that end in /<group> that of each group."""
     path = Path(str(config.probe.blanks))
     blanks = read_blanks(path, config.data.encoding)
     with model.inferring():
@@ -69,7 +86,7 @@ def _rank(model: Model, blank: Blank, answer: str) -> tuple[int, str]:
 
 
 def _scores(ranks: np.ndarray, blanks: Sequence[Blank], seed: int) -> dict[str, float]:
-    """The baseline gives the commonest answers, whatever the sentence."""
+    """Top-k accuracies, beside a baseline that gives the commonest answers whatever the sentence."""
     scores = bootstrap.with_intervals({f"top{k}": bootstrap.mean(ranks <= k) for k in _AMONG}, len(ranks), seed)
     answers = Counter(answer for blank in blanks for answer in blank.answers)
     for k in _AMONG:

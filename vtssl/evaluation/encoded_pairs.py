@@ -6,7 +6,6 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional as F
@@ -21,7 +20,7 @@ from vtssl.features.extraction import Features, collect_features, encode_prepare
 from vtssl.model import Model
 from vtssl.seeds import stable_hash
 from vtssl.settings.config import Config
-from vtssl.tasks import PAIRS
+from vtssl.tasks.base import task_of
 
 _WORDS = 500
 _PIXEL_VALUES = 256
@@ -33,8 +32,8 @@ _WORD = re.compile(r"[\u3040-\u9fff]|(?:[^\W\u3040-\u9fff]|[\u0300-\u036f\u0900-
 def encode_pairs(
     model: Model, config: Config, records: Records, processes: Processes, cached: CachedTower | None = None
 ) -> tuple[Features, Tensor]:
-    """One pair an image, and the same ones each time. A second would let a critic recognise the image."""
-    if config.has_captions:
+    """Encodes one fixed pair for each image. A second pair would let a critic recognise the image."""
+    if config.task.sides[1] == "text":
         features = image_features(model, cached, records, processes, config.data.max_bad_share)
         captions = [own[stable_hash(config.seed, image.name) % len(own)] for image, own, _ in features.records]
         return features, word_counts(captions)
@@ -48,19 +47,19 @@ def encode_pairs(
 
 
 def word_counts(captions: Sequence[str]) -> Tensor:
-    """Of the commonest words."""
+    """How often each caption has each of the commonest words."""
     counted = [Counter(_WORD.findall(caption.casefold())) for caption in captions]
     words = [word for word, _ in Counter(word for own in counted for word in own).most_common(_WORDS)]
     return torch.tensor([[own[word] for word in words or [""]] for own in counted], dtype=torch.float32)
 
 
 def _views(model: Model, config: Config, records: Records, share: range, side: int) -> Iterator[Tensor | BadImage]:
-    """Z_X and the reduced pixels of S, joined. Both are augmented as in training, or X would be S."""
+    """Yields Z_X joined with the downscaled pixels of S. Both are augmented as in training, or X would be S."""
     tower, seed = model.needed_image_tower(), stable_hash(config.seed, "information")
     views = ViewAugmentation(config.augment, config.views, tower.resize.size)
     resized = ResizedImageCache(tower.resize._replace(size=views.source_size), config.data.reduced_decoding)
     draws = torch.rand(len(records), 2, DRAWS, generator=torch.Generator().manual_seed(seed))
-    partners = _next_of_class(records) if PAIRS[config.data.pairs].two_images else range(len(records))
+    partners = task_of(config).partners(records)
 
     def prepare(row: int) -> Any:
         try:
@@ -76,10 +75,3 @@ def _views(model: Model, config: Config, records: Records, share: range, side: i
         return torch.cat([model.encode("image", [x]), reduced.cpu()], dim=1)
 
     return encode_prepared(prepare, encode, share)
-
-
-def _next_of_class(records: Records) -> np.ndarray:
-    rows, starts = records.by_class()
-    partners = np.empty_like(rows)
-    partners[rows] = np.concatenate([np.roll(members, -1) for members in np.split(rows, starts[1:-1])])
-    return partners

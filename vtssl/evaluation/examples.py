@@ -13,16 +13,26 @@ from scipy.spatial.distance import cdist
 from sklearn.manifold import TSNE
 from torch.nn import functional as F
 
+from vtssl.data.batching.samplers import rarest_labels
 from vtssl.data.images.decoding import decode
 from vtssl.data.records import Records
-from vtssl.evaluation.classification import rarest_labels
-from vtssl.evaluation.retrieval import Gallery
+from vtssl.evaluation.context import Context
+from vtssl.evaluation.gallery import Gallery
 from vtssl.features.extraction import Features
 
 QUERIES, RETRIEVED = 5, 5
 
 _MOST_POINTS, _FEWEST_POINTS = 1000, 8
 _TILES_ACROSS, _TILE, _THUMBNAIL = 16, 64, 192
+
+
+def examples(context: Context, with_searches: bool) -> dict[str, Any]:
+    """The content of eval/examples.json. Every process calls this, since it may be the first to need the features."""
+    if context.modality != "image":
+        return {"map": None, "searches": None}
+    features, seed = context.val_features, context.config.seed
+    found = searches(features.records, context.gallery, seed) if with_searches else None
+    return {"map": embedding_map(features, seed), "searches": found}
 
 
 def embedding_map(features: Features, seed: int) -> dict[str, Any] | None:

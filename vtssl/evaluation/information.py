@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import asdict
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -10,9 +11,10 @@ from torch import Tensor
 
 from vtssl.console import track
 from vtssl.data.records import Records
-from vtssl.demo.scenes import read_parts
 from vtssl.distributed import Processes
 from vtssl.errors import InputError
+from vtssl.evaluation.base import Evaluation
+from vtssl.evaluation.context import Context
 from vtssl.evaluation.encoded_pairs import encode_pairs
 from vtssl.features.cached_tower import CachedTower
 from vtssl.information import Estimate, conditional_entropy, mutual_information
@@ -22,21 +24,35 @@ from vtssl.model import Model
 from vtssl.runs import Result
 from vtssl.seeds import stable_hash
 from vtssl.settings.config import Config
-from vtssl.tasks import PAIRS
+from vtssl.tables import KNOWN_PARTS, resolve
+from vtssl.tasks.base import task_of
 
 _FEWEST_OF_A_CLASS = 5
+
+
+class Information(Evaluation):
+    """It takes long, so only `vtssl information` and sweeps run it."""
+
+    title = "What the features keep"
+
+    def applies(self, context: Context) -> bool:
+        return False
+
+    def run(self, context: Context) -> Result:
+        estimator = InformationEstimator(context.config, context.held_out, context.processes)
+        return estimator(context.model, context.image_tower)
 
 
 class InformationEstimator:
     """Measures any weights on the same held-out pairs. Every process computes every figure, so that none waits."""
 
     def __init__(self, config: Config, val: Records | None, processes: Processes) -> None:
-        if config.data.pairing.has_target:
+        if not config.task.encodes_signal:
             raise InputError(
                 f"Information is measured on pairs with a caption or a view, not on {config.data.pairs}. "
                 "vtssl.information takes the features of any run."
             )
-        records = PAIRS[config.data.pairs].usable(val, processes.warn) if val else None
+        records = task_of(config).select(val, processes.warn) if val else None
         if records is None or len(records) < FEWEST_ROWS:
             raise InputError(
                 f"Measuring information takes {FEWEST_ROWS} validation pairs or more, and there are "
@@ -70,10 +86,15 @@ class InformationEstimator:
             yield against(z[known], labels[known]) | {"labelled_images": int(known.sum())}
         elif known.any():
             self._processes.warn(f"Only {known.sum()} images have a label, too few for I(Z;T) and H(Z|T).")
-        for name, part in read_parts(self._config.data, records).items():
+        for name, part in self._known_parts(records).items():
             left = conditional_entropy(part, z, seed=self._config.seed)
             ends = {"": left.unexplained, "_low": left.unexplained_high, "_high": left.unexplained_low}
             yield {f"readable/{name}{end}": 1 - share for end, share in ends.items()}
+
+    def _known_parts(self, records: Records) -> dict[str, np.ndarray]:
+        data = self._config.data
+        readers = [code for mark, code in KNOWN_PARTS.items() if data.root and any(Path(data.root).glob(mark))]
+        return resolve(readers[0])(data, records) if readers else {}
 
     def _against_classes(self, z: Tensor, labels: np.ndarray) -> Result:
         if (each := len(labels) / labels.any(axis=0).sum()) < _FEWEST_OF_A_CLASS:
@@ -84,7 +105,7 @@ class InformationEstimator:
         return self._against("t", z, labels.argmax(axis=1).astype(str), "classifier")
 
     def _against_sets(self, z: Tensor, labels: np.ndarray) -> Result:
-        """The classifier's bound needs H(T), which cannot be counted for sets. Its labels' entropies add up to more."""
+        """For multi-label data, where H(T) cannot be counted. The sum of the labels' entropies is its ceiling."""
         result, shares = self._against("t", z, labels, self._config.information.estimator), labels.mean(axis=0)
         most = float(np.sum(special.entr(shares) + special.entr(1 - shares)))
         near = result["i_z_t_near_ceiling"] or result["i_z_t"] >= 0.9 * most

@@ -18,12 +18,14 @@ from vtssl.data.records import Records
 from vtssl.distributed import Processes
 from vtssl.errors import InputError
 from vtssl.evaluation import bootstrap
+from vtssl.evaluation.base import Evaluation
+from vtssl.evaluation.context import Context
+from vtssl.heads.language_model import LanguageModel
+from vtssl.heads.predictor import Targets, counted
 from vtssl.model import Model
+from vtssl.runs import Result
 from vtssl.seeds import stable_hash
-from vtssl.settings.config import Config
-from vtssl.tasks import PAIRS
-from vtssl.tasks.base import Targets, Task, counted
-from vtssl.tasks.language import LanguageModel
+from vtssl.tasks.base import Task, task_of
 from vtssl.threads import batched
 
 _AT_ONCE = 32
@@ -32,23 +34,35 @@ _SENTENCES_FOR_UNIGRAMS = 500_000
 _TARGETS, _RIGHT, _NATS, _GUESSED, _GUESS_NATS = range(5)
 
 
-def score_pretext(
-    model: Model, config: Config, train: Records | None, val: Records, processes: Processes
-) -> dict[str, Any]:
-    """`train` gives a language model its baseline: the tokens' frequencies."""
-    task, kind = cast(Task, model.task), PAIRS[config.data.pairs]
-    sampler = kind.sampler(kind.usable(val, processes.warn), 1, config.seed)
-    guesses = {"forward": _unigrams(model, task, train)} if isinstance(task, LanguageModel) and train else {}
-    sums = _sums(model, task, config, sampler, guesses, processes)
+class Pretext(Evaluation):
+    title, baseline = "Pretext task", "Without the input"
+    metrics = {"perplexity": "Perplexity", "top1": "Top-1 accuracy", "sentences_top1": "Sentence pairs judged right"}
+    counts = "{targets:,} targets in {count:,} validation {unit}."
+    headlines = {"perplexity": "perplexity on held-out text", "top1": "of its predictions of the {signal} are right"}
+
+    def applies(self, context: Context) -> bool:
+        task = task_of(context.config)
+        return task.is_pretext and len(task.select(context.held_out, lambda _: None)) > 0
+
+    def run(self, context: Context) -> Result:
+        return _score(context, task_of(context.config))
+
+
+def _score(context: Context, task: Task) -> Result:
+    model, config, val, head = context.model, context.config, context.held_out, context.model.predictor
+    sampler = task.sampler(val, context.processes.warn, training=False)
+    # A language model's baseline is the frequency of each token in the training set.
+    guesses = {"forward": _unigrams(model, head, context.source.train)} if isinstance(head, LanguageModel) else {}
+    sums = _sums(model, task, sampler, guesses, context.processes)
     if not sums[0, :, _TARGETS].any():
         raise InputError(f"{val.source} has nothing to predict. Name more with --data.val.")
     result: dict[str, Any] = {"split": "val", "data": val.source, "targets": int(sums[0, :, _TARGETS].sum())}
-    if config.data.pairing.reads_images:
+    if config.task.needs.images:
         read = int(np.count_nonzero(sums[0, :, _TARGETS]))
         result |= {"images": read, "unreadable_images": len(sampler.records) - read}
     else:
         result["texts"] = sampler.epoch_size
-    for term, own in zip(task.terms, sums, strict=True):
+    for term, own in zip(head.terms, sums, strict=True):
         name = "top1" if term == "forward" else f"{term}_top1"
         result |= _figure(name, own, _RIGHT, _GUESSED, config.seed)
         if term in guesses:
@@ -58,11 +72,11 @@ def score_pretext(
 
 
 def _sums(
-    model: Model, task: Task, config: Config, sampler: IndexSampler, guesses: dict[str, Tensor], processes: Processes
+    model: Model, task: Task, sampler: IndexSampler, guesses: dict[str, Tensor], processes: Processes
 ) -> np.ndarray:
-    """(terms, records, sums)."""
-    collator = task.collator(model.first_tower, config, training=False)
-    sums = torch.zeros(len(task.terms), len(sampler.records), 5, dtype=torch.float64)
+    """The five sums above, for each term and each record."""
+    collator, head, config = task.collator(model, False, {}), model.predictor, task.config
+    sums = torch.zeros(len(head.terms), len(sampler.records), 5, dtype=torch.float64)
     rows = processes.share(sampler.epoch_size)
     pairs = _pairs(
         collator, sampler, track(rows, "Predicting", len(rows), show=processes.is_main), task.passes, config.seed
@@ -73,8 +87,8 @@ def _sums(
                 torch.tensor([owner for owner, _ in batch]),
                 collator.collate([pair for _, pair in batch]),
             )
-            logits = task(model.first_tower, x.to(model.device) if isinstance(x, Tensor) else x, s)
-            for own, term in zip(sums, task.terms, strict=True):
+            logits = head(model.first_tower, x.to(model.device) if isinstance(x, Tensor) else x, s)
+            for own, term in zip(sums, head.terms, strict=True):
                 asked = counted(targets := cast(Targets, s)[term])
                 own.index_add_(
                     0, owners[asked.nonzero()[:, 0]], _scores(logits[term], targets[asked], guesses.get(term))
@@ -87,7 +101,7 @@ def _sums(
 
 
 def _pairs(collator: Collator, sampler: IndexSampler, rows: Any, passes: int, seed: int) -> Iterator[tuple[int, Pair]]:
-    """Each with its record. They are the same ones for any weights, and in any number of processes."""
+    """Yields pairs with their records' numbers. They are the same for any weights and any number of processes."""
     for row in rows:
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(stable_hash(seed, "pretext", row))
@@ -107,14 +121,14 @@ def _scores(logits: Tensor, targets: Tensor, guess: Tensor | None) -> Tensor:
     return torch.stack([part.double() for part in (ones, right, nats, *guessed)], dim=1)
 
 
-def _unigrams(model: Model, task: LanguageModel, train: Records) -> Tensor:
+def _unigrams(model: Model, head: LanguageModel, train: Records) -> Tensor:
     """The logarithm of each token's frequency, with one more of each."""
     tokenizer = model.needed_text_tower().tokenizer
     counts = torch.ones(len(tokenizer.inner), dtype=torch.float64)
     every = math.ceil(len(train.captions) / _SENTENCES_FOR_UNIGRAMS) or 1
     for sentences in batched(itertools.islice(train.captions, 0, None, every), 1024):
         tokens = tokenizer.encode(sentences, return_special_tokens_mask=True)
-        counts += tokens["input_ids"][task.eligible(tokens)].bincount(minlength=len(counts))
+        counts += tokens["input_ids"][head.eligible(tokens)].bincount(minlength=len(counts))
     return (counts / counts.sum()).log()
 
 

@@ -1,4 +1,4 @@
-"""The linear probe: its scaling of the features, and its choice of penalty."""
+"""The linear probe: logistic regression on frozen features, with its L2 penalty chosen on held-out training rows."""
 
 import math
 from typing import NamedTuple
@@ -7,9 +7,12 @@ import torch
 from torch import Tensor
 
 from vtssl.console import Bar
-from vtssl.errors import InputError
+from vtssl.evaluation.base import CannotScore, Evaluation
+from vtssl.evaluation.context import Context
 from vtssl.evaluation.logistic import Logistic
+from vtssl.evaluation.metrics import CLASSIFICATION, scorable, score_logits
 from vtssl.objectives.predictive import frequency_logits
+from vtssl.runs import Result
 
 PENALTIES = [10 ** (exponent / 2) for exponent in range(2, -13, -1)]
 
@@ -18,11 +21,26 @@ _ROWS_AT_ONCE = 4096
 _PATH_TOLERANCE = 1e-5
 
 
-class CannotFit(InputError):
-    pass
+class LinearProbe(Evaluation):
+    title, baseline, metrics = "Linear probe", "Class frequencies", CLASSIFICATION
+    counts = "Fitted on {train_count:,} {unit} with penalty {penalty:.2g}, and scored on {count:,} validation {unit}."
+    headlines = {
+        "micro_roc_auc": "micro ROC-AUC of a linear probe on the features of {unit}",
+        "top1": "of {unit} get their label from a linear probe",
+    }
+
+    def applies(self, context: Context) -> bool:
+        return context.has_labels
+
+    def run(self, context: Context) -> Result:
+        train, val, config = context.labelled_train, scorable(context), context.config
+        z, labels = train.z.to(context.model.device), torch.from_numpy(train.labels)
+        probe = fit_probe(z, labels, context.exclusive, config.probe.penalty, config.seed, context.processes.is_main)
+        scores = score_logits(context, probe(val.z).numpy(), train.labels)
+        return scores | context.about_train() | {"penalty": probe.penalty}
 
 
-class LinearProbe(NamedTuple):
+class FittedProbe(NamedTuple):
     mean: Tensor
     weights: Tensor
     biases: Tensor
@@ -35,10 +53,10 @@ class LinearProbe(NamedTuple):
 
 def fit_probe(
     features: Tensor, labels: Tensor, exclusive: bool, penalty: float | None, seed: int, show: bool = False
-) -> LinearProbe:
-    """Fits booleans (rows, classes). With no `penalty`, a held-out fifth of the rows chooses it."""
+) -> FittedProbe:
+    """Fits `labels`, which are booleans (rows, classes). With no `penalty`, a held-out fifth of the rows chooses it."""
     if not _varying(labels).any():
-        raise CannotFit("All training examples have the same labels, so a probe has nothing to learn.")
+        raise CannotScore("All training examples have the same labels, so a probe has nothing to learn.")
     order = torch.randperm(len(features), generator=torch.Generator().manual_seed(seed))
     mean, basis = _principal_axes(features)
     x = features.new_ones(len(features), len(basis) + 1)
@@ -51,7 +69,7 @@ def fit_probe(
         penalty = _choose_penalty(x, y, exclusive, weights, show)
     known = _varying(y)
     weights[:, known] = Logistic(x, y[:, known], exclusive).fit(penalty, weights[:, known])
-    return LinearProbe(mean.cpu(), (basis @ weights[:-1]).cpu(), weights[-1].cpu(), penalty)
+    return FittedProbe(mean.cpu(), (basis @ weights[:-1]).cpu(), weights[-1].cpu(), penalty)
 
 
 def _choose_penalty(x: Tensor, y: Tensor, exclusive: bool, weights: Tensor, show: bool) -> float:
@@ -59,7 +77,7 @@ def _choose_penalty(x: Tensor, y: Tensor, exclusive: bool, weights: Tensor, show
     held = len(x) // 5
     known = _varying(y[held:])
     if not held or not known.any():
-        raise CannotFit(f"{len(x)} labelled examples are too few to choose a penalty. Set --probe.penalty 0.1.")
+        raise CannotScore(f"{len(x)} labelled examples are too few to choose a penalty. Set --probe.penalty 0.1.")
     held_out, rest = (Logistic(x[rows], y[rows, known], exclusive) for rows in (slice(held), slice(held, None)))
     best_loss, best = math.inf, PENALTIES[0]
     with Bar("Choosing the penalty", len(PENALTIES), show=show) as bar:

@@ -23,19 +23,20 @@ class _Side(nn.Module):
         super().__init__()
         self.model = model
 
-    def outputs(self, z: Tensor) -> tuple[Tensor, Tensor]:
-        return z, F.normalize(self.model.head(z), dim=1)
+    def outputs(self, side: str, z: Tensor) -> tuple[Tensor, Tensor]:
+        return z, F.normalize(self.model.projection(side)(z), dim=1)
 
 
 class _Images(_Side):
     def forward(self, pixels: Tensor) -> tuple[Tensor, Tensor]:
         tower = self.model.needed_image_tower()
-        return self.outputs(tower.backbone(tower.normalize(pixels)))
+        return self.outputs("image", tower.backbone(tower.normalize(pixels)))
 
 
 class _Texts(_Side):
     def forward(self, input_ids: Tensor, attention_mask: Tensor) -> tuple[Tensor, Tensor]:
-        return self.outputs(self.model.represent("text", {"input_ids": input_ids, "attention_mask": attention_mask}))
+        tokens = {"input_ids": input_ids, "attention_mask": attention_mask}
+        return self.outputs("text", self.model.represent("text", tokens))
 
 
 def save_as_onnx(model: Model, folder: Path) -> None:
@@ -69,7 +70,7 @@ def _save_text_side(model: Model, tower: TextTower, folder: Path) -> None:
 
 
 def _export(side: _Side, example: dict[str, Tensor], other: dict[str, Tensor], free: dict, path: Path) -> None:
-    """Checked on `other`, of another shape: a trace can fix a size without a word."""
+    """Exports a graph, and checks it on inputs of another shape, since a trace can silently fix a size."""
     import onnxruntime
 
     # The exporter logs every optional operator that it does not find.

@@ -11,7 +11,6 @@ import torch
 from torch import Tensor
 
 from vtssl.data.feature_cache import Entry, FeatureCache
-from vtssl.kernels.precision import computing_in, gpu_kernels
 from vtssl.model import AT_ONCE, Model
 from vtssl.threads import batched
 from vtssl.towers.base import Tower
@@ -22,7 +21,7 @@ _LIBRARIES = ("pillow", "timm", "tokenizers", "torch", "transformers")
 
 
 class CachedTower:
-    """The tower is in eval mode. Its features stop before the text map and G, which always train."""
+    """A frozen tower behind its feature cache. The features stop before the text map and G, which always train."""
 
     def __init__(
         self,
@@ -33,7 +32,7 @@ class CachedTower:
         precision: str = "fp32",
         most: int | None = None,
     ) -> None:
-        """At `most` so many inputs pass through it at once."""
+        """`most` limits how many inputs pass through the tower at once."""
         self._model = model
         self._modality = modality
         self._precision = precision
@@ -44,10 +43,9 @@ class CachedTower:
     def __call__(self, entries: Sequence[Entry]) -> Tensor:
         return self.cache.complete(entries, self._encode)
 
-    @torch.no_grad()
     def _encode(self, needs: list[Any]) -> Tensor:
         tower = self._model.tower(self._modality)
-        with computing_in(self._precision, self._model.device), gpu_kernels(self._precision):
+        with self._model.inferring(self._precision):
             return torch.cat([tower(self._collate(batch)).float() for batch in batched(needs, self._at_once)]).cpu()
 
     def _collate(self, needs: list[Any]) -> Any:

@@ -8,9 +8,8 @@ import torch
 from torch import Tensor
 
 from vtssl.console import Bar, log
-from vtssl.data.images.decoding import BadImage, decode
+from vtssl.data.images.decoding import BadImage
 from vtssl.data.records import Records
-from vtssl.data.usable import with_text
 from vtssl.distributed import Processes
 from vtssl.errors import InputError
 from vtssl.features.cached_tower import CachedTower
@@ -28,12 +27,12 @@ class Features(NamedTuple):
 def encode_readable(
     model: Model, images: Iterable[Any], cached: CachedTower | None = None
 ) -> Iterator[Tensor | BadImage]:
-    """For each image in turn, its Z_X or the reason that it has none."""
+    """Yields each image's features, or the reason that it cannot be read."""
     resize = model.needed_image_tower().resize
 
     def prepare(image: Any) -> Any:
         try:
-            return cached.cache.image(image, resize) if cached else resize(decode(image))
+            return cached.cache.image(image, resize.whole) if cached else resize.whole(image)
         except BadImage as error:
             return error
 
@@ -69,7 +68,7 @@ def collect_features(
     processes: Processes,
     max_bad_share: float,
 ) -> Features:
-    """From a row for each record of this process's share."""
+    """Joins all processes' rows, of which `mine` are this one's, and leaves out the unreadable images."""
     share = processes.share(len(records))
     z = torch.zeros(len(share), width)
     readable = torch.ones(len(share), dtype=torch.uint8)
@@ -103,8 +102,8 @@ def text_features(model: Model, texts: Sequence[str], processes: Processes, proj
 
 
 def record_text_features(model: Model, records: Records, processes: Processes) -> Features:
-    """Z_S of each record's text."""
-    records = with_text(records, processes.warn)
+    """The features Z_S of each record's text."""
+    records = records.with_text(processes.warn)
     if not records:
         raise InputError(f"{records.source} has no text. Name its column with data.caption_column.")
     return Features(records, text_features(model, list(map(records.text, range(len(records)))), processes, False), 0)

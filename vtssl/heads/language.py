@@ -21,7 +21,7 @@ class LanguageHead(nn.Module):
         """`family` is a class such as AutoModelForMaskedLM, and `published` a model whose head to start from."""
         super().__init__()
         with quiet():
-            network = _network(family, tower.plain_config(), published)
+            network, self.loaded = _network(family, tower.plain_config(), published)
         setattr(network, network.base_model_prefix, tower.backbone)
         network.tie_weights()
         self.network, tokens = network.eval(), tower.example()
@@ -39,7 +39,7 @@ class LanguageHead(nn.Module):
         return output[0][0], output.get("seq_relationship_logits", output.get("sop_logits"))
 
     def with_backbone(self, tower: TextTower) -> Any:
-        """transformers' whole model, which shares the weights."""
+        """The whole transformers model, which shares its weights with the tower and this head."""
         whole = copy.copy(self.network)
         whole._modules = whole._modules | {whole.base_model_prefix: tower.backbone}
         return whole
@@ -55,16 +55,18 @@ class _Output(SimpleNamespace):
         return (self.last_hidden_state, self.pooler_output)[index]
 
     def __getattr__(self, name: str) -> None:
-        """Attentions, caches and the like, which a head only passes on."""
+        """None for attentions, caches and the like, which a head only passes on."""
 
 
-def _network(family: Any, config: Any, published: str | None) -> Any:
+def _network(family: Any, config: Any, published: str | None) -> tuple[Any, list[str]]:
+    """The whole model, and the names of the head's weights that were loaded from `published`."""
     safely = {"dtype": torch.float32, "trust_remote_code": False}
     if published is None:
-        return family.from_config(config, **safely)
+        return family.from_config(config, **safely), []
     network, loading = family.from_pretrained(published, config=config, output_loading_info=True, **safely)
     if missing := sorted(loading["missing_keys"]):
         log.warning(
             f"{published} lacks {len(missing)} weights of this head, such as {missing[0]}. They start at random."
         )
-    return network
+    body = f"{network.base_model_prefix}."
+    return network, [name for name in network.state_dict() if name not in missing and not name.startswith(body)]

@@ -5,6 +5,8 @@ alone, oneDNN is no faster. The choice follows from the processor and not from a
 resumed run rounds as the unbroken one does.
 """
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import cache
 from typing import Any
 
@@ -15,11 +17,23 @@ from torch import Tensor, nn
 SMALLEST_PRODUCT = 2**24
 
 
-def use_fastest_kernel(model: nn.Module) -> None:
-    if _onednn_is_faster():
-        for module in model.modules():
-            if type(module) is nn.Linear:
-                module.__class__ = OneDnnLinear
+def use_fastest_kernel(model: nn.Module) -> list[nn.Module]:
+    """Changes the class of the model's linear layers, and returns those that it changed."""
+    layers = [module for module in model.modules() if type(module) is nn.Linear] if _onednn_is_faster() else []
+    for layer in layers:
+        layer.__class__ = OneDnnLinear
+    return list(layers)
+
+
+@contextmanager
+def fastest_kernel(model: nn.Module) -> Iterator[None]:
+    """The same for a while, since tools such as quantize_dynamic pass over a subclass of nn.Linear."""
+    layers = use_fastest_kernel(model)
+    try:
+        yield
+    finally:
+        for layer in layers:
+            layer.__class__ = nn.Linear
 
 
 class OneDnnLinear(nn.Linear):

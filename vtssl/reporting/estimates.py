@@ -25,16 +25,20 @@ def format_estimates(result: Result) -> list[FormattedEstimate]:
 def _formatted(result: Result) -> Iterator[FormattedEstimate]:
     signal = result["signal"]
     for key, title, meaning in (
-        ("i_z_s", "I(Z;S)", f"How much the features say about the {signal}. L_CL raises it."),
+        ("i_z_s", "I(Z;S)", f"How much the features say about the {signal}. The contrastive term raises it."),
         ("i_z_t", "I(Z;T)", "How much the features say about the labels: what the task can use."),
     ):
         if key in result:
             near = f" That nears or passes what this data can show, {_NATS.format(result[f'{key}_ceiling'])}."
             value = f"{_BOUNDS[result[f'{key}_bound']]} {_NATS.format(result[key])}"
-            meaning += near * result[f"{key}_near_ceiling"]
+            meaning += near if result[f"{key}_near_ceiling"] else ""
             yield FormattedEstimate(key, title, "nats", value, _interval(result, key, "{:.2f}"), meaning)
     for key, title, meaning in (
-        ("unexplained_by_s", "H(Z|S)", f"that the {signal} cannot predict. L_IP should lower it."),
+        (
+            "unexplained_by_s",
+            "H(Z|S)",
+            f"that the {signal} cannot predict. The inverse-predictive term should lower it.",
+        ),
         ("unexplained_by_t", "H(Z|T)", "that the labels cannot predict: what the task does not need."),
     ):
         if key in result:
@@ -53,10 +57,10 @@ def _formatted(result: Result) -> Iterator[FormattedEstimate]:
 
 
 def counts(result: Result) -> str:
-    left_out = f" {result['unreadable_images']} unreadable ones were left out." * bool(result["unreadable_images"])
+    left_out = f" {result['unreadable_images']} unreadable ones were left out." if result["unreadable_images"] else ""
     return (
-        f"On {result['images']:,} validation pairs: three fifths fit each estimate, a fifth stops it, and a fifth "
-        f"scores it.{left_out} Compare only with figures from as many pairs of the same data."
+        f"On {result['images']:,} validation pairs: each estimator is fitted on 60%, stopped early on 20% and "
+        f"scored on 20%.{left_out} Compare only with figures from as many pairs of the same data."
     )
 
 

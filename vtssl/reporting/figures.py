@@ -1,51 +1,9 @@
-"""The figures of each result, with the words that the terminal and the report both use for them."""
+"""A result's metrics and the sentences about them, as both the terminal and the report show them."""
 
 from typing import NamedTuple
 
+from vtssl.evaluation.base import evaluation
 from vtssl.runs import Result
-
-
-class Kind(NamedTuple):
-    title: str
-    baseline: str
-    counts: str
-    """A sentence, to be filled from the result."""
-
-
-KINDS = {
-    "retrieval": Kind("Retrieval", "Chance", "Among {images:,} validation images and their {captions:,} captions."),
-    "zero_shot": Kind(
-        "Zero-shot", "Chance", "{images:,} validation images and {classes:,} classes, each as “{prompt}”."
-    ),
-    "pretext": Kind("Its own task", "Without the input", "{targets:,} targets in {count:,} validation {unit}."),
-    "blanks": Kind("Blanks filled", "Commonest answers", "{count:,} sentences."),
-    "finetuned": Kind(
-        "Fine-tuned",
-        "Class frequencies",
-        "Tuned on {label_share:.0%} of the labels; scored on {count:,} validation {unit}.",
-    ),
-    "neighbours": Kind(
-        "Nearest neighbour", "Commonest class", "{count:,} validation {unit}, among {train_count:,} labelled {unit}."
-    ),
-    "linear": Kind(
-        "Linear probe",
-        "Class frequencies",
-        "Fitted on {train_count:,} {unit} with penalty {penalty:.2g}; scored on {count:,} validation {unit}.",
-    ),
-}
-_TITLES = {
-    **{f"text_to_image_r{k}": f"Text to image, recall at {k}" for k in (1, 5, 10)},
-    **{f"image_to_text_r{k}": f"Image to text, recall at {k}" for k in (1, 5, 10)},
-    "perplexity": "Perplexity",
-    "top1": "Top-1 accuracy",
-    "top5": "Top-5 accuracy",
-    "sentences_top1": "Pairs of sentences judged right",
-    "micro_roc_auc": "Micro ROC-AUC",
-    "micro_roc_auc_thresholded": "Micro ROC-AUC, thresholded",
-    "hamming_loss": "Hamming loss",
-    "subset_accuracy": "Subset accuracy",
-    "mean_average_precision": "Mean average precision",
-}
 
 
 class Figure(NamedTuple):
@@ -54,11 +12,11 @@ class Figure(NamedTuple):
     value: float
     low: float | None
     high: float | None
-    baseline: float
+    baseline: float | None
 
 
-def figures(result: Result) -> list[Figure]:
-    """Those of the whole, then those of each group."""
+def figures(name: str, result: Result) -> list[Figure]:
+    """The metrics of an evaluation's result: first those of all the data, then those of each group."""
     groups = {key[5:]: f" of {key[6:]} ({count:,})" for key, count in result.items() if key.startswith("texts/")}
     return [
         Figure(
@@ -67,10 +25,10 @@ def figures(result: Result) -> list[Figure]:
             result[key + group],
             result.get(f"{key}_low{group}"),
             result.get(f"{key}_high{group}"),
-            result[f"baseline_{key}{group}"],
+            result.get(f"baseline_{key}{group}"),
         )
         for group, of_group in ({"": ""} | groups).items()
-        for key, title in _TITLES.items()
+        for key, title in evaluation(name).metrics.items()
         if key + group in result
     ]
 
@@ -84,11 +42,11 @@ def counts(name: str, result: Result) -> str:
     shots = f" The labels are of the first {result['shots']} of each validation class." if result.get("shots") else ""
     left_out = f" {unreadable} unreadable images were left out." if unreadable else ""
     words = {"unit": unit(result), "count": result[unit(result)], "train_count": result.get(f"train_{unit(result)}")}
-    return KINDS[name].counts.format_map({**result, **words}) + shots + left_out
+    return evaluation(name).counts.format_map({**result, **words}) + shots + left_out
 
 
 def leans(result: Result) -> dict[str, float | None]:
-    """From the first end to the second, then the words that the tower does not know."""
+    """The words' biases, from the highest to the lowest, and then the words that the tower does not know."""
     found = {key.removeprefix("lean/"): lean for key, lean in result.items() if key.startswith("lean/")}
     return dict(sorted(found.items(), key=lambda item: 2 if item[1] is None else -item[1]))
 
@@ -98,7 +56,7 @@ def lean_note(result: Result) -> str:
 
 
 def class_precisions(linear: Result) -> dict[str, float]:
-    """The classes that have a positive, best first. Of very many, the best and the worst."""
+    """The average precision of each class that has a positive, best first. Of over 100, only both ends."""
     prefix = "average_precision/"
     found = {key.removeprefix(prefix): ap for key, ap in linear.items() if key.startswith(prefix) and ap is not None}
     ranked = sorted(found.items(), key=lambda item: -item[1])
@@ -107,6 +65,6 @@ def class_precisions(linear: Result) -> dict[str, float]:
 
 def classes_note(linear: Result) -> str:
     classes, absent, shown = linear["classes"], linear["classes_without_positives"], len(class_precisions(linear))
-    left_out = f"{absent} of {classes} classes are not in the validation set, and are left out. " * bool(absent)
-    cut = f"These are the best and the worst {shown // 2}; linear.json has all." * (shown < classes - absent)
+    left_out = f"{absent} of {classes} classes are not in the validation set, and are left out. " if absent else ""
+    cut = f"These are the best and the worst {shown // 2}; linear.json has all." if shown < classes - absent else ""
     return (left_out + cut).strip()

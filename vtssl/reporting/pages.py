@@ -5,10 +5,15 @@ from typing import Any
 
 import jinja2
 
-from vtssl.files import atomic
+from vtssl.files import atomic, check_ours
+
+
+def check_page(path: Path) -> None:
+    check_ours(path, " · vtssl</title>")
 
 
 def write_page(path: Path, template: str, **values: Any) -> Path:
+    check_page(path)
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("vtssl.reporting"),
         autoescape=True,

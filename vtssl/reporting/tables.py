@@ -8,8 +8,9 @@ from rich.console import Console
 from rich.table import Column, Table
 from rich.text import Text
 
+from vtssl.evaluation.base import evaluation
 from vtssl.reporting import estimates
-from vtssl.reporting.figures import KINDS, class_precisions, classes_note, counts, figures, lean_note, leans
+from vtssl.reporting.figures import class_precisions, classes_note, counts, figures, lean_note, leans
 from vtssl.reporting.summary import Mean
 from vtssl.runs import Result
 
@@ -27,15 +28,16 @@ def print_results(results: Mapping[str, Result]) -> None:
         if name == "lean":
             console.print(_leans(result), lean_note(result), sep="")
             continue
-        table = _table(KINDS[name].title, "Model", "95% interval", KINDS[name].baseline)
-        for figure in figures(result):
+        table = _table(evaluation(name).title, "Model", "95% interval", evaluation(name).baseline)
+        for figure in figures(name, result):
             interval = "" if figure.low is None else f"{figure.low:.3f} to {figure.high:.3f}"
-            table.add_row(figure.title, f"{figure.value:.4f}", interval, f"{figure.baseline:.4f}")
+            baseline = "" if figure.baseline is None else f"{figure.baseline:.4f}"
+            table.add_row(figure.title, f"{figure.value:.4f}", interval, baseline)
         console.print(table, counts(name, result), sep="")
 
 
 def print_information(result: Result) -> None:
-    table = _table("What Z keeps", "Estimate", "95% interval")
+    table = _table("What the features keep", "Estimate", "95% interval")
     table.add_column("Meaning")
     for reading in estimates.format_estimates(result):
         table.add_row(reading.title, reading.value, reading.interval, reading.meaning)
@@ -51,12 +53,12 @@ def print_analogies(sections: Mapping[str, tuple[int, int, int]]) -> None:
 
 
 def print_side_by_side(runs: Mapping[str, Mapping[str, Result]]) -> None:
-    """A column for each run."""
+    """Prints the results of several runs, with a column for each run."""
     first = next(iter(runs.values()))
     table = _table(f"{first['linear']['images']} validation images", *map(str.capitalize, runs))
     for name, result in first.items():
-        table.add_row(KINDS[name].title, style="bold")
-        for figure in figures(result):
+        table.add_row(evaluation(name).title, style="bold")
+        for figure in figures(name, result):
             table.add_row(f"  {figure.title}", *(f"{results[name][figure.key]:.4f}" for results in runs.values()))
     Console().print(table)
 
@@ -69,7 +71,7 @@ def print_means(title: str, means: Iterable[Mean], in_steps: bool) -> None:
 
 
 def _leans(result: Result) -> Table:
-    table = _table("Word", "Lean")
+    table = _table("Word", "Bias")
     for word, lean in leans(result).items():
         table.add_row(word, "unknown" if lean is None else f"{lean:+.3f}")
     return table
@@ -80,5 +82,5 @@ def _table(title: str, *columns: str) -> Table:
 
 
 def _console() -> Console:
-    """Users' names and labels stay text."""
+    """A console that reads no markup, so that users' names and labels stay text."""
     return Console(markup=False, highlight=False, emoji=False)

@@ -1,68 +1,18 @@
-"""The settings as a whole: what is allowed, what is derived, and how they are loaded."""
+"""`Config`: all the settings of a run, the checks that involve several of them, and the values derived from them."""
 
-import math
+import os
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
-from vtssl.errors import InputError
-from vtssl.settings.schema import DEFAULT_PRESET, Schema
+from vtssl.errors import InputError, checks_arguments
+from vtssl.settings.rules import setting
+from vtssl.settings.schema import DEFAULT_PRESET, Schema, leaves
 from vtssl.settings.sections import Augment, Data, Head, Image, Information, Log, Objective, Probe, Text, Train, Views
+from vtssl.tables import TASKS, TERMS, TaskEntry
 
-MIN_TEMPERATURE = 0.01
-
-# The lowest and highest value of each number. A setting that is None is not checked.
-_RANGES: dict[str, tuple[float, float]] = {
-    "seed": (0, 2**32 - 1),
-    "data.val_share": (0, 0.9),
-    "data.samples": (1, math.inf),
-    "data.image_size": (8, 4096),
-    "data.workers": (0, 1024),
-    "data.cache_gigabytes": (0, 10_000),
-    "data.max_bad_share": (0, 1),
-    "augment.min_crop": (0.01, 1),
-    "augment.stretch": (1, 10),
-    "augment.color_jitter": (0, 1),
-    "views.source_size": (8, 8192),
-    "views.rotation": (0, 180),
-    "views.shift": (0, 1),
-    "views.hue": (0, 0.5),
-    "views.jitter_share": (0, 1),
-    "views.grey_share": (0, 1),
-    "views.blur_share": (0, 1),
-    "image.lr_scale": (0, math.inf),
-    "text.lr_scale": (0, math.inf),
-    "text.vocabulary_size": (300, math.inf),
-    "text.max_length": (3, math.inf),
-    "text.dropout": (0, 0.99),
-    "head.dim": (1, math.inf),
-    "objective.contrastive": (0, math.inf),
-    "objective.forward": (0, math.inf),
-    "objective.inverse": (0, math.inf),
-    "objective.mask_share": (0.01, 1),
-    "objective.temperature": (MIN_TEMPERATURE, math.inf),
-    "train.batch_size": (2, math.inf),
-    "train.micro_batch_size": (1, math.inf),
-    "train.epochs": (0, math.inf),
-    "train.steps": (0, math.inf),
-    "train.lr": (0, math.inf),
-    "train.warmup": (0, 1),
-    "train.weight_decay": (0, math.inf),
-    "train.clip_norm": (1e-6, math.inf),
-    "train.validate_every": (1, math.inf),
-    "train.checkpoint_every": (1, math.inf),
-    "train.keep_checkpoints": (1, math.inf),
-    "probe.penalty": (1e-9, math.inf),
-    "probe.label_share": (1e-6, 1),
-    "probe.shots": (1, math.inf),
-    "information.every": (1, math.inf),
-    "information.images": (100, math.inf),
-}
-_PATHS = ("data.root", "data.train", "data.val", "data.images", "data.cache", "probe.blanks")
-_NOT_OF_THE_SOURCE = ("pairs", "hold_out", "image_size", "cache", "cache_gigabytes")
-_NAMES_OR_PATHS = ("image.name", "text.name")
-# A run or a file of vectors brings its weights, its shape and its vocabulary, whatever the preset says.
+# A run or a file of vectors brings its weights, its architecture and its vocabulary, whatever the preset says.
 _BROUGHT: dict[str, dict[str, Any]] = {
     "image.name": {"image.pretrained": True, "image.small_stem": False},
     "text.name": {"text.pretrained": True, "text.vocabulary_size": None},
@@ -73,12 +23,12 @@ _BROUGHT: dict[str, dict[str, Any]] = {
 class Config:
     """The run"""
 
-    preset: str = DEFAULT_PRESET
+    preset: str = setting(DEFAULT_PRESET, resume="free")
     """The preset that these settings build on."""
-    out: str | None = None
-    """The run folder; runs/<preset> if unset."""
-    seed: int = 0
-    """The one seed: of new weights, order, captions, augmentation and dropout."""
+    out: str | None = setting(None, resume="free", common=True)
+    """The run folder. If unset, it is runs/<preset>."""
+    seed: int = setting(0, within=(0, 2**32 - 1), common=True)
+    """The random seed for new weights, the order of the data, augmentation and dropout."""
     data: Data = field(default_factory=Data)
     augment: Augment = field(default_factory=Augment)
     views: Views = field(default_factory=Views)
@@ -91,25 +41,19 @@ class Config:
     information: Information = field(default_factory=Information)
     log: Log = field(default_factory=Log)
 
+    # The keys that the user gave, even if with the preset's own value. See `presets.on_preset`.
+    _typed: ClassVar[frozenset[str]] = frozenset()
+
     def __post_init__(self) -> None:
-        values = self.flat()
-        for key, (low, high) in _RANGES.items():
-            value = values[key]
-            if value is not None and not (math.isfinite(value) and low <= value <= high):
-                allowed = f"at least {low}" if high == math.inf else f"from {low} to {high}"
-                raise InputError(f"{key} is {value}, but must be {allowed}.")
+        for key, value in self.flat().items():
+            SCHEMA.rules[key].check(key, value)
         try:
             "".encode(self.data.encoding)
         except (LookupError, ValueError):
             raise InputError(f"data.encoding is {self.data.encoding}. Name one such as utf-8 or cp1252.") from None
         if "{}" not in self.probe.prompt:
             raise InputError("probe.prompt needs {} where the name of a class goes.")
-        if self.data.pairing.has_target:
-            self._check_one_tower()
-        if not (self.objective.contrastive or self.objective.forward or self._inverse_weight()):
-            raise InputError("Every term is off. Give objective.contrastive a weight above 0.")
-        if self.has_captions and (self.objective.forward or self.views != Views()):
-            raise InputError("objective.forward and views.* do not go with captions. Unset them, or set data.pairs.")
+        self.task.check(self)
         if self.head.kind == "mlp" and self.train.micro_batch_size == 1 and not self.image.frozen_batch_norm:
             raise InputError("The BatchNorm of head.kind mlp needs more than one pair. Raise train.micro_batch_size.")
         if self.image.small_stem and self.image.pretrained and not _brings_weights(self.image.name):
@@ -121,75 +65,74 @@ class Config:
             )
 
     @classmethod
+    @checks_arguments
     def load(cls, source: str | Path = DEFAULT_PRESET, overrides: Mapping[str, Any] | None = None) -> Self:
         """The settings of a preset or a YAML file, changed by `overrides` such as {"train.epochs": 3}."""
-        return SCHEMA.build(SCHEMA.merge(SCHEMA.read(source), SCHEMA.check(overrides or {})))
+        if not isinstance(source, str | os.PathLike):
+            raise InputError('Config.load takes a preset or a file first, as in Config.load("coco", {"seed": 1}).')
+        base, changes = SCHEMA.read(source), SCHEMA.check(overrides or {})
+        typed = [*leaves(changes), *(leaves(base) if Path(source).is_file() else ())]
+        return SCHEMA.build(SCHEMA.merge(base, changes), typed)
 
     @property
-    def has_captions(self) -> bool:
-        return self.data.pairs == "caption"
+    def task(self) -> TaskEntry:
+        return TASKS[self.data.pairs]
 
     @property
     def towers(self) -> dict[str, Image | Text]:
-        """The settings of those that the run has."""
-        return {side: getattr(self, side) for side in self.data.pairing.sides}
+        """The settings of the towers that the run has, under "image" and "text"."""
+        return {side: getattr(self, side) for side in self.task.sides}
+
+    @property
+    def has_captions(self) -> bool:
+        return len(self.towers) == 2
 
     @property
     def signal(self) -> str:
-        return self.data.pairing.signal
+        return self.task.signal
+
+    @property
+    def weights(self) -> dict[str, float]:
+        """The weight of each built-in term that is on."""
+        weights = {name: getattr(self.objective, name) for name in TERMS}
+        # A frozen image tower can discard nothing.
+        if weights["inverse"] is None and self.task.encodes_signal and not self.image.frozen:
+            weights["inverse"] = 0.1
+        return {name: weight for name, weight in weights.items() if weight}
 
     def flat(self) -> dict[str, Any]:
         """Every setting under its dotted key."""
         return SCHEMA.flatten(asdict(self))
 
     def resolved(self) -> Self:
-        """With derived defaults filled in, and paths that hold from any working directory."""
-        values: dict[str, Any] = self.flat() | {"objective.inverse": self._inverse_weight()}
+        """A copy with derived defaults filled in, and with paths that hold from any working directory."""
+        values: dict[str, Any] = self.flat() | {"objective.inverse": self.weights.get("inverse", 0.0)}
         values["out"] = str(Path(self.out or f"runs/{self.preset}").expanduser())
         if self.data.train is not None:
             values["data.root"] = None
-        for key in _PATHS + _NAMES_OR_PATHS:
-            if values[key] is None or "://" in values[key]:
+        for key, rule in SCHEMA.rules.items():
+            if rule.path == "never" or values[key] is None or "://" in str(values[key]):
                 continue
             path = Path(values[key]).expanduser()
-            if key in _PATHS or path.exists():
+            if rule.path == "always" or path.exists():
                 values[key] = str(path.resolve())
             if key in _BROUGHT and _brings_weights(values[key]):
                 values |= _BROUGHT[key]
         return SCHEMA.instantiate(values)
 
     def for_evaluation(self, overrides: Mapping[str, Any]) -> Self:
-        """A run's settings with other data or another probe. The rest is fixed by its weights."""
-        changes = SCHEMA.check(overrides)
+        """A run's settings with other data or other evaluation settings. The rest is fixed by its weights."""
+        values, changes = self.flat(), SCHEMA.check(overrides)
         for key in changes:
-            if not (for_probes(key) or key.startswith("information.")):
+            if SCHEMA.rules[key].evaluation == "fixed":
                 raise InputError(f"{key} was fixed when the run was trained; evaluation cannot change it.")
-        base = self
         if changes.keys() & {"data.root", "data.train"}:
-            base = replace(self, data=Data(**{name: getattr(self.data, name) for name in _NOT_OF_THE_SOURCE}))
-        return SCHEMA.instantiate(base.flat() | changes).resolved()
-
-    def _inverse_weight(self) -> float:
-        if self.objective.inverse is not None:
-            return self.objective.inverse
-        return 0.0 if self.image.frozen or self.data.pairing.has_target else 0.1
-
-    def _check_one_tower(self) -> None:
-        pairs, objective = self.data.pairs, self.objective
-        if objective.contrastive or objective.inverse or not objective.forward or self.head.kind != "identity":
-            raise InputError(
-                f"data.pairs {pairs} trains one tower by L_FP alone: objective.contrastive and objective.inverse are "
-                "0, objective.forward is not, and head.kind is identity. "
-                f"Start from --config {self.data.pairing.preset}."
-            )
-        if pairs == "image_label" and self.text.name != Text.name:
-            raise InputError("text.name is set, but this fine-tunes an image tower. Use --config finetune-text.")
-        if pairs == "text_label" and self.image.name != Image.name:
-            raise InputError("image.name is set, but this fine-tunes a text tower. Use --config finetune.")
+            values = {key: value for key, value in values.items() if SCHEMA.rules[key].evaluation != "source"}
+        return SCHEMA.instantiate(values | changes).resolved()
 
 
 def is_run(path: str | Path) -> bool:
-    """A run folder, its model/ alone, or a checkpoint."""
+    """Whether `path` is a run folder, its model/ alone, or a checkpoint."""
     return any(Path(path, file).is_file() for file in ("run.json", "model.json"))
 
 
@@ -199,7 +142,8 @@ def _brings_weights(name: str) -> bool:
 
 
 def names_data(key: str) -> bool:
-    return key.startswith("data.") and key not in ("data.image_size", "data.pairs", "data.reduced_decoding")
+    """Whether a setting matters to a command that only reads data."""
+    return key.startswith("data.") and SCHEMA.rules[key].evaluation != "fixed"
 
 
 def for_probes(key: str) -> bool:

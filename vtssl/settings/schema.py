@@ -5,31 +5,27 @@ import inspect
 import itertools
 import re
 import sys
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
-from dataclasses import fields, is_dataclass
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from dataclasses import fields, is_dataclass, replace
 from functools import cached_property
 from importlib import resources
+from numbers import Integral, Real
 from os import PathLike
 from pathlib import Path
 from typing import Any, Literal, get_args, get_origin
 
 import yaml
-from jsonargparse import ArgumentError, ArgumentParser
 
 from vtssl.errors import InputError, did_you_mean
+from vtssl.settings.rules import Rule
+from vtssl.tables import TERMS
 
 Layer = dict[str, Any]
 
 DEFAULT_PRESET = "coco"
 
-_TYPE_NAMES = {
-    int: "a whole number",
-    float: "a number",
-    bool: "true or false",
-    str: "text",
-    type(None): "null",
-}
+_TYPE_NAMES = {int: "a whole number", float: "a number", bool: "true or false", str: "text", type(None): "null"}
 
 
 def presets(inside: str = ".") -> dict[str, Path]:
@@ -39,7 +35,7 @@ def presets(inside: str = ".") -> dict[str, Path]:
 
 @contextmanager
 def reading(path: Path) -> Iterator[Any]:
-    """What a YAML file holds. An error in the block names the file."""
+    """Yields the content of a YAML file. An error in the block names the file."""
     try:
         with path.open("rb") as file:
             yield yaml.load(file, _Loader)
@@ -47,33 +43,38 @@ def reading(path: Path) -> Iterator[Any]:
         raise InputError(f"{path}: {error}") from None
 
 
+def leaves(layer: Layer) -> Layer:
+    """A layer with each option under a key of its own, such as image.options.depth."""
+    options = {f"{key}.{n}": v for key, value in layer.items() if isinstance(value, dict) for n, v in value.items()}
+    return {key: value for key, value in layer.items() if not isinstance(value, dict)} | options
+
+
 class Schema:
-    """Reads layers for a dataclass whose fields are values, or sections of values."""
+    """Reads and checks layers for a dataclass whose fields are settings, or sections of settings."""
 
     def __init__(self, root: Any) -> None:
         self._root = root
         self._sections: dict[str, Any] = {f.name: f.type for f in fields(root) if is_dataclass(f.type)}
-        self.types: dict[str, Any] = {f.name: f.type for f in fields(root) if f.name not in self._sections}
-        for name, section in self._sections.items():
-            self.types |= {f"{name}.{f.name}": f.type for f in fields(section)}
-
-    @cached_property
-    def _parser(self) -> ArgumentParser:
-        parser = ArgumentParser(exit_on_error=False)
-        for key, kind in self.types.items():
-            parser.add_argument(f"--{key}", type=kind)
-        return parser
+        every = {f.name: f for f in fields(root) if f.name not in self._sections}
+        every |= {f"{name}.{f.name}": f for name, section in self._sections.items() for f in fields(section)}
+        self.types = {key: _alternatives(f.type) for key, f in every.items()}
+        self.rules: dict[str, Rule] = {key: f.metadata.get("rule", Rule()) for key, f in every.items()}
+        for key, (kind, *_) in self.types.items():
+            if get_origin(kind) is Literal:
+                self.rules[key] = replace(self.rules[key], choices=get_args(kind))
+        self._mappings = {key for key, (kind, *_) in self.types.items() if get_origin(kind) is dict}
 
     @cached_property
     def help(self) -> dict[str, str]:
-        """Each setting's docstring."""
+        """Each setting's docstring, which Python keeps only in the source. A term's weight may go without one."""
         modules = {sys.modules[section.__module__] for section in (self._root, *self._sections.values())}
         source = "".join(map(inspect.getsource, modules))
         classes = {node.name: node.body for node in ast.parse(source).body if isinstance(node, ast.ClassDef)}
-        return {
+        return {f"objective.{name}": f"The weight of the {term.title.lower()}." for name, term in TERMS.items()} | {
             f"{name}.{ast.unparse(node.target)}".lstrip("."): ast.literal_eval(below.value)
             for name, section in {"": self._root, **self._sections}.items()
-            for node, below in itertools.pairwise(classes[section.__name__])
+            for base in section.__mro__[:-1]
+            for node, below in itertools.pairwise(classes[base.__name__])
             if isinstance(node, ast.AnnAssign) and isinstance(below, ast.Expr)
         }
 
@@ -81,12 +82,8 @@ class Schema:
         return self._sections.get(section, self._root).__doc__
 
     def placeholder(self, key: str) -> str:
-        kind = self.types[key]
-        if type(None) in get_args(kind):
-            kind = get_args(kind)[0]
-        if get_origin(kind) is Literal:
-            return "|".join(map(str, get_args(kind)))
-        return {int: "N", float: "X", bool: "true|false", str: "TEXT"}.get(kind, "{NAME: VALUE}")
+        plain = {int: "N", float: "X", bool: "true|false", str: "TEXT"}.get(self.types[key][0], "{NAME: VALUE}")
+        return "|".join(map(str, self.rules[key].choices)) or plain
 
     def read(self, source: str | Path) -> Layer:
         """What a file or a preset itself sets, without the preset beneath it."""
@@ -94,7 +91,8 @@ class Schema:
             return self.read_file(Path(source))
         if str(source) not in presets():
             raise InputError(
-                f"{source} is neither a settings file nor a preset. The presets are {', '.join(presets())}."
+                f"{source} is neither a settings file nor a preset.{did_you_mean(source, presets())} "
+                f"The presets are {', '.join(presets())}."
             )
         return self.read_file(presets()[str(source)]) | {"preset": str(source)}
 
@@ -106,17 +104,19 @@ class Schema:
 
     def check(self, values: Mapping[str, Any]) -> Layer:
         """Nested or dotted settings as a layer, with unknown keys and wrong types refused."""
+        if not isinstance(values, Mapping):
+            raise InputError(f'Settings go in a dictionary, such as {{"train.epochs": 3}}, not {values!r}.')
         layer: Layer = {}
         for key, value in self.flatten(values).items():
             parent, _, option = key.rpartition(".")
-            if get_origin(self.types.get(parent)) is dict:
+            if parent in self._mappings:
                 key, value = parent, {option: value}
             layer = self.merge(layer, {key: self._convert(key, value)})
         return layer
 
     def check_flag(self, key: str, text: str) -> Layer:
-        """An option has no declared type, so its text is read as YAML."""
-        if dict not in (get_origin(self.types.get(name)) for name in (key, key.rpartition(".")[0])):
+        """A flag as a layer. An option has no declared type, so its text is read as YAML."""
+        if not self._mappings & {key, key.rpartition(".")[0]}:
             if key not in self.types:
                 raise self.unknown(key)
             return self.check({key: text})
@@ -140,14 +140,15 @@ class Schema:
 
     @staticmethod
     def merge(below: Layer, above: Layer) -> Layer:
-        """`above` wins. Dictionaries of options merge key by key."""
+        """Joins two layers, of which `above` wins. Dictionaries of options merge key by key."""
         options = {k: below[k] | v for k, v in above.items() if isinstance(v, dict) and k in below}
         return below | above | options
 
-    def build(self, layer: Layer) -> Any:
-        """The dataclass for `layer`, on top of the preset that it names."""
-        name = layer.get("preset", DEFAULT_PRESET)
-        return self.instantiate(self.merge(self._with_bases(name), layer))
+    def build(self, layer: Layer, typed: Iterable[str] = ()) -> Any:
+        """The dataclass for `layer`, on top of the preset that it names. `typed` are the keys that a user gave."""
+        built = self.instantiate(self.merge(self._with_bases(layer.get("preset", DEFAULT_PRESET)), layer))
+        object.__setattr__(built, "_typed", frozenset(typed))
+        return built
 
     def instantiate(self, layer: Layer) -> Any:
         values = {key: value for key, value in layer.items() if "." not in key}
@@ -160,7 +161,7 @@ class Schema:
         same_name = [known for known in self.types if known.endswith(f".{key.rpartition('.')[2]}")]
         hint = did_you_mean(key, same_name) or did_you_mean(key, self.types)
         hint = hint or (f" Did you mean {' or '.join(same_name)}?" if same_name else "")
-        return InputError(f"There is no setting {key}.{hint or ' `vtssl pretrain --help` lists them.'}")
+        return InputError(f"There is no setting {key}.{hint or ' `vtssl pretrain --help-all` lists them.'}")
 
     def _with_bases(self, name: str) -> Layer:
         if name not in presets():
@@ -171,27 +172,29 @@ class Schema:
     def _convert(self, key: str, value: Any) -> Any:
         if key not in self.types:
             raise self.unknown(key)
-        kind = self.types[key]
-        takes_text = kind in (str, str | None)
-        if isinstance(value, PathLike) or (takes_text and type(value) is int):
-            value = str(value)
-        wrong = InputError(f"{key} is {value!r}, but must be {_describe(kind)}.")
-        if value == "" or (value is None and type(None) not in get_args(kind)):
-            raise wrong
-        if takes_text and isinstance(value, str) and value != "null":
-            return value  # jsonargparse would read it as YAML, in which "#1" is a comment.
-        try:
-            return self._parser.parse_object({key: value}, defaults=False)[key]
-        except ArgumentError:
-            raise wrong from None
+        (kind, *null), choices = self.types[key], self.rules[key].choices
+        kind, parsed = type(next(iter(choices))) if choices else get_origin(kind) or kind, value
+        if kind is str and (isinstance(value, PathLike) or type(value) is int):
+            parsed = str(value)
+        # Text stays as it was typed: as YAML, "#1" would be a comment.
+        elif isinstance(value, str) and value.strip() and (kind is not str or (null and (choices or value == "null"))):
+            with suppress(yaml.YAMLError, ValueError):
+                # YAML 1.1 would read 010 as eight.
+                parsed = int(value) if value.isdecimal() else yaml.load(value, _Loader)
+        if parsed is None and null:
+            return None
+        if choices and parsed in tuple(choices):
+            return kind(parsed)
+        accepted: Any = {int: Integral, float: Real, dict: Mapping}.get(kind, kind)
+        if not isinstance(parsed, accepted) or parsed == "" or isinstance(parsed, bool) != (kind is bool):
+            names = [*choices] or [_TYPE_NAMES.get(kind, "a mapping, such as {name: value}")]
+            raise InputError(f"{key} is {value!r}, but must be {' or '.join(map(str, names + ['null'] * len(null)))}.")
+        return kind(parsed)
 
 
-def _describe(kind: Any) -> str:
-    if get_origin(kind) is Literal:
-        return " or ".join(map(str, get_args(kind)))
-    if get_origin(kind) is dict:
-        return "a mapping, such as {name: value}"
-    return _TYPE_NAMES.get(kind) or " or ".join(map(_describe, get_args(kind)))
+def _alternatives(kind: Any) -> tuple[Any, ...]:
+    """A setting's type, followed by NoneType if it may be null."""
+    return get_args(kind) if type(None) in get_args(kind) else (kind,)
 
 
 class _Loader(yaml.SafeLoader):

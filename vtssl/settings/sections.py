@@ -1,181 +1,193 @@
 """The sections of the settings. Each setting's docstring is its `--help` and its row in docs/settings.md."""
 
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, Literal
 
-from vtssl.tables import PAIRINGS, Pairing, Pairs
+from vtssl.settings.rules import setting
+from vtssl.tables import TASKS
+
+MIN_TEMPERATURE = 0.01
 
 Format = Literal["csv", "json", "jsonl", "parquet", "flickr", "text", "sidecar", "classes", "images", "shards"]
 Reconstruction = Literal["mse", "bce", "revbce"]
 
+# A setting of the source is reset when evaluation names other data. A free one may change at any time.
+of_source = partial(setting, evaluation="source")
+free = partial(setting, resume="free", evaluation="free")
+
 
 @dataclass(frozen=True)
-class Data:
-    """Where the pairs come from"""
+class Source:
+    """The `data` settings that say where records are and how to read them. Readers see only these."""
 
-    root: str | None = None
-    """COCO, Omniglot or CIFAR-10 in its official layout."""
-    year: Literal[2014, 2017] | None = None
-    """Which COCO to read where data.root holds both; the later one if unset."""
-    train: str | None = None
-    """Your own manifest, folder, shards or text file, in place of data.root."""
-    val: str | None = None
-    """The validation set; if unset, the source's own, or else a held-out share of it."""
-    val_share: float | None = None
-    """The share to hold out, even of a source with its own validation set. If unset a tenth, up to 5,000 images."""
-    hold_out: Literal["images", "classes"] = "images"
-    """What data.val_share is a share of. Whole classes suit probe.shots."""
-    images: str | None = None
-    """The folder that a manifest's image paths start from; the manifest's own if unset."""
-    format: Format | None = None
-    """What data.train and data.val are, where their names leave it open."""
-    encoding: str = "utf-8"
-    """The encoding of manifests and caption files."""
-    image_column: str | None = None
-    """The column of image paths, where it has no usual name."""
-    caption_column: str | None = None
-    """The column of captions, where it has no usual name."""
-    label_column: str | None = None
-    """The column of labels for the probe, where it has no usual name."""
-    label_separator: str | None = ",;|"
-    """Any of these characters separates the labels in a cell; null keeps a cell whole."""
-    samples: int | None = None
-    """How many usable images streamed shards hold. Saves a counting pass where they have no shards.json."""
-    pairs: Pairs = "caption"
-    """What X and its signal S are. docs/views.md has the pairs of images, and docs/one-tower.md those for one tower."""
-    image_size: int = 224
-    """The side, in pixels, of the square that the image tower sees."""
-    workers: int | None = None
-    """Processes that decode images for each training process; by the number of cores if unset."""
+    root: str | None = of_source(None, path="always", common=True)
+    """A folder with COCO, Omniglot or CIFAR-10 in its official layout."""
+    year: Literal[2014, 2017] | None = of_source(None)
+    """Which release of COCO to read if data.root holds both. The default is the later one."""
+    train: str | None = of_source(None, path="always", common=True)
+    """Your own training data, in place of data.root: a manifest such as a CSV file, a folder, shards or a text file."""
+    val: str | None = of_source(None, path="always", common=True)
+    """The validation set. If unset, it is the source's own, or else a share held out of the training data."""
+    val_share: float | None = of_source(None, within=(0, 0.9))
+    """The share to hold out, even if the source has a validation set. If unset, a tenth, up to 5,000 images."""
+    hold_out: Literal["images", "classes"] = setting("images", evaluation="free")
+    """Whether data.val_share holds out single images or whole classes, which probe.shots needs."""
+    images: str | None = of_source(None, path="always")
+    """The folder that a manifest's image paths are relative to. If unset, it is the manifest's own folder."""
+    format: Format | None = of_source(None)  # noqa: RUF009
+    """The format of data.train and data.val, if their names do not tell."""
+    encoding: str = of_source("utf-8")
+    """The text encoding of manifests and caption files."""
+    image_column: str | None = of_source(None)
+    """The column of image paths, if it has none of the usual names."""
+    caption_column: str | None = of_source(None)
+    """The column of captions, if it has none of the usual names."""
+    label_column: str | None = of_source(None)
+    """The column of class labels, if it has none of the usual names."""
+    label_separator: str | None = of_source(",;|")
+    """Each of these characters separates the labels in a cell. With null, a cell is one label."""
+    samples: int | None = of_source(None, at_least=1)
+    """The number of usable images in streamed shards. It saves a counting pass if they have no shards.json."""
+
+
+@dataclass(frozen=True)
+class Data(Source):
+    """Data"""
+
+    pairs: str = setting("caption", choices=TASKS)
+    """The task, which decides what the input X and its signal S are. See docs/views.md and docs/one-tower.md."""
+    image_size: int = setting(224, within=(8, 4096), common=True)
+    """Images are resized to a square with this many pixels a side."""
+    workers: int | None = free(None, within=(0, 1024))
+    """The number of data loader workers for each training process. If unset, it follows the number of cores."""
     reduced_decoding: bool = True
-    """With augmentation, decode a large JPEG at 1/2, 1/4 or 1/8 size, if its crop keeps enough pixels."""
-    cache: str | None = None
-    """The folder for the features of frozen and finished towers, which runs may share; cache/ in the run if unset."""
-    cache_gigabytes: float = 5.0
-    """The most that one tower's cache grows to; 0 turns it off."""
-    max_bad_share: float = 0.05
+    """Decode a large JPEG at 1/2, 1/4 or 1/8 of its size when training, if its random crop keeps enough pixels."""
+    cache: str | None = free(None, path="always")
+    """The folder that caches the features of frozen towers. Runs may share one. If unset, it is cache/ in the run."""
+    cache_gigabytes: float = free(5.0, within=(0, 10_000))
+    """The largest size of one tower's feature cache. 0 turns the cache off."""
+    max_bad_share: float = of_source(0.05, within=(0, 1), resume="free")
     """Training skips unreadable images, and stops when more than this share of an epoch is unreadable."""
-
-    @property
-    def pairing(self) -> Pairing:
-        return PAIRINGS[self.pairs]
 
 
 @dataclass(frozen=True)
 class Augment:
-    """Random changes to training images"""
+    """Image augmentation"""
 
-    min_crop: float = 0.5
-    """The smallest share of the area that a crop keeps; 1 keeps the whole image."""
+    min_crop: float = setting(0.5, within=(0.01, 1))
+    """The smallest share of an image's area that a random crop keeps. 1 turns cropping off."""
     flip: bool = True
-    """Mirror half of the images, except those whose caption says left or right."""
-    stretch: float = 4 / 3
-    """The most that a crop's width and height differ, as shares of the image's."""
-    color_jitter: float = 0.0
-    """How far brightness, contrast and saturation vary."""
+    """Flip half of the images horizontally, except those whose caption says left or right."""
+    stretch: float = setting(4 / 3, within=(1, 10))
+    """The largest factor by which a crop's aspect ratio differs from the image's."""
+    color_jitter: float = setting(0.0, within=(0, 1))
+    """The strength of random changes to brightness, contrast and saturation."""
 
 
 @dataclass(frozen=True)
 class Views:
-    """More random changes, for images without a caption, which they would make untrue"""
+    """Further augmentation, for tasks without captions"""
 
-    source_size: int | None = None
-    """The side of the square that views are cut from; twice data.image_size if unset."""
-    rotation: float = 0.0
-    """The most degrees that a view turns, either way."""
-    shift: float = 0.0
-    """The most that a view moves, as a share of the side."""
-    hue: float = 0.0
-    """How far the hue turns, as a share of the colour wheel."""
-    jitter_share: float = 1.0
-    """The share of views that get augment.color_jitter and views.hue."""
-    grey_share: float = 0.0
-    """The share of views that lose their colour."""
-    blur_share: float = 0.0
-    """The share of views that are blurred, with a deviation of 0.1 to 2 pixels."""
+    source_size: int | None = setting(None, within=(8, 8192))
+    """Images are resized to this size before views are cropped from them. If unset, it is twice data.image_size."""
+    rotation: float = setting(0.0, within=(0, 180))
+    """The largest random rotation, in degrees either way."""
+    shift: float = setting(0.0, within=(0, 1))
+    """The largest random translation, as a share of the image's side."""
+    hue: float = setting(0.0, within=(0, 0.5))
+    """The largest random change of hue, as a share of the colour wheel."""
+    jitter_share: float = setting(1.0, within=(0, 1))
+    """The probability that a view gets augment.color_jitter and views.hue."""
+    grey_share: float = setting(0.0, within=(0, 1))
+    """The probability that a view is converted to greyscale."""
+    blur_share: float = setting(0.0, within=(0, 1))
+    """The probability of a Gaussian blur, with a standard deviation of 0.1 to 2 pixels."""
 
 
 @dataclass(frozen=True)
 class Image:
-    """The image tower F_X"""
+    """The image tower"""
 
-    name: str = "resnet50.a1_in1k"
-    """A timm name, a timm model on the Hugging Face hub, a folder that timm saved, a run, or conv4, for drawings."""
+    name: str = setting("resnet50.a1_in1k", path="if_exists", common=True)
+    """The image model: a timm name, hub repository or folder; a vtssl run; or conv4, the paper's Omniglot network."""
     pretrained: bool = True
-    """Start from the named weights instead of random ones."""
-    frozen: bool = False
-    """Keep the weights and statistics as they start."""
+    """Start from the model's pretrained weights instead of random ones."""
+    frozen: bool = setting(False, common=True)
+    """Do not train the image tower. Its BatchNorm statistics stay as they are too."""
     frozen_batch_norm: bool = False
-    """Every BatchNorm, those of G and R too, uses its stored statistics. Its scale and shift still train."""
+    """Every BatchNorm layer, in the heads too, uses its running statistics. Its scale and shift still train."""
     small_stem: bool = False
-    """For a ResNet from scratch on small images: a 3x3 first convolution with no stride, and no first pooling."""
-    lr_scale: float = 0.1
-    """Pretrained weights learn at this multiple of train.lr."""
+    """For a ResNet trained from scratch on small images: a 3x3 first convolution with no stride and no max pooling."""
+    lr_scale: float = setting(0.1, at_least=0)
+    """The learning rate of pretrained image weights, as a multiple of train.lr."""
     options: dict[str, Any] = field(default_factory=dict)
-    """Arguments of the architecture, such as drop_path_rate."""
+    """Keyword arguments for the architecture, such as drop_path_rate."""
 
 
 @dataclass(frozen=True)
 class Text:
-    """The text tower F_S"""
+    """The text tower"""
 
-    name: str = "google-bert/bert-base-uncased"
-    """A transformers name or folder, a run, or word vectors; with text.vocabulary_size, an architecture like bert."""
+    name: str = setting("google-bert/bert-base-uncased", path="if_exists", common=True)
+    """The text model: a transformers name or folder, a vtssl run, word vectors, or from scratch a type such as bert."""
     pretrained: bool = True
-    """Start from the named weights instead of random ones."""
-    frozen: bool = False
-    """Keep the weights as they start, with dropout off. The map to the image width still trains."""
-    lr_scale: float = 0.03
-    """Pretrained weights learn at this multiple of train.lr."""
-    vocabulary_size: int | None = None
-    """Learn a vocabulary of at most this size from the captions, for a tower that is not pretrained."""
-    max_length: int = 128
-    """Longer texts are cut to this many tokens, or to the model's own limit if that is lower."""
+    """Start from the model's pretrained weights instead of random ones."""
+    frozen: bool = setting(False, common=True)
+    """Do not train the text tower, and turn its dropout off. The linear map to the image tower's width still trains."""
+    lr_scale: float = setting(0.03, at_least=0)
+    """The learning rate of pretrained text weights, as a multiple of train.lr."""
+    vocabulary_size: int | None = setting(None, at_least=300)
+    """Train a new tokenizer with at most this many tokens on the captions. The tower must not be pretrained."""
+    max_length: int = setting(128, at_least=3)
+    """Longer texts are truncated to this many tokens, or to the model's own limit if that is lower."""
     pooling: Literal["mean", "first"] = "mean"
-    """The mean over a text's tokens, or its first token ([CLS])."""
-    dropout: float | None = None
-    """Replaces every dropout rate of the model."""
+    """A text's features are the mean over its tokens, or those of its first token ([CLS])."""
+    dropout: float | None = setting(None, within=(0, 0.99))
+    """If set, this replaces every dropout rate of the text model."""
     options: dict[str, Any] = field(default_factory=dict)
-    """Changes to the transformers configuration, such as num_hidden_layers."""
+    """Changes to the model's transformers configuration, such as num_hidden_layers."""
 
 
 @dataclass(frozen=True)
 class Head:
-    """The head G, which both towers share"""
+    """The projection head G"""
 
     kind: Literal["identity", "linear", "mlp"] = "linear"
-    """What G is. mlp has one hidden layer as wide as Z, with a BatchNorm, which sees one micro-batch."""
-    dim: int = 512
-    """The width of G(Z)."""
+    """The type of head. mlp has one hidden layer as wide as the features, with BatchNorm."""
+    dim: int = setting(512, at_least=1)
+    """The size of the embeddings that the head produces."""
+    shared: bool = True
+    """Images and texts go through the same head, as in the paper. With false each has its own, as in CLIP."""
 
 
 @dataclass(frozen=True)
 class Objective:
-    """The terms of the loss"""
+    """The loss"""
 
-    contrastive: float = 1.0
-    """The weight of L_CL; 0 turns it off."""
-    forward: float = 0.0
-    """The weight of L_FP, for which a decoder draws the image S from Z_X, or a head predicts the target S."""
-    inverse: float | None = None
-    """The weight of L_IP. If unset 0.1; 0 for one tower alone, or a frozen image tower, which can discard nothing."""
+    contrastive: float = setting(1.0, at_least=0)
+    """The weight of the contrastive term L_CL. 0 turns it off."""
+    forward: float = setting(0.0, at_least=0)
+    """The weight of the forward-predictive term L_FP, in which a decoder or a head predicts the signal S from X."""
+    inverse: float | None = setting(None, at_least=0, common=True)
+    """The weight of the inverse-predictive term L_IP. If unset it is 0.1, or 0 with one tower or frozen images."""
     bound: Literal["cpc", "js"] = "cpc"
-    """The form of L_CL."""
+    """The form of the contrastive term: cpc is InfoNCE, and js is the Jensen-Shannon bound."""
     negatives: Literal["one_way", "both_ways", "both_views"] = "both_ways"
-    """Pick S for each X; also X for each S; or each from the other rows of both sides, as NT-Xent does."""
-    temperature: float = 0.07
-    """Divides the scores of L_CL; the starting value if it is learned."""
+    """one_way picks each X's S from the batch, both_ways also each S's X, and both_views is SimCLR's NT-Xent."""
+    temperature: float = setting(0.07, at_least=MIN_TEMPERATURE)
+    """The temperature that divides the contrastive scores, or its starting value if it is learned."""
     learn_temperature: bool = True
-    """Train the temperature, which then stays at 0.01 or above."""
+    """Train the temperature. It never falls below 0.01."""
     normalize: bool = True
-    """Score G(Z) at unit length."""
+    """Scale the embeddings to unit length in the contrastive term, so that scores are cosines."""
     inverse_on: Literal["features", "projections"] = "features"
-    """Apply L_IP to Z, or to G(Z)."""
+    """Whether the inverse-predictive term compares the towers' features or the head's embeddings."""
     inverse_normalize: bool = True
-    """Apply L_IP at unit length, where it lies between 0 and 4 for any tower."""
+    """Scale both sides to unit length in the inverse-predictive term, which then lies between 0 and 4."""
     reconstruction: Reconstruction = "mse"
-    """The form of L_FP, where S is an image."""
-    mask_share: float = 0.15
+    """The reconstruction loss of the forward-predictive term, if the signal is an image."""
+    mask_share: float = setting(0.15, within=(0.01, 1))
     """The share of tokens that a masked language model has to predict."""
 
 
@@ -183,79 +195,79 @@ class Objective:
 class Train:
     """Optimisation"""
 
-    batch_size: int = 128
-    """The global batch: the number of pairs that are each other's negatives, on any hardware."""
-    micro_batch_size: int | None = None
-    """How many pairs pass through a tower at once. Bounds memory and leaves the loss as it is."""
-    epochs: int = 10
-    """How many times each image or sentence is shown; with same_class and same_drawing, each class."""
-    steps: int | None = None
-    """The length in steps, which wins over train.epochs; 0 saves the starting weights as a run."""
+    batch_size: int = setting(128, at_least=2, common=True)
+    """The batch size over all processes, which is the number of pairs that are each other's negatives."""
+    micro_batch_size: int | None = setting(None, at_least=1, resume="warns", common=True)
+    """The most pairs that pass through a tower at once. Lower it to save memory; the loss stays the same."""
+    epochs: int = setting(10, at_least=0, resume="free", common=True)
+    """The number of passes over the training data."""
+    steps: int | None = setting(None, at_least=0, resume="free")
+    """The number of steps, in place of train.epochs. 0 saves the starting weights as a run."""
     optimizer: Literal["adamw", "adam", "lars"] = "adamw"
-    """lars has momentum 0.9, and leaves the rate of norms and biases as it is."""
-    lr: float = 1e-3
-    """The peak rate for new weights."""
-    warmup: float = 0.05
-    """The share of the run in which the rate rises to its peak."""
+    """The optimiser. lars has momentum 0.9, and does not adapt the learning rate of norms and biases."""
+    lr: float = setting(1e-3, at_least=0, common=True)
+    """The peak learning rate. Pretrained weights use image.lr_scale or text.lr_scale times this."""
+    warmup: float = setting(0.05, within=(0, 1))
+    """The share of the steps over which the learning rate rises linearly to its peak."""
     schedule: Literal["cosine", "constant"] = "cosine"
-    """The rate after the warm-up."""
-    weight_decay: float = 0.05
-    """The optimiser's decay. Norms, biases and the temperature have none."""
-    clip_norm: float | None = 5.0
-    """Longer gradients are scaled down to this norm."""
-    precision: Literal["auto", "fp32", "tf32", "fp16", "bf16"] = "auto"
-    """The towers' arithmetic. auto is bf16 where the hardware has it, else fp16 on a GPU, else fp32."""
-    compile: bool = False
-    """Compile the towers that train, with torch.compile. The first steps then take minutes."""
-    checkpoint_activations: bool = False
-    """Compute activations again in the backward pass. Saves memory, and BatchNorm still sees the whole batch."""
-    validate_every: int = 1
-    """Epochs between validation losses. The last step always has one."""
-    checkpoint_every: int = 500
-    """Steps between checkpoints. The last step is always saved."""
-    keep_checkpoints: int = 2
-    """How many of the newest checkpoints stay."""
+    """The learning rate schedule after the warm-up."""
+    weight_decay: float = setting(0.05, at_least=0)
+    """The weight decay. It does not apply to norms, biases and the temperature."""
+    clip_norm: float | None = setting(5.0, at_least=1e-6)
+    """Gradients are clipped to this norm. null turns clipping off."""
+    precision: Literal["auto", "fp32", "tf32", "fp16", "bf16"] = setting("auto", resume="warns")
+    """The precision that the towers compute in. auto is bf16 if the hardware has it, else fp16 on a GPU, else fp32."""
+    compile: bool = setting(False, resume="warns")
+    """Compile the towers that train with torch.compile. The first steps then take minutes."""
+    checkpoint_activations: bool = setting(False, resume="free")
+    """Recompute activations in the backward pass to save memory. Unlike micro-batches, this leaves BatchNorm as is."""
+    validate_every: int = setting(1, at_least=1, resume="free")
+    """The number of epochs between validation losses. The last step always has one."""
+    checkpoint_every: int = setting(500, at_least=1, resume="free")
+    """The number of steps between checkpoints. The last step is always saved."""
+    keep_checkpoints: int = setting(2, at_least=1, resume="free")
+    """How many of the newest checkpoints are kept."""
 
 
 @dataclass(frozen=True)
 class Probe:
     """Evaluation"""
 
-    tower: Literal["image", "text"] | None = None
-    """Whose features the probe and the neighbours read; the image tower's if unset and the run has one."""
-    penalty: float | None = None
-    """The L2 penalty; if unset, the one with the lowest loss on a held-out fifth of the training set."""
-    label_share: float = 1.0
-    """The share of the training set whose labels the probe, the neighbours and fine-tuning may use, such as 0.01."""
-    shots: int | None = None
-    """For classes that training never saw: label the first so many validation images of each, and classify the rest."""
-    prompt: str = "a photo of a {}"
-    """The caption that stands for a class in zero-shot classification, with {} for its name."""
-    blanks: str | None = None
-    """For a language model to fill: a CSV file with the columns sentence, answer and group."""
-    words: str | None = None
-    """Words, with commas between them, whose lean along probe.direction is measured."""
-    direction: str = "she - he"
-    """Two ends, as words. The first is +1 and the second -1. Several pairs, with commas between them, are averaged."""
+    tower: Literal["image", "text"] | None = free(None)
+    """The tower whose features the probe and the nearest neighbour use. If unset, the image tower if there is one."""
+    penalty: float | None = free(None, at_least=1e-9)
+    """The linear probe's L2 penalty. If unset, it is chosen on a held-out fifth of the training set."""
+    label_share: float = free(1.0, within=(1e-6, 1))
+    """The share of the training labels that the probe, the nearest neighbour and fine-tuning may use, such as 0.01."""
+    shots: int | None = free(None, at_least=1)
+    """For few-shot evaluation: this many validation images of each class are labelled, and the rest are classified."""
+    prompt: str = free("a photo of a {}")
+    """The caption that stands for a class in zero-shot classification, with {} for the class's name."""
+    blanks: str | None = free(None, path="always")
+    """A cloze test for a language model: a CSV file with the columns sentence, answer and, optionally, group."""
+    words: str | None = free(None)
+    """Comma-separated words whose bias along probe.direction is measured."""
+    direction: str = free("she - he")
+    """The bias direction, as two words. The first scores +1 and the second -1. Comma-separated pairs are averaged."""
 
 
 @dataclass(frozen=True)
 class Information:
-    """Measuring what Z keeps and discards"""
+    """Estimates of mutual information"""
 
-    every: int | None = None
-    """Epochs between measurements during training, which also measures its start and its end; none if unset."""
-    images: int = 10_000
+    every: int | None = free(None, at_least=1)
+    """Estimate the information during training: at its start, at its end, and every so many epochs."""
+    images: int = free(10_000, at_least=100)
     """The most validation pairs to use. Fewer are faster, and give looser bounds."""
-    estimator: Literal["infonce", "smile"] = "infonce"
-    """For I(Z;S), and for I(Z;T) where an image has several labels. Only infonce is a bound."""
+    estimator: Literal["infonce", "smile"] = free("infonce")
+    """The estimator of I(Z;S), and of I(Z;T) if images have several labels. Only infonce gives a bound."""
 
 
 @dataclass(frozen=True)
 class Log:
-    """Trackers, beside metrics.jsonl"""
+    """Experiment trackers"""
 
-    tensorboard: bool = False
-    """Write TensorBoard's files to tensorboard/ in the run folder. Needs the extra of that name."""
-    wandb: bool = False
-    """Send the metrics to Weights & Biases, as its WANDB_* variables say. Needs the extra of that name."""
+    tensorboard: bool = setting(False, resume="free")
+    """Also write the metrics to tensorboard/ in the run folder. Needs `pip install 'vtssl[tensorboard]'`."""
+    wandb: bool = setting(False, resume="free")
+    """Also send the metrics to Weights & Biases, as its WANDB_* variables say. Needs `pip install 'vtssl[wandb]'`."""

@@ -10,8 +10,9 @@ from typing import Any
 from vtssl.errors import InputError, did_you_mean
 from vtssl.seeds import stable_hash
 from vtssl.settings.config import SCHEMA, Config
-from vtssl.settings.schema import Layer, presets, reading
-from vtssl.tables import RESULTS
+from vtssl.settings.schema import Layer, leaves, presets, reading
+from vtssl.settings.sections import Train
+from vtssl.tables import EVALUATIONS
 
 DESCRIPTION = "sweep.json"
 
@@ -31,16 +32,21 @@ _OF_THE_WHOLE = ("title", "seeds", "panels")
 
 @dataclass(frozen=True)
 class Cell:
-    """One run."""
+    """One run of a sweep."""
 
     panel: str
     variant: str
     point: Layer
     config: Config
     measure: Sequence[str]
-    """Such as neighbours.top1: a file of eval/, and a key of it."""
-    epochs: Sequence[int]
-    """It is evaluated after each of these."""
+    """The metrics to record, such as neighbours.top1: a file of eval/, and a key of that file."""
+    curve: Sequence[int]
+
+    @property
+    def epochs(self) -> list[int]:
+        """The epochs after which the run is evaluated."""
+        last = self.config.train.epochs
+        return sorted({epochs for epochs in self.curve if epochs < last} | {last})
 
     @property
     def label(self) -> str:
@@ -58,9 +64,9 @@ class Cell:
 class Sweep:
     title: str
     cells: list[Cell]
-    """Those to run."""
+    """The cells that were chosen to run."""
     groups: set[str]
-    """The folders that hold the seeds, those that were not chosen too."""
+    """The folder of each setting's seeds, including settings that were not chosen."""
 
 
 def label(variant: str, point: Mapping[str, Any]) -> str:
@@ -68,7 +74,7 @@ def label(variant: str, point: Mapping[str, Any]) -> str:
 
 
 def read_sweep(source: str, flags: Layer, seeds: Sequence[int] | None, only: Sequence[str] | None) -> Sweep:
-    """`flags` apply to every cell. `only` names panels or variants."""
+    """Reads a sweep by name or path. `flags` apply to every cell, and `only` names the panels or variants to run."""
     shipped = presets("sweeps")
     if not Path(source).is_file() and source not in shipped:
         raise InputError(f"{source} is neither a file nor one of the sweeps {', '.join(shipped)}.")
@@ -106,37 +112,32 @@ def _cells(name: str, shared: Mapping[str, Any], own: Mapping[str, Any], flags: 
         for values in itertools.product(*(_distinct(values, f"the grid's {key}") for key, values in grid.items())):
             point = dict(zip(grid, values, strict=True))
             layer = SCHEMA.merge(varied, SCHEMA.check(point))
-            if twice := _leaves(varied) & _leaves(SCHEMA.check(point)):
+            if twice := leaves(varied).keys() & leaves(SCHEMA.check(point)):
                 raise InputError(f"both the grid and the variant {variant} set {min(twice)}.")
-            if fixed := _leaves(layer) & _leaves(flags):
+            if fixed := leaves(layer).keys() & leaves(flags):
                 raise InputError(f"the sweep varies {min(fixed)}, so a flag cannot set it.")
             layer = SCHEMA.merge(SCHEMA.merge(base, layer), flags)
             if layer.keys() & {"out", "seed"}:
                 raise InputError("a cell's folder and seed are not settings here. Use --out and seeds.")
-            config = SCHEMA.build({"train.keep_checkpoints": 1} | layer | SCHEMA.check({"seed": seed}))
-            yield Cell(name, str(variant), point, config, measure, _lengths(panel.get("curve", []), config))
+            layer = {"train.keep_checkpoints": 1} | layer | SCHEMA.check({"seed": seed})
+            config, curve = SCHEMA.build(layer, leaves(layer)), panel.get("curve", [])
+            _check_curve(curve, config.train)
+            yield Cell(name, str(variant), point, config, measure, curve)
 
 
-def _leaves(layer: Layer) -> set[str]:
-    options = {f"{key}.{name}" for key, value in layer.items() if isinstance(value, dict) for name in value}
-    return options | {key for key, value in layer.items() if not isinstance(value, dict)}
-
-
-def _lengths(curve: list[Any], config: Config) -> list[int]:
-    train = config.train
+def _check_curve(curve: list[Any], train: Train) -> None:
     if not all(type(epochs) is int and epochs >= 0 for epochs in curve):
         raise InputError(f"curve is {curve}, but must list whole numbers of epochs.")
-    # Each point of a curve extends the run, which equals the unbroken run only if the rate ignores the length.
+    # Each point of a curve extends the run, which equals the unbroken run only if the learning rate ignores the length.
     if curve and (train.schedule != "constant" or train.warmup or train.steps is not None):
         raise InputError("a curve needs train.schedule constant, train.warmup 0, and the length as train.epochs.")
-    return sorted({epochs for epochs in curve if epochs < train.epochs} | {train.epochs})
 
 
 def _measures(names: list[Any]) -> list[str]:
     for name in names or [None]:
         result, _, key = str(name).partition(".")
-        if result not in RESULTS or not key:
-            raise InputError(f"measure must list figures such as neighbours.top1, of {', '.join(RESULTS)}.")
+        if result not in EVALUATIONS or not key:
+            raise InputError(f"measure must list figures such as neighbours.top1, of {', '.join(EVALUATIONS)}.")
     return _distinct(names, "measure")
 
 

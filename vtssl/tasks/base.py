@@ -1,69 +1,105 @@
-"""A task for one tower: L_FP, where S is a target and R is a head that gives its logits."""
+"""What every task provides. To add one, subclass `Task` or `PredictionTask`, and add a line to `tables.TASKS`."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
-from typing import Any, ClassVar, Self
+from collections.abc import Iterable, Mapping
+from typing import ClassVar
 
+import numpy as np
 import torch
-from torch import Tensor, nn
 
-from vtssl.data.batching.batch import Batch, Collator, Pair
-from vtssl.data.records import Records
-from vtssl.settings.config import Config
+from vtssl.data.batching.batch import Batch, Collator
+from vtssl.data.batching.samplers import IndexSampler, Sampler
+from vtssl.data.batching.stream import StreamSampler
+from vtssl.data.feature_cache import FeatureCache
+from vtssl.data.images.transform import Transform
+from vtssl.data.records import Records, Warn
+from vtssl.data.sources.shards.catalogue import Catalogue
+from vtssl.data.sources.splits import manifest_hint
+from vtssl.errors import InputError
+from vtssl.heads.predictor import Predictor
+from vtssl.model import Model, load
+from vtssl.settings.config import Config, is_run
+from vtssl.tables import TERMS, resolve
+from vtssl.terms.base import BaseTerm
+from vtssl.towers.base import Tower, tower_type
 
-IGNORED = -100
-
-# Under the name of the term that each feeds. They stay on the host, which picks rows by them without waiting for a GPU.
-Targets = dict[str, Tensor]
+# The feature cache of each frozen tower, under "image" or "text".
+Caches = Mapping[str, FeatureCache]
 
 
-class Task(nn.Module, ABC):
-    """It holds only the head. `Task(tower, **task.arguments())` builds it again."""
+class Task(ABC):
+    """A task holds settings but no weights. Unless it is a `PredictionTask`, a tower encodes both X and S."""
 
-    name: ClassVar[str]
-    """What a saved model calls it."""
-    terms: tuple[str, ...] = ("forward",)
+    sampler_type: ClassVar[type[IndexSampler]] = IndexSampler
+    predictor_type: ClassVar[type[Predictor] | None] = None
+    is_pretext = False
+    """Whether evaluation scores how well the model does this task itself."""
     passes = 1
-    """The epochs that it takes to show an example in each of its forms."""
+    """The number of epochs that it takes to show a record in each of its forms."""
 
-    def __init__(self, tower: Any) -> None:
-        super().__init__()
+    def __init__(self, config: Config, transform: Transform | None = None) -> None:
+        self.config, self.transform = config, transform
 
-    @classmethod
-    def build(cls, tower: Any, config: Config, records: Records | None, earlier: "Task | None") -> Self:
-        """`earlier` is the task of the run that the tower comes from."""
-        return cls(tower)
+    def select(self, records: Records, warn: Warn) -> Records:
+        """The records that can make a pair."""
+        return records
 
-    def arguments(self) -> dict[str, Any]:
-        return {}
+    def why_unusable(self, records: Records) -> InputError:
+        """The error for a training set of which `select` keeps nothing."""
+        hint = manifest_hint(records.source) or " If a column has an unusual name, set data.caption_column."
+        return InputError(f"{records.source} has nothing that data.pairs {self.config.data.pairs} can train on.{hint}")
+
+    def sampler(self, records: Records, warn: Warn, training: bool = True) -> IndexSampler:
+        return self.sampler_type(self.select(records, warn), self.config.train.batch_size, self.config.seed)
+
+    def stream_sampler(self, catalogue: Catalogue, warn: Warn) -> Sampler:
+        if (sampler := self._stream(catalogue, None)).is_empty():
+            raise InputError(f"{catalogue.source} holds no image.")
+        return sampler
 
     @abstractmethod
-    def collator(self, tower: Any, config: Config, training: bool) -> Collator: ...
+    def collator(self, model: Model, training: bool, caches: Caches) -> Collator:
+        """Makes the batches. It may look an input up in `caches`, unless it changes that input at random."""
 
-    @abstractmethod
-    def example(self, tower: Any) -> tuple[Any, Targets]:
-        """X and S for two rows."""
+    def partners(self, records: Records) -> np.ndarray:
+        """For each record, the one that its signal comes from when information is estimated."""
+        return np.arange(len(records))
 
-    @abstractmethod
-    def forward(self, tower: Any, x: Any, s: Targets) -> dict[str, Tensor]:
-        """For each term, a row of logits for each of its targets that is `counted`."""
+    def build_model(self, captions: Iterable[str] = (), records: Records | None = None) -> Model:
+        """The starting weights. `captions` are read only to train a tokenizer, and `records` for their classes."""
+        config = self.config
+        runs = {side: load(settings.name) for side, settings in config.towers.items() if is_run(settings.name)}
+        torch.manual_seed(config.seed)
+        towers = {side: _starting_tower(side, config, runs.get(side), captions) for side in config.towers}
+        model = Model(towers, config.head, config.objective.temperature)
+        self.add_heads(model, records, next((run.task for run in runs.values()), None))
+        return model
+
+    def add_heads(self, model: Model, records: Records | None, earlier: Predictor | None) -> None:  # noqa: B027
+        """Gives a new model what this task needs beside its towers and G."""
+
+    def terms(self, model: Model) -> dict[str, BaseTerm]:
+        """The built-in terms that are on, under the names that they are logged by."""
+        weights = self.config.weights.items()
+        return {name: resolve(TERMS[name].code)(weight, self.config.objective, model) for name, weight in weights}
+
+    def example(self, model: Model) -> Batch:
+        """A batch of two rows, which shows the weights that the loss depends on."""
+        x, s = (model.tower(side).example() for side in self.config.task.sides)
+        return Batch(x, s, torch.empty(2, 0))
+
+    def _stream(self, catalogue: Catalogue, texts: str | None) -> StreamSampler:
+        return StreamSampler(catalogue, self.config.data, self.config.train.batch_size, self.config.seed, texts)
 
 
-def counted(targets: Tensor) -> Tensor:
-    """Which to predict. A row of booleans is one target."""
-    return torch.ones(len(targets), dtype=torch.bool) if targets.dtype == torch.bool else targets != IGNORED
+def _starting_tower(side: str, config: Config, run: Model | None, captions: Iterable[str]) -> Tower:
+    name = config.towers[side].name
+    if run is None:
+        return tower_type(side, name).build(config, captions)
+    if side not in run.towers():
+        raise InputError(f"{side}.name is {name}, a run that has no {side} tower.")
+    return run.tower(side).restarted(config)
 
 
-def at_targets(values: Tensor, targets: Tensor) -> Tensor:
-    """The row of `values` for each target that is counted."""
-    places = counted(targets).flatten().nonzero()[:, 0]
-    return values.flatten(0, -2).index_select(0, places.to(values.device, non_blocking=True))
-
-
-def batch_of(x: Any, s: Targets) -> Batch:
-    """With no negatives, it needs no keys."""
-    return Batch(x, s, torch.empty(len(s["forward"]), 0, dtype=torch.long))
-
-
-def stacked(pairs: Sequence[Pair]) -> Tensor:
-    return torch.stack([pair.s for pair in pairs])
+def task_of(config: Config, transform: Transform | None = None) -> Task:
+    return resolve(config.task.code)(config, transform)

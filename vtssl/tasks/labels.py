@@ -2,77 +2,75 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any, Self
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from vtssl.data.batching.batch import Batch, Collator, Pair
-from vtssl.data.batching.samplers import Sample
-from vtssl.data.records import Records
+from vtssl.data.batching.samplers import IndexSampler, LabelSampler, Sample, labelled_share
+from vtssl.data.feature_cache import CachedRows, FeatureCache
+from vtssl.data.records import Records, Warn
 from vtssl.errors import InputError
-from vtssl.objectives.predictive import frequency_logits
-from vtssl.settings.config import Config
-from vtssl.tasks.base import IGNORED, Targets, Task, at_targets, batch_of, stacked
-from vtssl.tasks.images import ImageCollator
-from vtssl.towers.base import Tower
-from vtssl.towers.image import ImageTower
+from vtssl.heads.classifier import Classifier
+from vtssl.heads.predictor import IGNORED
+from vtssl.model import Model
+from vtssl.tasks.base import Caches
+from vtssl.tasks.prediction import ImageCollator, PredictionTask, batch_of, stacked
 from vtssl.towers.tokenizer import Tokenizer
 
 
-class Labels(Task):
-    name = "labels"
+class ImageLabels(PredictionTask):
+    sampler_type = LabelSampler
+    predictor_type = Classifier
+    is_pretext = False
 
-    def __init__(self, tower: Tower, classes: list[str], exclusive: bool) -> None:
-        super().__init__(tower)
-        self.classes, self.exclusive = classes, exclusive
-        self.linear = nn.Linear(tower.width, len(classes))
-
-    @classmethod
-    def build(cls, tower: Tower, config: Config, records: Records | None, earlier: Task | None) -> Self:
-        """It starts as the class frequencies, so that the first steps do not bend the tower to learn them."""
-        assert records is not None
-        if len(records.classes) < 2:
-            raise InputError(f"Fine-tuning needs two classes or more, and {records.source} has only one.")
-        task = cls(tower, records.classes, not records.multi_label)
-        with torch.no_grad():
-            task.linear.weight.zero_()
-            task.linear.bias.copy_(
-                frequency_logits(torch.from_numpy(records.class_counts()), len(records), task.exclusive)
+    def select(self, records: Records, warn: Warn) -> Records:
+        if not records.classes:
+            raise InputError(
+                f"Fine-tuning needs labels, and {records.source} has none. "
+                "Give each class a folder, or name the column of labels with data.label_column."
             )
-        return task
+        return records.having(records.answered(records.multi_label), "label", warn, "examples")
 
-    def arguments(self) -> dict[str, Any]:
-        return {"classes": self.classes, "exclusive": self.exclusive}
+    def sampler(self, records: Records, warn: Warn, training: bool = True) -> IndexSampler:
+        """Trains on the same share of the labels as the probe, so that the two can be compared."""
+        records, share = self.select(records, warn), self.config.probe.label_share
+        if training and share < 1:
+            records = records.select(labelled_share(records.label_matrix(records.classes), share, self.config.seed))
+        return super().sampler(records, warn)
 
-    def collator(self, tower: Any, config: Config, training: bool) -> Collator:
-        target = partial(_target, {name: index for index, name in enumerate(self.classes)}, self.exclusive)
-        if isinstance(tower, ImageTower):
-            return ImageCollator(tower.resize, config, training, target)
-        return _Texts(tower.tokenizer, target)
+    def collator(self, model: Model, training: bool, caches: Caches) -> Collator:
+        return ImageCollator(self, model, training, _targets(model.classifier), caches.get("image"))
 
-    def example(self, tower: Tower) -> tuple[Any, Targets]:
-        targets = torch.arange(2) if self.exclusive else torch.eye(2, len(self.classes), dtype=torch.bool)
-        return tower.example(), {"forward": targets}
 
-    def forward(self, tower: Tower, x: Any, s: Targets) -> dict[str, Tensor]:
-        return {"forward": at_targets(self.linear(tower(x)), s["forward"])}
+class TextLabels(ImageLabels):
+    def select(self, records: Records, warn: Warn) -> Records:
+        return super().select(records.with_text(warn), warn)
+
+    def collator(self, model: Model, training: bool, caches: Caches) -> Collator:
+        return _TextCollator(model.needed_text_tower().tokenizer, _targets(model.classifier), caches.get("text"))
+
+
+def _targets(head: Classifier) -> Callable[[Sample], Tensor]:
+    return partial(_target, {name: index for index, name in enumerate(head.classes)}, head.exclusive)
 
 
 def _target(columns: dict[str, int], exclusive: bool, sample: Sample) -> Tensor:
-    """A validation set may have classes that training does not."""
+    # A validation set may have classes that training does not.
     known = [columns[label] for label in sample.labels if label in columns]
     if exclusive:
         return torch.tensor(known[0] if len(known) == 1 else IGNORED)
     return torch.zeros(len(columns), dtype=torch.bool).index_fill(0, torch.tensor(known, dtype=torch.long), True)
 
 
-class _Texts:
-    def __init__(self, tokenizer: Tokenizer, target: Callable[[Sample], Tensor]) -> None:
-        self._tokenizer, self._target = tokenizer, target
+class _TextCollator(Collator):
+    def __init__(self, tokenizer: Tokenizer, target: Callable[[Sample], Tensor], cache: FeatureCache | None) -> None:
+        self._tokenizer, self._target, self._cache = tokenizer, target, cache
 
     def make(self, sample: Sample) -> Pair:
-        return Pair(" ".join(sample.captions), self._target(sample), ())
+        return Pair(" ".join(sample.captions), self._target(sample))
 
     def collate(self, pairs: Sequence[Pair]) -> Batch:
-        return batch_of(self._tokenizer([pair.x for pair in pairs]), {"forward": stacked(pairs)})
+        texts = [pair.x for pair in pairs]
+        x = CachedRows("text", list(map(self._cache.text, texts))) if self._cache else self._tokenizer(texts)
+        return batch_of(x, {"forward": stacked(pairs)})

@@ -7,26 +7,29 @@ import torch
 from torch import Tensor
 from transformers import AutoModelForMaskedLM
 
-from vtssl.data.batching.batch import Batch, Pair
+from vtssl.data.batching.batch import Batch, Collator, Pair
 from vtssl.data.batching.samplers import Sample
-from vtssl.settings.config import Config
-from vtssl.tasks.base import IGNORED, Targets, batch_of
-from vtssl.tasks.language import LanguageModel, looks_ahead
+from vtssl.data.batching.sentences import SentenceSampler
+from vtssl.data.records import Records, Warn
+from vtssl.heads.language_model import LanguageModel
+from vtssl.heads.predictor import IGNORED, Targets
+from vtssl.model import Model
+from vtssl.tasks.base import Caches
+from vtssl.tasks.prediction import PredictionTask, batch_of
 from vtssl.towers.text import TextTower
 from vtssl.towers.tokenizer import Tokenizer, inputs
 
-# Of the chosen tokens. The rest stay as they are.
+# The shares of the chosen tokens that are masked, and replaced at random. The rest stay as they are.
 _MASKED, _REPLACED = 0.8, 0.1
 
 
-class MaskedTokens(LanguageModel):
-    name = "masked_tokens"
+class MaskedLanguageModel(LanguageModel):
     family = AutoModelForMaskedLM
     suits = "an encoder with a mask token, such as BERT"
 
     @staticmethod
     def can_learn(tower: TextTower) -> bool:
-        return tower.tokenizer.inner.mask_token_id is not None and looks_ahead(tower)
+        return tower.tokenizer.inner.mask_token_id is not None and tower.looks_ahead()
 
     @staticmethod
     def eligible(tokens: Any) -> Tensor:
@@ -38,12 +41,20 @@ class MaskedTokens(LanguageModel):
         hidden = ids.masked_fill(asked, tower.tokenizer.inner.mask_token_id)
         return inputs(tokens) | {"input_ids": hidden}, {"forward": ids.where(asked, IGNORED)}
 
-    def collator(self, tower: TextTower, config: Config, training: bool) -> "MaskingCollator":
-        return MaskingCollator(tower.tokenizer, config.objective.mask_share)
+
+class MaskedTokens(PredictionTask):
+    sampler_type = SentenceSampler
+    predictor_type = MaskedLanguageModel
+
+    def select(self, records: Records, warn: Warn) -> Records:
+        return records.with_text(warn)
+
+    def collator(self, model: Model, training: bool, caches: Caches) -> Collator:
+        return MaskingCollator(model.needed_text_tower().tokenizer, self.config.objective.mask_share)
 
 
-class MaskingCollator:
-    """Each row draws its own numbers. transformers' collator draws a batch's at once, so a split would change them."""
+class MaskingCollator(Collator):
+    """Masks each row by its own random numbers. transformers' collator would mask a batch differently if split."""
 
     def __init__(self, tokenizer: Tokenizer, share: float) -> None:
         self._tokenizer, self._share = tokenizer, share
@@ -51,7 +62,7 @@ class MaskingCollator:
         self._ordinary = every[~torch.isin(every, torch.tensor(tokenizer.inner.all_special_ids))]
 
     def make(self, sample: Sample) -> Pair:
-        return Pair((sample.captions, torch.rand(3, self._tokenizer.max_length)), None, ())
+        return Pair((sample.captions, torch.rand(3, self._tokenizer.max_length)), None)
 
     def collate(self, pairs: Sequence[Pair]) -> Batch:
         tokens = self._tokenizer.encode(
@@ -61,7 +72,7 @@ class MaskingCollator:
         )
         ids = tokens["input_ids"]
         choice, fate, other = torch.stack([pair.x[1][:, : ids.shape[1]] for pair in pairs], dim=1)
-        chosen = MaskedTokens.eligible(tokens) & (choice < self._share)
+        chosen = MaskedLanguageModel.eligible(tokens) & (choice < self._share)
         shown = ids.where(
             ~chosen | (fate >= _MASKED + _REPLACED), self._ordinary[(other.double() * len(self._ordinary)).long()]
         )

@@ -7,23 +7,26 @@ from torch import Tensor
 from torch.nn import functional as F
 from transformers import AutoModelForCausalLM
 
-from vtssl.data.batching.batch import Batch, Pair
+from vtssl.data.batching.batch import Batch, Collator, Pair
 from vtssl.data.batching.samplers import Sample
-from vtssl.settings.config import Config
-from vtssl.tasks.base import IGNORED, Targets, batch_of
-from vtssl.tasks.language import LanguageModel, looks_ahead
+from vtssl.data.batching.sentences import SentenceSampler
+from vtssl.data.records import Records, Warn
+from vtssl.heads.language_model import LanguageModel
+from vtssl.heads.predictor import IGNORED, Targets
+from vtssl.model import Model
+from vtssl.tasks.base import Caches
+from vtssl.tasks.prediction import PredictionTask, batch_of
 from vtssl.towers.text import TextTower
 from vtssl.towers.tokenizer import Tokenizer, inputs
 
 
-class NextToken(LanguageModel):
-    name = "next_token"
+class CausalLanguageModel(LanguageModel):
     family = AutoModelForCausalLM
     suits = "a decoder that cannot see ahead, such as GPT-2"
 
     @staticmethod
     def can_learn(tower: TextTower) -> bool:
-        return not looks_ahead(tower)
+        return not tower.looks_ahead()
 
     @staticmethod
     def eligible(tokens: Any) -> Tensor:
@@ -33,20 +36,28 @@ class NextToken(LanguageModel):
     def with_targets(tower: TextTower, tokens: Any, asked: Tensor) -> tuple[dict[str, Tensor], Targets]:
         return inputs(tokens), _shifted(tokens, asked)
 
-    def collator(self, tower: TextTower, config: Config, training: bool) -> "_Sentences":
-        return _Sentences(tower.tokenizer)
+
+class NextToken(PredictionTask):
+    sampler_type = SentenceSampler
+    predictor_type = CausalLanguageModel
+
+    def select(self, records: Records, warn: Warn) -> Records:
+        return records.with_text(warn)
+
+    def collator(self, model: Model, training: bool, caches: Caches) -> Collator:
+        return _SentenceCollator(model.needed_text_tower().tokenizer)
 
 
-class _Sentences:
+class _SentenceCollator(Collator):
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._tokenizer = tokenizer
 
     def make(self, sample: Sample) -> Pair:
-        return Pair(sample.captions[0], None, ())
+        return Pair(sample.captions[0], None)
 
     def collate(self, pairs: Sequence[Pair]) -> Batch:
         tokens = self._tokenizer([pair.x for pair in pairs])
-        return batch_of(tokens, _shifted(tokens, NextToken.eligible(tokens)))
+        return batch_of(tokens, _shifted(tokens, CausalLanguageModel.eligible(tokens)))
 
 
 def _shifted(tokens: Any, asked: Tensor) -> Targets:

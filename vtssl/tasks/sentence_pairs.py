@@ -1,34 +1,35 @@
 """The masked language model on two sentences, with a second target: whether they stand as in their document."""
 
 from collections.abc import Sequence
-from typing import ClassVar, cast
+from typing import cast
 
+import numpy as np
 import torch
 from torch import Tensor
 from transformers import AutoModelForPreTraining
 
-from vtssl.data.batching.batch import Batch, Pair
+from vtssl.data.batching.batch import Batch, Collator, Pair
 from vtssl.data.batching.samplers import Sample
-from vtssl.settings.config import Config
-from vtssl.tasks.base import Targets, at_targets, stacked
-from vtssl.tasks.masked_tokens import MaskedTokens, MaskingCollator
+from vtssl.data.batching.sentences import SentencePairSampler
+from vtssl.data.records import Records, Warn
+from vtssl.errors import InputError
+from vtssl.heads.predictor import Targets, at_targets
+from vtssl.model import Model
+from vtssl.tasks.base import Caches
+from vtssl.tasks.masked_tokens import MaskedLanguageModel, MaskingCollator
+from vtssl.tasks.prediction import PredictionTask, stacked
 from vtssl.towers.text import TextTower
 from vtssl.towers.tokenizer import Tokenizer
 
 
-class SentencePairs(MaskedTokens):
+class SentencePairModel(MaskedLanguageModel):
     family = AutoModelForPreTraining
     suits = "a BERT or an ALBERT, which have a head for pairs of sentences"
     terms = ("forward", "sentences")
-    wrong: ClassVar[tuple[int, int]]
-    """The wrong pair, among a sentence (0), the one after it (1), and one of another document (2)."""
 
     @staticmethod
     def can_learn(tower: TextTower) -> bool:
-        return tower.network_config.model_type in ("bert", "albert") and MaskedTokens.can_learn(tower)
-
-    def collator(self, tower: TextTower, config: Config, training: bool) -> MaskingCollator:
-        return _PairCollator(tower.tokenizer, config.objective.mask_share, self.wrong)
+        return tower.network_config.model_type in ("bert", "albert") and MaskedLanguageModel.can_learn(tower)
 
     def example(self, tower: TextTower) -> tuple[dict[str, Tensor], Targets]:
         x, s = super().example(tower)
@@ -42,17 +43,29 @@ class SentencePairs(MaskedTokens):
         return dict(zip(self.terms, self.head(at_targets(states, s["forward"]), pooled), strict=True))
 
 
-class NextSentence(SentencePairs):
-    """Devlin et al., 2018."""
+class NextSentence(PredictionTask):
+    """Next-sentence prediction (Devlin et al., 2018)."""
 
-    name = "next_sentence"
+    sampler_type = SentencePairSampler
+    predictor_type = SentencePairModel
     wrong = (0, 2)
+    """The wrong pair, among a sentence (0), the one after it (1), and one of another document (2)."""
+
+    def select(self, records: Records, warn: Warn) -> Records:
+        records = records.having(records.caption_counts() > 1, "second sentence", warn, "documents")
+        # A single document has no other to take a wrong sentence from.
+        return records.select(np.full(len(records), len(records) > 1))
+
+    def why_unusable(self, records: Records) -> InputError:
+        return InputError(f"{records.source} lacks two documents of two sentences. Set --data.pairs masked_tokens.")
+
+    def collator(self, model: Model, training: bool, caches: Caches) -> Collator:
+        return _PairCollator(model.needed_text_tower().tokenizer, self.config.objective.mask_share, self.wrong)
 
 
-class SentenceOrder(SentencePairs):
-    """Lan et al., 2019."""
+class SentenceOrder(NextSentence):
+    """Sentence-order prediction (Lan et al., 2019)."""
 
-    name = "sentence_order"
     wrong = (1, 0)
 
 

@@ -1,14 +1,16 @@
-"""What all towers share."""
+"""What every tower provides. To add one, subclass `ImageTower` or `TextTower`, and add it to `tables.TOWERS`."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any, Self
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from vtssl.console import log
+from vtssl.settings.config import Config
+from vtssl.tables import TOWERS, resolve
 
 
 class Tower(nn.Module, ABC):
@@ -17,6 +19,32 @@ class Tower(nn.Module, ABC):
     backbone: Any
     width: int
     frozen = False
+    library: str | None = None
+    """The export format whose library can load this backbone. Without one, the tower exports only as ONNX."""
+
+    @classmethod
+    def recognises(cls, name: str) -> bool:
+        """Whether this class builds the model that image.name or text.name gives."""
+        return True
+
+    @classmethod
+    def stored_as(cls, description: dict[str, Any], folder: Path) -> bool:
+        """Whether this class wrote what `describe` left in a saved model."""
+        return True
+
+    @classmethod
+    @abstractmethod
+    def build(cls, config: Config, captions: Iterable[str]) -> Self:
+        """The starting weights. `captions` are read only to train a tokenizer."""
+
+    @classmethod
+    @abstractmethod
+    def restore(cls, description: dict[str, Any], folder: Path) -> Self:
+        """The tower that `describe` described, with weights that are yet to be loaded."""
+
+    @abstractmethod
+    def restarted(self, config: Config) -> Self:
+        """A copy of this tower, which a run has trained, as the start of another run."""
 
     @abstractmethod
     def example(self) -> Any:
@@ -28,11 +56,19 @@ class Tower(nn.Module, ABC):
 
     @abstractmethod
     def identity(self) -> list[object]:
-        """All that its features depend on, apart from the weights and the input."""
+        """Everything that its features depend on, apart from the weights and the input."""
 
     @abstractmethod
     def checkpoint_activations(self) -> None:
-        """From now on the backward pass computes activations again, which saves keeping them."""
+        """Turns on activation checkpointing: the backward pass recomputes activations, which saves memory."""
+
+    def export(self, folder: Path) -> None:
+        """Saves the backbone as its `library` loads it."""
+        raise NotImplementedError
+
+    def features(self, inputs: Any) -> Tensor:
+        """The tower's output. A matrix is not an input, but this tower's features from a cache."""
+        return inputs if isinstance(inputs, Tensor) and inputs.ndim == 2 else self(inputs)
 
     def compile_backbone(self) -> None:
         self.backbone.compile()
@@ -50,16 +86,25 @@ class Tower(nn.Module, ABC):
             _, self.width = self.eval()(self.example()).shape
 
 
+def tower_type(side: str, name: str) -> Any:
+    return next(kind for kind in map(resolve, TOWERS[side]) if kind.recognises(name))
+
+
+def restore_tower(side: str, description: dict[str, Any], folder: Path) -> Any:
+    kind = next(kind for kind in map(resolve, TOWERS[side]) if kind.stored_as(description, folder))
+    return kind.restore(description, folder)
+
+
 def dropout_options(options: Mapping[str, Any], own: Mapping[str, Any], key: str) -> dict[str, Any]:
-    """Of the options for a run's tower, those that leave its weights meaning what they did: the rates of dropout."""
+    """The dropout rates among `options`. A run's tower takes no others, which would change its architecture."""
     free = {name: value for name, value in without_nulls(options).items() if "drop" in name}
     if others := [
         name for name, value in without_nulls(options).items() if name not in free and own.get(name) != value
     ]:
-        log.warning(f"A run's tower keeps its shape, so these {key} are not applied: {', '.join(others)}.")
+        log.warning(f"A run's tower keeps its architecture, so these {key} are not applied: {', '.join(others)}.")
     return free
 
 
 def without_nulls(options: Mapping[str, Any]) -> dict[str, Any]:
-    """An option that is set to null takes back what a preset set."""
+    """The options that are set. Setting one to null takes back what a preset set."""
     return {name: value for name, value in options.items() if value is not None}

@@ -1,17 +1,46 @@
 """The paper's network for Omniglot."""
 
-from typing import Any
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any, Self
 
 from torch import Tensor, nn
 from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
-NAME = "conv4"
-PREPROCESSING = {"mean": [0.0], "std": [1.0], "interpolation": "bilinear", "ink": True}
+from vtssl.errors import InputError
+from vtssl.settings.config import Config
+from vtssl.towers.base import without_nulls
+from vtssl.towers.hub import explained
+from vtssl.towers.image import ImageTower
+
+_PREPROCESSING = {"mean": [0.0], "std": [1.0], "interpolation": "bilinear", "ink": True}
+
+
+class Conv4Tower(ImageTower):
+    @classmethod
+    def recognises(cls, name: str) -> bool:
+        return name == "conv4"
+
+    @classmethod
+    def stored_as(cls, description: dict[str, Any], folder: Path) -> bool:
+        return description["architecture"] == "conv4"
+
+    @classmethod
+    def build(cls, config: Config, captions: Iterable[str] = ()) -> Self:
+        if config.image.pretrained or config.image.small_stem:
+            raise InputError("conv4 has no weights and no stem. Set image.pretrained and image.small_stem to false.")
+        about = {"architecture": "conv4", "options": without_nulls(config.image.options), "small_stem": False}
+        with explained("image.name", "conv4", "Check image.options and data.image_size."):
+            return cls.restore(about | {"size": config.data.image_size} | _PREPROCESSING, Path())
+
+    @classmethod
+    def restore(cls, description: dict[str, Any], folder: Path) -> Self:
+        return cls(Conv4(description["size"], **description["options"]), description)
 
 
 class Conv4(nn.Module):
-    """Four convolutions, the last `pools` of them with max pooling, then a linear layer; at unit length."""
+    """Four convolutions, the last `pools` of them with max pooling, and a linear layer. The output has length 1."""
 
     def __init__(self, size: int, channels: int | list[int] = 128, features: int = 1024, pools: int = 3) -> None:
         super().__init__()

@@ -1,4 +1,4 @@
-"""The text tower: any transformers model, or word vectors."""
+"""Any transformers model as the text tower."""
 
 import json
 import re
@@ -17,7 +17,7 @@ from vtssl.console import log
 from vtssl.errors import InputError, did_you_mean
 from vtssl.kernels.unpadded import Packing, allow_packing, encode_packed
 from vtssl.settings import sections
-from vtssl.towers import word_vectors
+from vtssl.settings.config import Config
 from vtssl.towers.base import Tower, dropout_options, without_nulls
 from vtssl.towers.hub import check_reachable, explained
 from vtssl.towers.tokenizer import Tokenizer, learn_tokenizer, load_tokenizer
@@ -32,6 +32,8 @@ _NAMES_CODE = re.compile(r"implementation|auto_map|quantization|kernel_config|us
 class TextTower(Tower):
     """Takes what its `tokenizer` returns: input_ids and attention_mask, each (n, length), on any device."""
 
+    library: str | None = "transformers"
+
     def __init__(self, network: Any, tokenizer: Any, max_length: int, pooling: str) -> None:
         super().__init__()
         self.network_config = network.config
@@ -42,13 +44,20 @@ class TextTower(Tower):
         self._measure()
 
     @classmethod
-    def build(cls, settings: sections.Text, captions: Iterable[str]) -> Self:
-        if Path(settings.name).is_file():
-            return cls(*word_vectors.build(settings), settings.max_length, "mean")
+    def build(cls, config: Config, captions: Iterable[str]) -> Self:
+        settings = config.text
         with explained("text.name", settings.name, _REMEDY), quiet():
-            config, tokenizer = _config_and_tokenizer(settings, captions)
-            network = _pretrained(settings.name, config) if settings.pretrained else untrained(config)
-            return cls(network, tokenizer, settings.max_length, settings.pooling)
+            architecture, tokenizer = _config_and_tokenizer(settings, captions)
+            network = _pretrained(settings.name, architecture) if settings.pretrained else untrained(architecture)
+            return cls(network, tokenizer, settings.max_length, settings.pooling)._with_usable_pooling(config)
+
+    @classmethod
+    def build_tokenizer(cls, config: Config, captions: Iterable[str]) -> Tokenizer:
+        """The tokenizer that `build` would give the tower, without fetching any weights."""
+        with explained("text.name", config.text.name, _REMEDY), quiet():
+            architecture, tokenizer = _config_and_tokenizer(config.text, captions)
+            with torch.device("meta"):
+                return Tokenizer(tokenizer, min(config.text.max_length, _positions(untrained(architecture))))
 
     @classmethod
     def restore(cls, description: dict[str, Any], folder: Path) -> Self:
@@ -58,25 +67,45 @@ class TextTower(Tower):
             tokenizer = load_tokenizer(str(folder), local_files_only=True)
             return cls(untrained(config), tokenizer, description["max_length"], description["pooling"])
 
-    def restarted(self, settings: sections.Text) -> Self:
-        """A run's tower, as the start of another run."""
-        config = self.plain_config()
-        settings = replace(settings, options=dropout_options(settings.options, config.to_dict(), "text.options"))
-        pooling = "mean" if self.averages_words else settings.pooling
-        if pooling != self.pooling:
-            log.warning(f"{settings.name} was trained with text.pooling {self.pooling}, and it is now {pooling}.")
-        with explained("text.name", settings.name, "Check text.options."), quiet():
-            network = untrained(_with_options(config, settings))
-            tower = type(self)(network, self.tokenizer.inner, settings.max_length, pooling)
+    def restarted(self, config: Config) -> Self:
+        architecture, name = self.plain_config(), config.text.name
+        options = dropout_options(config.text.options, architecture.to_dict(), "text.options")
+        with explained("text.name", name, "Check text.options."), quiet():
+            network = untrained(_with_options(architecture, replace(config.text, options=options)))
+            tower = type(self)(network, self.tokenizer.inner, config.text.max_length, config.text.pooling)
             tower.load_state_dict(self.state_dict())
-        return tower
+        if tower.pooling != self.pooling:
+            log.warning(f"{name} was trained with text.pooling {self.pooling}, and it is now {tower.pooling}.")
+        return tower._with_usable_pooling(config)
 
-    @property
-    def averages_words(self) -> bool:
-        return isinstance(self.backbone, word_vectors.WordVectors)
+    def export(self, folder: Path) -> None:
+        network = self.backbone
+        with quiet():
+            if self.network_config.is_encoder_decoder:
+                # AutoModel builds the decoder too, which a run does not keep.
+                network = untrained(self.network_config)
+                network.get_encoder().load_state_dict(self.backbone.state_dict())
+            network.save_pretrained(folder)
+            self.tokenizer.inner.save_pretrained(folder)
+
+    def looks_ahead(self) -> bool:
+        """Whether a token's state depends on the tokens after it, as in BERT but not in GPT-2."""
+        tokens = self.tokenizer(["two dogs on a beach"] * 2)
+        ids = tokens["input_ids"]
+        ids[1, -1] = ids[1, 1] if ids[1, 1] != ids[1, -1] else self.tokenizer.inner.pad_token_id
+        first, second = self.eval().states(tokens).detach()[:, :-1]
+        return not first.allclose(second, rtol=0, atol=1e-6 * first.abs().max().item())
+
+    def _with_usable_pooling(self, config: Config) -> Self:
+        if self.pooling == "first" and not self.looks_ahead():
+            raise InputError(
+                f"text.pooling is first, but in {config.text.name} the first token cannot see the rest of the text. "
+                "Set --text.pooling mean."
+            )
+        return self
 
     def plain_config(self) -> Any:
-        """A copy, without the packed attention."""
+        """A copy of the transformers configuration, without vtssl's unpadded attention."""
         return type(self.network_config).from_dict(self.network_config.to_dict())
 
     def describe(self, folder: Path) -> dict[str, Any]:
@@ -98,10 +127,10 @@ class TextTower(Tower):
         self.backbone.compile(dynamic=True)
 
     def identity(self) -> list[object]:
-        tokenizer = self.tokenizer.inner.get_vocab()
+        vocabulary = self.tokenizer.inner.get_vocab()
         sample = self.tokenizer(["Ünïcode, CASE and [SEP]"])["input_ids"].tolist()
         config = {key: value for key, value in self.network_config.to_dict().items() if key not in _PROVENANCE}
-        return [sorted(config.items()), sorted(tokenizer.items()), sample, self.tokenizer.max_length, self.pooling]
+        return [sorted(config.items()), sorted(vocabulary.items()), sample, self.tokenizer.max_length, self.pooling]
 
     def forward(self, tokens: Mapping[str, Tensor]) -> Tensor:
         states = self.states(tokens)
@@ -112,7 +141,7 @@ class TextTower(Tower):
         return (states * weights).sum(dim=1) / weights.sum(dim=1).clamp(min=1)
 
     def states(self, tokens: Mapping[str, Tensor]) -> Tensor:
-        """(n, length, width), before the pooling."""
+        """The last hidden states (n, length, width), before pooling."""
         ids = {name: self._on_device(tokens[name]) for name in ("input_ids", "token_type_ids") if name in tokens}
         mask = self._on_device(tokens["attention_mask"])
         if not self.packs:
@@ -122,16 +151,6 @@ class TextTower(Tower):
 
     def _on_device(self, tensor: Tensor) -> Tensor:
         return tensor.to(self.backbone.device, non_blocking=True)
-
-
-def build_tokenizer(settings: sections.Text, captions: Iterable[str]) -> Tokenizer:
-    """The one that the tower would have, without fetching its weights."""
-    if Path(settings.name).is_file():
-        return TextTower.build(settings, captions).tokenizer
-    with explained("text.name", settings.name, _REMEDY), quiet():
-        config, tokenizer = _config_and_tokenizer(settings, captions)
-        with torch.device("meta"):
-            return Tokenizer(tokenizer, min(settings.max_length, _positions(untrained(config))))
 
 
 def _config_and_tokenizer(settings: sections.Text, captions: Iterable[str]) -> tuple[Any, Any]:
@@ -192,7 +211,7 @@ def _positions(network: Any) -> int:
 
 
 def _first_position(network: Any) -> int:
-    """RoBERTa and its kin number their positions from after the padding index."""
+    """The first position id. RoBERTa and its kin number their positions from after the padding index."""
     table = getattr(getattr(network, "embeddings", None), "position_embeddings", None)
     padding = getattr(table, "padding_idx", None)
     return 0 if padding is None else padding + 1
@@ -200,7 +219,7 @@ def _first_position(network: Any) -> int:
 
 @contextmanager
 def quiet() -> Iterator[None]:
-    """transformers prints a bar, and a table of the pretraining heads that an encoder does not load."""
+    """Silences transformers' progress bar, and its table of the pretraining heads that an encoder does not load."""
     logging = transformers.utils.logging
     verbosity = logging.get_verbosity()
     logging.set_verbosity_error()

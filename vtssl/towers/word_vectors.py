@@ -1,7 +1,9 @@
-"""Word vectors in the shape of a transformers model, so that the text tower takes them like any other."""
+"""Word vectors as the text tower. They are wrapped as a transformers model, so that they are stored like one."""
 
+import json
+from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import tokenizers
 import torch
@@ -12,8 +14,10 @@ from transformers.modeling_outputs import BaseModelOutput
 
 from vtssl.console import log
 from vtssl.errors import InputError, first_line, needs_extra
-from vtssl.settings import sections
+from vtssl.settings.config import Config
 from vtssl.towers.base import without_nulls
+from vtssl.towers.text import TextTower
+from vtssl.towers.tokenizer import Tokenizer
 
 # Token 0, for padding and for unknown words. The space keeps it apart from every word of a file.
 _NO_WORD = "[NO WORD]"
@@ -34,7 +38,7 @@ class WordVectors(PreTrainedModel):
         self.post_init()
 
     def forward(self, input_ids: Tensor, attention_mask: Tensor) -> Any:
-        """Scaled so that the mean over a text's tokens is the mean of its known words."""
+        """The vectors, scaled so that the mean over a text's tokens is the mean of its known words."""
         known = (input_ids != 0).sum(dim=1).clamp(min=1)
         states = self.vectors(input_ids) * attention_mask.sum(dim=1)[:, None, None] / known[:, None, None]
         return BaseModelOutput(last_hidden_state=states)
@@ -44,22 +48,41 @@ AutoConfig.register(WordVectorsConfig.model_type, WordVectorsConfig)
 AutoModel.register(WordVectorsConfig, WordVectors)
 
 
-def build(settings: sections.Text) -> tuple[WordVectors, Any]:
-    """The network and its vocabulary."""
-    if others := without_nulls(settings.options).keys() - {"words"}:
-        log.warning(
-            f"The one option of word vectors is `words`, so these are not applied: {', '.join(sorted(others))}."
-        )
-    keyed = read_vectors(Path(settings.name), settings.options.get("words"))
-    network = WordVectors(WordVectorsConfig(vocab_size=len(keyed) + 1, hidden_size=keyed.vector_size))
-    with torch.no_grad():
-        network.vectors.weight[0], network.vectors.weight[1:] = 0, torch.from_numpy(keyed.vectors)
-    words = word_splitter(keyed.index_to_key)
-    return network, PreTrainedTokenizerFast(tokenizer_object=words, pad_token=_NO_WORD, unk_token=_NO_WORD)
+class WordVectorTower(TextTower):
+    """The mean of the vectors of a text's known words, whatever text.pooling says."""
+
+    library = None
+
+    def __init__(self, network: Any, tokenizer: Any, max_length: int, pooling: str = "mean") -> None:
+        super().__init__(network, tokenizer, max_length, "mean")
+
+    @classmethod
+    def recognises(cls, name: str) -> bool:
+        return Path(name).is_file()
+
+    @classmethod
+    def stored_as(cls, description: dict[str, Any], folder: Path) -> bool:
+        return json.loads((folder / "config.json").read_bytes())["model_type"] == WordVectorsConfig.model_type
+
+    @classmethod
+    def build(cls, config: Config, captions: Iterable[str]) -> Self:
+        if others := ", ".join(sorted(without_nulls(config.text.options).keys() - {"words"})):
+            log.warning(f"The only option of word vectors is `words`, so these are not applied: {others}.")
+        keyed = read_vectors(Path(config.text.name), config.text.options.get("words"))
+        network = WordVectors(WordVectorsConfig(vocab_size=len(keyed) + 1, hidden_size=keyed.vector_size))
+        with torch.no_grad():
+            network.vectors.weight[0], network.vectors.weight[1:] = 0, torch.from_numpy(keyed.vectors)
+        words = word_splitter(keyed.index_to_key)
+        tokenizer = PreTrainedTokenizerFast(tokenizer_object=words, pad_token=_NO_WORD, unk_token=_NO_WORD)
+        return cls(network, tokenizer, config.text.max_length)
+
+    @classmethod
+    def build_tokenizer(cls, config: Config, captions: Iterable[str]) -> Tokenizer:
+        return cls.build(config, captions).tokenizer
 
 
 def word_splitter(known: list[str]) -> tokenizers.Tokenizer:
-    """It lowers the case, unless capitals are common among the known words: a lower-cased file may have an UNK."""
+    """A tokenizer that splits into words. It lower-cases them, unless many of the `known` ones have capitals."""
     splitter = tokenizers.Tokenizer(models.WordLevel({word: i for i, word in enumerate([_NO_WORD, *known])}, _NO_WORD))
     cased = sum(word.istitle() for word in known) > len(known) / 20
     splitter.normalizer = normalizers.Sequence([normalizers.NFC(), *([] if cased else [normalizers.Lowercase()])])
@@ -76,7 +99,7 @@ def is_binary(path: Path) -> bool:
 
 
 def read_vectors(path: Path, most: int | None = None) -> Any:
-    """gensim's KeyedVectors."""
+    """The first `most` vectors of a word2vec file, as gensim's KeyedVectors."""
     with needs_extra("word2vec"):
         from gensim.models import KeyedVectors
     try:

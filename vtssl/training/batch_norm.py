@@ -12,6 +12,8 @@ from vtssl.training.module import TrainingModule
 
 
 class BatchNormBuffers:
+    """Remembers and restores the statistics, so that a skipped step or a second forward pass leaves no trace."""
+
     def __init__(self, module: TrainingModule) -> None:
         changing = [m for m in module.modules() if m.training and getattr(m, "track_running_stats", False)]
         self._buffers = [buffer for module in changing for buffer in module.buffers(recurse=False)]
@@ -34,11 +36,11 @@ class BatchNormBuffers:
             torch._foreach_copy_(self._buffers, now)
 
     def largest(self) -> Tensor:
-        """A variance can overflow while the loss stays finite."""
+        """The largest statistic, since a variance can overflow while the loss stays finite."""
         floats = [buffer for buffer in self._buffers if buffer.is_floating_point()]
         return nn.utils.get_total_norm([self._zero, *floats], math.inf)
 
     def copy_from_main(self, processes: Processes) -> None:
-        """On a CPU each process gathers its own. The main one's are the ones that are saved."""
+        """Takes over the main process's statistics. On a CPU each process gathers its own."""
         for buffer in self._buffers:
             processes.copy_from_main(buffer)

@@ -1,25 +1,24 @@
-"""Whole training states. A checkpoint is a model folder, the optimiser's tensors and state.json; no pickles."""
+"""Checkpoints. Each is a model folder, the rest of the training state, and checksums. Nothing is pickled."""
 
-import hashlib
 import re
 import shutil
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
 import safetensors.torch
-import torch
+from torch import Tensor
 
 from vtssl.console import log
 from vtssl.errors import Error, InputError, first_line
-from vtssl.files import NewerFormat, read_versioned, sync, write_versioned
+from vtssl.files import NewerFormat, checksum, read_versioned, sync, write_versioned
 from vtssl.model import Model
 from vtssl.runs import MODEL_DESCRIPTION, Run
 
 _STATE = "state.json"
-_OPTIMIZER = "optimizer.safetensors"
 
 
 @dataclass
@@ -29,20 +28,20 @@ class Progress:
     step: int = 0
     bad_images: int = 0
     skipped_in_a_row: int = 0
-    scaler: dict[str, Any] = field(default_factory=dict)
 
 
-def save_checkpoint(run: Run, model: Model, optimizer: torch.optim.Optimizer, progress: Progress, keep: int) -> None:
+def save_checkpoint(run: Run, model: Model, stateful: Mapping[str, Any], progress: Progress, keep: int) -> None:
+    """The tensors of each `stateful` object go to <name>.safetensors, and its other values to state.json."""
     with _staged(run.checkpoints / ".partial") as partial:
         model.save(partial, progress.step)
-        tensors = {
-            f"{name}:{key}": value.contiguous()
-            for name, parameter in _named_parameters(optimizer).items()
-            for key, value in optimizer.state.get(parameter, {}).items()
-        }
-        safetensors.torch.save_file(tensors, partial / _OPTIMIZER)
-        checksums = {file.relative_to(partial).as_posix(): _checksum(file) for file in _synced_files(partial)}
-        write_versioned(partial / _STATE, {"progress": asdict(progress), "sha256": checksums})
+        plain = asdict(progress)
+        for name, owner in stateful.items():
+            state = owner.state_dict()
+            plain[name] = {key: value for key, value in state.items() if not isinstance(value, Tensor)}
+            if tensors := _unshared({key: value for key, value in state.items() if key not in plain[name]}):
+                safetensors.torch.save_file(tensors, partial / f"{name}.safetensors")
+        checksums = {file.relative_to(partial).as_posix(): checksum(file) for file in _synced_files(partial)}
+        write_versioned(partial / _STATE, {"progress": plain, "sha256": checksums})
         partial.rename(run.checkpoints / f"step-{progress.step:08d}")
     for old in list_checkpoints(run)[keep:]:
         # Renamed first, so that a kill during the deletion leaves nothing that looks like a checkpoint.
@@ -63,13 +62,13 @@ def save_model(run: Run, model: Model, step: int) -> None:
 
 
 def list_checkpoints(run: Run) -> list[Path]:
-    """Newest first."""
+    """The checkpoint folders, newest first."""
     found = [path for path in run.checkpoints.glob("step-*") if re.fullmatch(r"step-\d{8,}", path.name)]
     return sorted(found, key=lambda path: int(path.name.removeprefix("step-")), reverse=True)
 
 
 def newest_whole_checkpoint(run: Run) -> Path | None:
-    """Newer ones that are damaged are set aside under another name."""
+    """The newest checkpoint that passes its checksums. Newer, damaged ones are renamed."""
     damaged: list[Path] = []
     for folder in list_checkpoints(run):
         try:
@@ -90,35 +89,35 @@ def newest_whole_checkpoint(run: Run) -> Path | None:
     return None
 
 
-def read_progress(folder: Path) -> Progress:
-    return Progress(**read_versioned(folder / _STATE)["progress"])
-
-
-def restore_optimizer(folder: Path, optimizer: torch.optim.Optimizer) -> None:
-    parameters = _named_parameters(optimizer)
-    for entry, value in safetensors.torch.load_file(folder / _OPTIMIZER).items():
-        name, _, key = entry.rpartition(":")
-        parameter = parameters[name]
-        # The fused kernel takes for granted that a moment is laid out as its channels-last weight is.
-        like = parameter if value.shape == parameter.shape and key != "step" else value
-        optimizer.state[parameter][key] = torch.empty_like(like, device=parameter.device).copy_(value)
+def restore(folder: Path, stateful: Mapping[str, Any]) -> Progress:
+    """Loads what `save_checkpoint` saved beside the model."""
+    plain = read_versioned(folder / _STATE)["progress"]
+    for name, owner in stateful.items():
+        file = folder / f"{name}.safetensors"
+        if state := plain.pop(name, {}) | (safetensors.torch.load_file(file) if file.exists() else {}):
+            try:
+                owner.load_state_dict(state)
+            except RuntimeError as error:
+                raise InputError(f"The {name} do not fit {folder}: {' '.join(str(error).split())}") from None
+    return Progress(**plain)
 
 
 def _verify(folder: Path) -> None:
     state = read_versioned(folder / _STATE)
     try:
-        if f"step-{Progress(**state['progress']).step:08d}" != folder.name:
+        if f"step-{state['progress']['step']:08d}" != folder.name:
             raise InputError(f"{_STATE} is of another step.")
-        for name, checksum in state["sha256"].items():
-            if _checksum(folder / name) != checksum:
+        for name, expected in state["sha256"].items():
+            if checksum(folder / name) != expected:
                 raise InputError(f"{name} has changed since it was written.")
     except (OSError, KeyError, TypeError, ValueError) as error:
         raise InputError(f"{first_line(error)}.") from None
 
 
-def _named_parameters(optimizer: torch.optim.Optimizer) -> dict[str, torch.Tensor]:
-    groups = optimizer.param_groups
-    return {name: p for group in groups for name, p in zip(group["param_names"], group["params"], strict=True)}
+def _unshared(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    """Copies the tensors that share memory, which safetensors refuses."""
+    users = Counter(tensor.untyped_storage().data_ptr() for tensor in tensors.values())
+    return {k: (t.clone() if users[t.untyped_storage().data_ptr()] > 1 else t).contiguous() for k, t in tensors.items()}
 
 
 def _synced_files(folder: Path) -> list[Path]:
@@ -126,11 +125,6 @@ def _synced_files(folder: Path) -> list[Path]:
     for file in files:
         sync(file)
     return files
-
-
-def _checksum(file: Path) -> str:
-    with file.open("rb") as opened:
-        return hashlib.file_digest(opened, "sha256").hexdigest()
 
 
 @contextmanager

@@ -15,7 +15,7 @@ class InformationLog:
     def __init__(
         self, run: Run, estimator: InformationEstimator | None, step: Step, done: int, trackers: Sequence[Any]
     ) -> None:
-        """Lines after step `done` are dropped even with no `gauge`: they may be of weights that a crash lost."""
+        """Lines after step `done` are dropped even with no `estimator`: they may be of weights that a crash lost."""
         self._estimator, self._step, self._path = estimator, step, run.information
         keeps = step.processes.is_main and (estimator or self._path.exists())
         self._lines = MetricsLog(self._path, done, trackers) if keeps else None

@@ -3,7 +3,7 @@
 import math
 import time
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import closing
 from dataclasses import dataclass
 
@@ -17,6 +17,7 @@ from vtssl.training.checkpoints import Progress, save_checkpoint
 from vtssl.training.information_log import InformationLog
 from vtssl.training.metrics_log import MetricsLog
 from vtssl.training.optimizer import learning_rate
+from vtssl.training.own_code import Callback
 from vtssl.training.pipeline import BatchPipeline
 from vtssl.training.step import Step
 from vtssl.training.trackers import open_trackers
@@ -24,6 +25,8 @@ from vtssl.training.trackers import open_trackers
 
 @dataclass
 class Trainer:
+    """Takes a run from its `progress` to `steps`, and validates, logs and saves checkpoints on the way."""
+
     run: Run
     config: Config
     step: Step
@@ -32,6 +35,7 @@ class Trainer:
     val_data: BatchPipeline | None
     estimator: InformationEstimator | None
     progress: Progress
+    callbacks: Sequence[Callback] = ()
 
     def train(self) -> None:
         settings, progress, is_main = self.config.train, self.progress, self.step.processes.is_main
@@ -42,7 +46,7 @@ class Trainer:
             closing(self.train_data.batches(range(progress.step, self.steps))) as batches,
             Bar("Pretraining", self.steps, done=progress.step, show=is_main) as bar,
         ):
-            metrics = MetricsLog(self.run.metrics, progress.step, trackers) if is_main else None
+            metrics = MetricsLog(self.run.metrics, progress.step, trackers, self.callbacks) if is_main else None
             information = InformationLog(self.run, self.estimator, self.step, progress.step, trackers)
             if self._is_due(self.config.information.every):
                 information.measure(progress.step, self._epoch())
@@ -86,13 +90,13 @@ class Trainer:
         return round(self.progress.step * self.config.train.batch_size / self.train_data.sampler.epoch_size, 4)
 
     def _is_due(self, every: int | None) -> bool:
-        """At the start, at the end, and where a multiple of `every` epochs has just been passed."""
+        """Whether this step is the first, the last, or the one that passes a multiple of `every` epochs."""
         rows, step = self.config.train.batch_size, self.progress.step
         epochs, into_epoch = divmod(step * rows, self.train_data.sampler.epoch_size)
         return every is not None and (step == self.steps or (into_epoch < rows and epochs % every == 0))
 
     def _validate(self, stop_requested: Callable[[], bool]) -> dict[str, float]:
-        """Given up at a signal, since a launcher leaves only seconds to save."""
+        """The validation losses. A signal gives them up, since a launcher leaves only seconds to save."""
         if self.val_data is None:
             return {}
         rows = self.val_data.sampler.batch_size
@@ -110,6 +114,5 @@ class Trainer:
     def _save(self, metrics: MetricsLog | None) -> None:
         if metrics:
             metrics.sync()
-        self.progress.scaler = self.step.scaler.state_dict()
         model, keep = self.step.module.model, self.config.train.keep_checkpoints
-        save_checkpoint(self.run, model, self.step.optimizer, self.progress, keep)
+        save_checkpoint(self.run, model, self.step.stateful, self.progress, keep)

@@ -1,4 +1,4 @@
-"""The optimisers, their groups of weights, and the schedule of their rate."""
+"""The optimisers, their parameter groups and state, and the learning rate schedule."""
 
 import math
 from collections.abc import Callable
@@ -6,7 +6,7 @@ from functools import partial
 
 import torch
 from timm.optim import Lars
-from torch import nn
+from torch import Tensor, nn
 
 from vtssl.model import Model
 from vtssl.settings.config import Config
@@ -19,11 +19,17 @@ OPTIMIZERS: dict[str, Callable[..., torch.optim.Optimizer]] = {
 }
 
 
-def build_optimizer(model: Model, config: Config) -> torch.optim.Optimizer:
-    towers = [(tower, getattr(config, name)) for name, tower in model.towers().items()]
-    scales = {p: settings.lr_scale for tower, settings in towers if settings.pretrained for p in tower.parameters()}
+def build_optimizer(model: Model, config: Config, terms: nn.Module | None = None) -> torch.optim.Optimizer:
+    """One parameter group for each learning rate scale, with and without weight decay."""
+    scales: dict[Tensor, float] = {}
+    for side, tower in model.towers().items():
+        if config.towers[side].pretrained:
+            head = (
+                [p for name, p in model.task.named_parameters() if name in model.task.pretrained] if model.task else []
+            )
+            scales |= dict.fromkeys([*tower.parameters(), *head], config.towers[side].lr_scale)
     groups: dict[tuple[float, bool], list[tuple[str, nn.Parameter]]] = {}
-    for name, parameter in model.named_parameters():
+    for name, parameter in [*model.named_parameters(), *(terms.named_parameters() if terms else ())]:
         if parameter.requires_grad:
             # Norms, biases and the temperature are the parameters with fewer than two dimensions.
             groups.setdefault((scales.get(parameter, 1.0), parameter.ndim >= 2), []).append((name, parameter))
@@ -37,8 +43,30 @@ def build_optimizer(model: Model, config: Config) -> torch.optim.Optimizer:
     )
 
 
+class OptimizerState:
+    """An optimiser's state as tensors named "<parameter>:<moment>", which safetensors can hold."""
+
+    def __init__(self, optimizer: torch.optim.Optimizer) -> None:
+        self._state, groups = optimizer.state, optimizer.param_groups
+        self._parameters = {
+            n: p for group in groups for n, p in zip(group["param_names"], group["params"], strict=True)
+        }
+
+    def state_dict(self) -> dict[str, Tensor]:
+        named = self._parameters.items()
+        return {f"{name}:{key}": value for name, weight in named for key, value in self._state.get(weight, {}).items()}
+
+    def load_state_dict(self, tensors: dict[str, Tensor]) -> None:
+        for entry, value in tensors.items():
+            name, _, key = entry.rpartition(":")
+            parameter = self._parameters[name]
+            # The fused kernel takes for granted that a moment is laid out as its channels-last weight is.
+            like = parameter if value.shape == parameter.shape and key != "step" else value
+            self._state[parameter][key] = torch.empty_like(like, device=parameter.device).copy_(value)
+
+
 def learning_rate(step: int, steps: int, settings: Train) -> float:
-    """The rate of step `step`, counted from 0: a linear rise, then the schedule. No step has a rate of 0."""
+    """The learning rate of a step, counted from 0: a linear warm-up, then the schedule. It is never quite 0."""
     rising = math.ceil(settings.warmup * steps)
     if step < rising:
         return settings.lr * (step + 1) / rising

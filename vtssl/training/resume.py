@@ -1,49 +1,36 @@
-"""Who may write to a run folder, and whether a command continues the run that is in it."""
+"""Whether a command starts a new run in a folder, continues the run that is there, or is refused."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import asdict, dataclass
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock, Timeout
-
 from vtssl.console import log
-from vtssl.distributed import Processes
 from vtssl.errors import InputError
 from vtssl.files import read_versioned, write_versioned
 from vtssl.runs import Run
-from vtssl.settings.config import Config
+from vtssl.settings.config import SCHEMA, Config
+from vtssl.settings.presets import deciding_settings, preset_values, version_1_values
+from vtssl.settings.schema import Layer
+from vtssl.tables import TASKS, TOWERS
 from vtssl.training.checkpoints import list_checkpoints, newest_whole_checkpoint
-
-_FREE = (
-    "out",
-    "preset",
-    "data.cache",
-    "data.cache_gigabytes",
-    "data.workers",
-    "train.checkpoint_activations",
-    "data.max_bad_share",
-    "train.validate_every",
-    "train.checkpoint_every",
-    "train.keep_checkpoints",
-    "information.every",
-    "information.images",
-    "information.estimator",
-    "log.tensorboard",
-    "log.wandb",
-)
-_CHECKED_APART = ("train.epochs", "train.steps", "train.precision", "train.micro_batch_size", "train.compile", "probe.")
 
 
 @dataclass(frozen=True)
 class Launch:
-    """What the settings leave open. Stored in run.json."""
+    """What a run records beside its settings, in run.json."""
 
     steps: int
     processes: int
     precision: str
     data_fingerprint: str
+    own_code: dict[str, Any] = field(default_factory=dict)
+    preset: Layer | None = None
+    """Every setting as the preset had it when the run started."""
+
+    @classmethod
+    def of(cls, run: Run) -> "Launch":
+        return cls(**{key: value for key, value in read_versioned(run.description).items() if key != "format_version"})
 
 
 @dataclass(frozen=True)
@@ -52,47 +39,39 @@ class Start:
     checkpoint: Path | None = None
 
 
-@contextmanager
-def holding(run: Run, processes: Processes) -> Iterator[None]:
-    """The operating system's lock, which a killed run cannot leave behind."""
-    lock = FileLock(run.path / ".lock", timeout=0)
-
-    def acquire() -> None:
-        try:
-            run.path.mkdir(parents=True, exist_ok=True)
-            lock.acquire()
-        except Timeout:
-            raise InputError(f"Another run is training in {run.path}. Stop it, or choose another --out.") from None
-        except OSError as error:
-            raise InputError(f"out is {run.path}, which cannot be written ({error.strerror}).") from None
-
-    processes.on_main(acquire)
-    try:
-        yield
-    finally:
-        lock.release()
+def check_folder(run: Run, config: Config, own_code: Mapping[str, Any]) -> Layer:
+    """Refuses what can be told before any data is read. Returns the values of the preset that this run builds on."""
+    run.check_free(config)
+    if not _has_started(run):
+        _refuse_unused_towers(config)
+        return preset_values(config.preset)
+    earlier = Launch.of(run)
+    _refuse(run, _differences(earlier.own_code, own_code), "Pass vtssl.pretrain what that run had")
+    stored = earlier.preset or version_1_values(run.read_config().preset)
+    return stored if stored["preset"] == config.preset else preset_values(config.preset)
 
 
 def find_start(run: Run, config: Config, launch: Launch) -> Start:
-    if not run.description.exists():
-        for path in (run.config, run.metrics, run.information, run.checkpoints, run.model):
-            if path.exists():
-                raise InputError(f"{path} is not part of a vtssl run and would be overwritten. Use another --out.")
+    if not _has_started(run):
         return Start()
-    saved_step = run.model_step()
-    if saved_step is None and not list_checkpoints(run) and not run.read_metrics():
-        return Start()
-    stored = read_versioned(run.description)
-    del stored["format_version"]
-    before, earlier = run.read_config(), Launch(**stored)
-    _refuse_other_run(run, before, config, earlier, launch)
+    before, earlier, saved_step = run.read_config(), Launch.of(run), run.model_step()
+    differences = _differences(deciding_settings(before), deciding_settings(config))
+    if not differences and launch.data_fingerprint != earlier.data_fingerprint:
+        differences.append("the training data: its images, texts or labels have changed, or the share that is used")
+    if not differences and launch.steps < earlier.steps:
+        differences.append(f"train.epochs or train.steps: {earlier.steps} steps there, only {launch.steps} now")
+    _refuse(run, differences, f"Continue that run with --config {run.config} --out {run.path}")
     if saved_step == launch.steps:
         return Start(finished=True)
     checkpoint = newest_whole_checkpoint(run)
     if checkpoint is None and saved_step:
         raise InputError(f"The run in {run.path} has no checkpoint left to continue from. Use another --out.")
     if checkpoint is not None:
-        _warn_of_changes(before, config, earlier, launch)
+        old, new = _rounding(before, earlier), _rounding(config, launch)
+        for what in (what for what in old if old[what] != new[what]):
+            log.warning(f"{what} was {old[what]} and is now {new[what]}. The batches stay; rounding may differ.")
+        if launch.steps > earlier.steps:
+            log.info(f"Extending the run from {earlier.steps} to {launch.steps} steps, on the longer run's schedule.")
     return Start(checkpoint=checkpoint)
 
 
@@ -101,37 +80,36 @@ def record_launch(run: Run, config: Config, launch: Launch) -> None:
     run.write_config(config)
 
 
-def deciding_settings(config: Config) -> dict[str, Any]:
-    """Those that make a run another run, its length aside."""
-    return {k: value for k, value in config.flat().items() if k not in _FREE and not k.startswith(_CHECKED_APART)}
+def _has_started(run: Run) -> bool:
+    return run.description.exists() and bool(
+        run.model_step() is not None or list_checkpoints(run) or run.read_metrics()
+    )
 
 
-def _refuse_other_run(run: Run, before: Config, config: Config, earlier: Launch, launch: Launch) -> None:
-    old = deciding_settings(before)
-    differences = [
-        f"\n  {key}: {old[key]} there, {value} now"
-        for key, value in deciding_settings(config).items()
-        if value != old[key]
-    ]
-    if not differences and launch.data_fingerprint != earlier.data_fingerprint:
-        differences.append("\n  the training data: its images, texts or labels have changed, or the share that is used")
-    if not differences and launch.steps < earlier.steps:
-        differences.append(f"\n  train.epochs or train.steps: {earlier.steps} steps there, only {launch.steps} now")
+def _refuse_unused_towers(config: Config) -> None:
+    """Only for new runs: earlier releases ignored such a setting, and their runs must still resume."""
+    preset, defaults, values = preset_values(config.preset), Config().flat(), config.flat()
+    for side in TOWERS.keys() - config.towers.keys():
+        if values[key := f"{side}.name"] not in (preset[key], defaults[key]):
+            others = dict.fromkeys(f"--config {task.preset}" for task in TASKS.values() if task.sides == (side,))
+            raise InputError(
+                f"{key} is set, but data.pairs {config.data.pairs} has no {side} tower. "
+                f"Unset it, or train that tower with {' or '.join(others)}."
+            )
+
+
+def _differences(old: Mapping[str, Any], new: Mapping[str, Any]) -> list[str]:
+    values = {key: (old.get(key, "absent"), new.get(key, "absent")) for key in {**old, **new}}
+    return [f"{key}: {there} there, {now} now" for key, (there, now) in values.items() if there != now]
+
+
+def _refuse(run: Run, differences: list[str], remedy: str) -> None:
     if differences:
-        raise InputError(
-            f"{run.path} holds another run:{''.join(differences)}\n"
-            f"Choose another --out, or continue that run with --config {run.config} --out {run.path}"
-        )
+        listed = "".join(f"\n  {difference}" for difference in differences)
+        raise InputError(f"{run.path} holds another run:{listed}\n{remedy}, or choose another --out.")
 
 
-def _warn_of_changes(before: Config, config: Config, earlier: Launch, launch: Launch) -> None:
-    for what, old, new in (
-        ("train.micro_batch_size", before.train.micro_batch_size, config.train.micro_batch_size),
-        ("train.compile", before.train.compile, config.train.compile),
-        ("train.precision", earlier.precision, launch.precision),
-        ("The number of processes", earlier.processes, launch.processes),
-    ):
-        if old != new:
-            log.warning(f"{what} was {old} and is now {new}: the batches are the same, but not every bit will be.")
-    if launch.steps > earlier.steps:
-        log.info(f"Extending the run from {earlier.steps} to {launch.steps} steps, on the longer run's schedule.")
+def _rounding(config: Config, launch: Launch) -> dict[str, Any]:
+    """What may change on resuming, at the price of other rounding."""
+    values = {key: value for key, value in config.flat().items() if SCHEMA.rules[key].resume == "warns"}
+    return values | {"train.precision": launch.precision, "The number of processes": launch.processes}

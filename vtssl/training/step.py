@@ -1,4 +1,4 @@
-"""The step. Its loss and gradient are those of the whole batch, however processes and chunks split it."""
+"""The step. Its loss and gradient are those of the whole batch, however processes and micro-batches split it."""
 
 import math
 from contextlib import AbstractContextManager, nullcontext
@@ -10,14 +10,18 @@ from torch.nn.parallel import DistributedDataParallel
 
 from vtssl.data.batching.batch import Batch
 from vtssl.distributed import ALONE, Processes
+from vtssl.objectives.total import ssl_loss
 from vtssl.seeds import stable_hash
-from vtssl.settings.config import MIN_TEMPERATURE, Config
+from vtssl.settings.config import Config
+from vtssl.terms.base import Share
 from vtssl.training.batch_norm import BatchNormBuffers
-from vtssl.training.module import Encoded, TrainingModule
-from vtssl.training.optimizer import build_optimizer
+from vtssl.training.module import Outputs, TrainingModule
+from vtssl.training.optimizer import OptimizerState, build_optimizer
 
 
 class Outcome(NamedTuple):
+    """What a step reports. It is the same in every process."""
+
     terms: dict[str, float]
     """`loss`, and each term before its weight, as means over the whole batch."""
     gradient_norm: float
@@ -27,14 +31,20 @@ class Outcome(NamedTuple):
 
 
 class Step:
-    """`wrapped` is the learner inside DDP, or the learner itself. A batch is this process's share."""
+    """One optimiser step on this process's share of a batch. `wrapped` is `module` inside DDP, or `module` itself."""
 
     def __init__(
         self, module: TrainingModule, wrapped: nn.Module, config: Config, processes: Processes = ALONE
     ) -> None:
         self.module = module
-        self.optimizer = build_optimizer(module.model, config)
+        self.optimizer = build_optimizer(module.model, config, module.term_modules)
         self.scaler = torch.amp.GradScaler(module.model.device.type, enabled=module.precision == "fp16")
+        # All that a checkpoint holds beside the model. Each has state_dict and load_state_dict.
+        self.stateful = {
+            "optimizer": OptimizerState(self.optimizer),
+            "scaler": self.scaler,
+            "terms": module.term_modules,
+        }
         self.processes = processes
         self._wrapped = wrapped
         self._train = config.train
@@ -51,7 +61,8 @@ class Step:
         # One exchange and one wait for the device, after which all processes take the same decision.
         report = [*shared, self._batch_norm.largest(), *terms.values(), *(norm.new_full((), count) for count in counts)]
         gradient_norm, temperature, largest, *rest = self.processes.sum(torch.stack(report)).tolist()
-        applied = all(map(math.isfinite, (gradient_norm, largest, *rest)))
+        means, totals = dict(zip(terms, rest, strict=False)), [round(count) for count in rest[len(terms) :]]
+        applied = all(map(math.isfinite, (gradient_norm, largest, *means.values())))
         if applied:
             if self._train.clip_norm and gradient_norm > self._train.clip_norm:
                 nn.utils.clip_grads_with_norm_(self._parameters, self._train.clip_norm, norm)
@@ -60,58 +71,63 @@ class Step:
             self._batch_norm.restore()
         self.scaler.update()
         self.optimizer.zero_grad()
-        means = dict(zip(terms, rest, strict=False))
-        return Outcome(means, gradient_norm, temperature, applied, [round(count) for count in rest[len(terms) :]])
+        return Outcome(means, gradient_norm, temperature, applied, totals)
 
     def backward(self, batch: Batch, step: int) -> dict[str, Tensor]:
         """Leaves the whole batch's gradient in the parameters, and returns this process's part of each term.
 
-        This is gradient caching. The later chunks are first encoded without a graph. The first chunk's
-        backward pass then gives the gradient of their embeddings too, and each is encoded again to pass
-        its own on to the weights. With one chunk, that is the plain step.
+        A joint term needs every micro-batch at once, so this uses gradient caching (Gao et al., 2021):
+
+        1. Encode every micro-batch but the first with no graph, and cache the rows that the joint terms need.
+        2. Encode the first with a graph, and backpropagate the whole batch's loss, to the weights and the cached rows.
+        3. Encode each of the others again with a graph, and backpropagate its cached gradient to the weights.
         """
-        rows = self._train.batch_size
-        chunks, divisors = self._chunks(batch, rows), self.module.divisors(batch, rows, self.processes)
+        share = Share(self._train.batch_size, batch.keys, self.processes)
+        chunks, counts = self._chunks(batch, share.rows), self.module.counts(batch, share)
         self._batch_norm.remember()
-        cached = []
-        if "contrastive" in self.module.weights and len(chunks) > 1:
+        cached: list[dict[str, Tensor]] = []
+        if self.module.joint_terms and len(chunks) > 1:
             with torch.no_grad():
-                cached = [self._encode(chunks, index, step).joint for index in range(1, len(chunks))]
+                outputs = [self._encode(chunks, index, step, only_joint=True) for index in range(1, len(chunks))]
+            # Detached, so that two terms which return the same tensor each get their own gradient.
+            cached = [{name: z.detach().requires_grad_() for name, z in output.rows.items()} for output in outputs]
             self._batch_norm.restore()
-        leaves = [joint.requires_grad_() for joint in cached if joint is not None]
         parts = []
         for index in range(len(chunks)):
             with self._exchanging_gradients(index == len(chunks) - 1):
-                joint, sums = self._encode(chunks, index, step)
-                if joint is not None and index == 0:
-                    sums |= self.module.joint_sums(torch.cat([joint, *leaves]), batch.keys, rows, self.processes)
-                terms = self._terms(sums, divisors)
-                # DDP averages the processes' gradients, but their parts add up.
-                target = self.scaler.scale(terms["loss"] * self.processes.count)
-                if joint is not None and index > 0:
-                    target = target + (joint * cast(Tensor, leaves[index - 1].grad)).sum()
+                rows, sums = self._encode(chunks, index, step)
+                target = self.module.zero_from_sometimes_used()
+                if index == 0:
+                    self._seed_generators("joint terms", step)
+                    sums |= self.module.joint_sums([rows, *cached], share)
+                elif cached:
+                    gradients = {name: leaf.grad for name, leaf in cached[index - 1].items()}
+                    target = target + sum((rows[n] * g).sum() for n, g in gradients.items() if g is not None)
+                if sums:
+                    parts.append(self._means(sums, counts))
+                    # DDP averages the processes' gradients, but their parts add up.
+                    target = target + self.scaler.scale(parts[-1]["loss"] * self.processes.count)
                 # Computing activations again would count the chunk twice in BatchNorm's statistics.
                 with self._batch_norm.kept() if self._train.checkpoint_activations else nullcontext():
-                    target.backward()
-            parts.append({name: value.detach() for name, value in terms.items()})
-        return {name: torch.stack([part[name] for part in parts if name in part]).sum() for name in parts[0]}
+                    cast(Tensor, target).backward()
+        return {name: torch.stack([part[name].detach() for part in parts if name in part]).sum() for name in parts[0]}
 
     @torch.no_grad()
     def measure(self, batch: Batch, rows: int) -> dict[str, float]:
-        """The terms of a batch of `rows` pairs, in eval mode."""
+        """The loss and its terms for a validation batch of `rows` pairs, in eval mode."""
+        share = Share(rows, batch.keys, self.processes)
         self.share_batch_norm()
         self.module.eval()
-        encoded = [self.module(chunk) for chunk in self._chunks(batch, rows)]
+        outputs = [self.module(chunk) for chunk in self._chunks(batch, rows)]
+        sums = {name: torch.stack([output.sums[name] for output in outputs]).sum() for name in outputs[0].sums}
+        self._seed_generators("validation")
+        sums |= self.module.joint_sums([output.rows for output in outputs], share)
         self.module.train()
-        sums = {name: torch.stack([part.sums[name] for part in encoded]).sum() for name in encoded[0].sums}
-        if encoded[0].joint is not None:
-            joint = torch.cat([part.joint for part in encoded])
-            sums |= self.module.joint_sums(joint, batch.keys, rows, self.processes)
-        terms = self._terms(sums, self.module.divisors(batch, rows, self.processes))
-        return dict(zip(terms, self.processes.sum(torch.stack(list(terms.values()))).tolist(), strict=True))
+        means = self._means(sums, self.module.counts(batch, share))
+        return dict(zip(means, self.processes.sum(torch.stack(list(means.values()))).tolist(), strict=True))
 
     def share_batch_norm(self) -> None:
-        """Before eval mode, so that every process has the model that is saved."""
+        """Gives every process the BatchNorm statistics that are saved, before the model is used in eval mode."""
         self._batch_norm.copy_from_main(self.processes)
 
     def _chunks(self, batch: Batch, rows: int) -> list[Batch]:
@@ -121,19 +137,20 @@ class Step:
         count = min(count, rows // self.processes.count)
         return [batch.chunk(index, count) for index in range(count)]
 
-    def _encode(self, chunks: list[Batch], index: int, step: int) -> Encoded:
+    def _encode(self, chunks: list[Batch], index: int, step: int, only_joint: bool = False) -> Outputs:
         # Both passes over a chunk, and a resumed run, draw the same dropout.
-        seed = stable_hash(self._seed, "dropout", step, self.processes.rank, index)
+        self._seed_generators("dropout", step, self.processes.rank, index)
+        return self._wrapped(chunks[index], only_joint)
+
+    def _seed_generators(self, *position: object) -> None:
+        seed = stable_hash(self._seed, *position)
         torch.default_generator.manual_seed(seed)
         if (kind := self.module.model.device.type) != "cpu":
             torch.get_device_module(kind).manual_seed(seed)
-        return self._wrapped(chunks[index])
 
-    def _terms(self, sums: dict[str, Tensor], divisors: dict[str, Tensor | int]) -> dict[str, Tensor]:
-        weights = self.module.weights
-        means = {name: sums[name] / divisors[name] for name in weights if name in sums}
-        zero = self.module.model.log_temperature.new_zeros(())
-        return {"loss": sum((weights[name] * mean for name, mean in means.items()), zero), **means}
+    def _means(self, sums: dict[str, Tensor], counts: dict[str, Tensor | int]) -> dict[str, Tensor]:
+        terms = {name: sums[name] / counts[name] for name in self.module.terms if name in sums}
+        return {"loss": ssl_loss(terms, self.module.weights), **terms}
 
     def _exchanging_gradients(self, now: bool) -> AbstractContextManager[None]:
         if isinstance(self._wrapped, DistributedDataParallel) and not now:
@@ -144,5 +161,5 @@ class Step:
         for group in self.optimizer.param_groups:
             group["lr"] = lr * group["lr_scale"]
         self.optimizer.step()
-        with torch.no_grad():
-            self.module.model.log_temperature.clamp_(min=math.log(MIN_TEMPERATURE))
+        for term in self.module.terms.values():
+            term.after_update(self.module.model)

@@ -9,17 +9,17 @@ from vtssl.errors import InputError
 from vtssl.model import load
 from vtssl.settings.config import Config, is_run
 from vtssl.threads import batched
-from vtssl.towers.text import build_tokenizer
+from vtssl.towers.base import tower_type
 
 
 def check_data(config: Config) -> dict[str, Any]:
-    """Counts are as listed: they include what is missing or empty."""
+    """The counts and the problems of a source. The counts include the rows that are missing or empty."""
     inspection = Inspection()
-    for split, listing in Splits(config.data, labels=True).listings().items():
-        (inspection.add if config.data.pairing.reads_images else inspection.add_texts)(split, listing)
+    for split, listing in Splits(config.data, config.task.needs, labels=True).listings().items():
+        (inspection.add if config.task.needs.images else inspection.add_texts)(split, listing)
         if not any(inspection.counts[split].values()):
-            raise lists_nothing(listing.source, config.data)
-        if config.has_captions and not inspection.counts[split]["captions"]:
+            raise lists_nothing(listing.source, config.task.needs)
+        if config.task.needs.texts and inspection.counts[split].get("captions") == 0:
             log.warning(
                 f"{listing.source} has no captions.{manifest_hint(listing.source) or ' Is data.caption_column needed?'}"
             )
@@ -32,9 +32,9 @@ def _cut(inspection: Inspection, config: Config) -> dict[str, int | None]:
     tokenizer = None
     try:
         if "text" in config.towers and is_run(config.text.name):
-            tokenizer = load(config.text.name).needed_text_tower().restarted(config.text).tokenizer
+            tokenizer = load(config.text.name).needed_text_tower().restarted(config).tokenizer
         elif "text" in config.towers:
-            tokenizer = build_tokenizer(config.text, inspection.captions)
+            tokenizer = tower_type("text", config.text.name).build_tokenizer(config, inspection.captions)
     except InputError as error:
         log.warning(f"Cut captions are not counted: {error}")
     if tokenizer is None:

@@ -1,13 +1,12 @@
 """`vtssl demo`: the reader, loop and probe of a real run, on scenes that need no download."""
 
-from dataclasses import replace
 from pathlib import Path
 
 from vtssl.demo.scenes import draw_scenes
 from vtssl.distributed import join_launch
-from vtssl.evaluation.evaluator import Result
-from vtssl.runs import UNTRAINED
+from vtssl.runs import UNTRAINED, Result, Run
 from vtssl.settings.config import Config
+from vtssl.settings.presets import changed
 from vtssl.workflows.evaluate import evaluate
 from vtssl.workflows.pretrain import pretrain
 
@@ -17,8 +16,8 @@ def demo(config: Config, train: int = 4000, val: int = 1000) -> dict[str, dict[s
     out = Path(str(config.resolved().out))
     scenes = out / "scenes"
     _, processes = join_launch()
+    processes.on_main(lambda: Run(out).check_free(config))
     processes.on_main(lambda: None if scenes.exists() else draw_scenes(scenes, train, val))
-    config = replace(config, data=replace(config.data, root=str(scenes)))
-    trained = pretrain(config)
-    untrained = pretrain(replace(config, out=str(out / UNTRAINED), train=replace(config.train, steps=0)))
+    trained = pretrain(changed(config, {"data.root": str(scenes)}))
+    untrained = pretrain(changed(config, {"data.root": str(scenes), "out": str(out / UNTRAINED), "train.steps": 0}))
     return {"untrained": evaluate(untrained, report=False), "trained": evaluate(trained)}

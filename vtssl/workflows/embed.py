@@ -4,7 +4,8 @@ import json
 import shutil
 import tempfile
 import zipfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 from itertools import tee
 from pathlib import Path
 from typing import IO
@@ -29,7 +30,7 @@ Rows = Iterable[tuple[str, Tensor | BadImage]]
 
 
 def embed_images(run: Path, images: Path, out: Path, projected: bool) -> None:
-    """`images` is a folder, with all that are below it, or one image."""
+    """Writes the features of one image, or of all that are in a folder and its subfolders."""
     if not images.exists():
         raise InputError(f"--images is {images}, which does not exist.")
 
@@ -41,17 +42,23 @@ def embed_images(run: Path, images: Path, out: Path, projected: bool) -> None:
     rows = track(
         zip(ids, encode_readable(model, files), strict=True), "Encoding images", sum(1 for _ in paths(warn=False))
     )
-    _write(rows, model, projected, out, f"{images} holds no image that can be read.")
+    _write(
+        rows,
+        partial(model.project, modality="image") if projected else None,
+        out,
+        f"{images} holds no image that can be read.",
+    )
 
 
 def embed_texts(run: Path, texts: Path, encoding: str, out: Path, projected: bool) -> None:
-    """`texts` has one a line. Empty lines are passed over."""
+    """Writes the features of each line of `texts` that is not empty."""
     model = _model(run, out)
     lines = filter(None, map(str.strip, read_lines(texts, encoding)))
     rows = (
         row for batch in batched(lines, _ROWS_AT_ONCE) for row in zip(batch, model.encode_texts(batch), strict=True)
     )
-    _write(track(rows, "Encoding texts", None), model, projected, out, f"{texts} holds no text.")
+    project = partial(model.project, modality="text") if projected else None
+    _write(track(rows, "Encoding texts", None), project, out, f"{texts} holds no text.")
 
 
 def _model(run: Path, out: Path) -> Model:
@@ -60,29 +67,30 @@ def _model(run: Path, out: Path) -> Model:
     return load(run, torch.accelerator.current_accelerator(check_available=True) or "cpu")
 
 
-def _write(rows: Rows, model: Model, projected: bool, out: Path, if_empty: str) -> None:
-    """An array's header needs its shape, so the rows wait in files beside `out` until the last has come."""
-    with atomic(out) as partial, tempfile.TemporaryDirectory(dir=out.parent, prefix=".vtssl-") as folder:
+def _write(rows: Rows, project: Callable[[Tensor], Tensor] | None, out: Path, if_empty: str) -> None:
+    """Writes the .npz file. An array's header needs its shape, so the rows first go to temporary files."""
+    with atomic(out) as unfinished, tempfile.TemporaryDirectory(dir=out.parent, prefix=".vtssl-") as folder:
         ids, unreadable, features = _Texts(Path(folder, "ids")), _Texts(Path(folder, "unreadable")), Path(folder, "z")
         for batch in batched(_readable(rows, unreadable), _ROWS_AT_ONCE):
             z = torch.stack([row for _, row in batch])
-            z = model.project(z) if projected else z
+            z = project(z) if project else z
             ids.extend([name for name, _ in batch])
             with features.open("ab") as file:
                 file.write(z.numpy().astype("<f4").tobytes())
         if not ids.count:
             raise InputError(if_empty)
-        with zipfile.ZipFile(partial, "w") as archive:
+        with zipfile.ZipFile(unfinished, "w") as archive:
             with _array(archive, "features", "<f4", (ids.count, z.shape[1])) as member, features.open("rb") as file:
                 shutil.copyfileobj(file, member)
             ids.copy_to(archive)
             unreadable.copy_to(archive)
     left_out = f" {unreadable.count:,} unreadable files are left out, and listed in its `unreadable`."
     log.info(f"Wrote {ids.count:,} rows of {z.shape[1]} features to {out}.{left_out if unreadable.count else ''}")
+    log.info(f'Next, in Python: numpy.load({str(out)!r})["features"]')
 
 
 class _Texts:
-    """Becomes an array of fixed width, the only kind of text that NumPy stores without a pickle."""
+    """Texts on their way into an array of fixed width, the only kind that NumPy stores without a pickle."""
 
     def __init__(self, path: Path) -> None:
         self.count, self._width, self._path = 0, 1, path

@@ -4,13 +4,11 @@ from pathlib import Path
 
 from vtssl.console import log
 from vtssl.export.card import write_card
-from vtssl.export.folders import save_classifier, save_for_timm, save_for_transformers
+from vtssl.export.folders import LIBRARIES, save_for_library
 from vtssl.export.graphs import save_as_onnx
 from vtssl.files import new_folder
 from vtssl.model import load
 from vtssl.runs import Run
-
-FORMATS = {"timm": save_for_timm, "transformers": save_for_transformers, "onnx": save_as_onnx}
 
 
 def export(run: Path, kind: str, out: Path) -> None:
@@ -18,7 +16,11 @@ def export(run: Path, kind: str, out: Path) -> None:
     # A model/ or a checkpoint that is given alone has no settings beside it.
     config = folder.read_config() if folder.description.exists() else None
     with new_folder(out) as partial:
-        FORMATS[kind](model, partial)
-        save_classifier(model, partial)
+        if kind in LIBRARIES:
+            save_for_library(model, kind, partial)
+        else:
+            save_as_onnx(model, partial)
+        if model.task:
+            model.task.export(partial)
         write_card(model, config, kind, partial)
-    log.info(f"Exported. {out / 'README.md'} has the lines that reproduce vtssl's features.")
+    log.info(f"Exported. Next: run the code in {out / 'README.md'}, which reproduces vtssl's features.")

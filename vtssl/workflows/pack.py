@@ -2,20 +2,22 @@
 
 from pathlib import Path
 
-from vtssl.console import log
+from vtssl.console import log, say_next
+from vtssl.data.sources.listing import Request
 from vtssl.data.sources.shards.catalogue import DESCRIPTION
 from vtssl.data.sources.shards.writing import pack
 from vtssl.data.sources.splits import Splits
 from vtssl.errors import InputError
 from vtssl.files import new_folder, write_versioned
 from vtssl.settings.sections import Data
+from vtssl.tables import Needs
 
 
-def pack_shards(data: Data, out: Path, shard_size: int) -> None:
+def pack_shards(data: Data, out: Path, shard_size: int, needs: Needs = Request.needs) -> None:
     if shard_size < 1:
         raise InputError(f"--shard-size is {shard_size}, but must be at least 1.")
     with new_folder(out) as partial:
-        source = Splits(data, labels=True)
+        source = Splits(data, needs, labels=True)
         splits = {name: records for name, records in (("train", source.train), ("val", source.val)) if records}
         description = {
             "classes": list(dict.fromkeys(name for records in splits.values() for name in records.classes)),
@@ -26,4 +28,5 @@ def pack_shards(data: Data, out: Path, shard_size: int) -> None:
         }
         write_versioned(partial / DESCRIPTION, description)
     counts = " and ".join(f"{len(records)} {name}" for name, records in splits.items())
-    log.info(f"Packed {counts} images. Next: vtssl pretrain --data.train {out}")
+    log.info(f"Packed {counts} images.")
+    say_next("pretrain", "--data.train", out)

@@ -2,11 +2,9 @@
 
 from pathlib import Path
 
-from filelock import FileLock, Timeout
-
-from vtssl.console import log
+from vtssl.console import log, say_next
 from vtssl.data.sources.download import Archive, fetch_and_unpack
-from vtssl.errors import InputError
+from vtssl.files import locked
 
 SERVERS = {
     "coco": "http://images.cocodataset.org",
@@ -58,11 +56,8 @@ ARCHIVES = {
 
 def prepare(name: str, out: Path, mirror: str | None, year: int = 2017) -> None:
     server = (mirror or SERVERS[name]).rstrip("/")
-    out.mkdir(parents=True, exist_ok=True)
-    try:
-        with FileLock(out / ".lock", timeout=0):
-            for archive in COCO_ARCHIVES[year] if name == "coco" else ARCHIVES[name]:
-                fetch_and_unpack(archive._replace(url=f"{server}/{archive.url}"), out)
-    except Timeout:
-        raise InputError(f"Another download is filling {out}. Wait for it to end.") from None
-    log.info(f"Done. You may delete {out / 'archives'}. Next: vtssl pretrain --config {name} --data.root {out}")
+    with locked(out, f"Another download is filling {out}. Wait for it to end."):
+        for archive in COCO_ARCHIVES[year] if name == "coco" else ARCHIVES[name]:
+            fetch_and_unpack(archive._replace(url=f"{server}/{archive.url}"), out)
+    log.info(f"Done. You may delete {out / 'archives'}.")
+    say_next("pretrain", "--config", name, "--data.root", out)

@@ -1,71 +1,119 @@
 """`vtssl pretrain`: from settings to a finished run."""
 
 import math
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
+from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from timm.layers import convert_sync_batchnorm
 
-from vtssl.console import log
+from vtssl.console import log, printing_in_notebooks
 from vtssl.data.batching.samplers import Sampler
+from vtssl.data.images.transform import Transform
 from vtssl.data.sources.splits import Splits
 from vtssl.distributed import Processes, join_launch
-from vtssl.errors import InputError
+from vtssl.errors import InputError, checks_arguments
 from vtssl.evaluation.information import InformationEstimator
 from vtssl.features.cached_tower import CachedTower
+from vtssl.files import locked
 from vtssl.kernels.precision import choose_precision, gpu_kernels
 from vtssl.model import Model
 from vtssl.runs import Run
 from vtssl.settings.config import Config
+from vtssl.settings.presets import on_preset
+from vtssl.tasks.base import Task, task_of
+from vtssl.terms.user import Term
 from vtssl.training import checkpoints, resume, trackers
 from vtssl.training.guards import explaining_failures
 from vtssl.training.loop import Trainer
 from vtssl.training.module import TrainingModule
+from vtssl.training.own_code import Callback, OwnCode, given_datasets
 from vtssl.training.pipeline import BatchPipeline
 from vtssl.training.step import Step
-from vtssl.workflows.samplers import samplers
 
 
-def pretrain(config: Config) -> Path:
-    """Trains, resumes or extends the run that `config` describes, and returns its folder."""
-    config = config.resolved()
-    run = Run(Path(str(config.out)))
+@checks_arguments
+@printing_in_notebooks()
+def pretrain(
+    config: Config,
+    *,
+    dataset: Sequence[Mapping[str, Any]] | None = None,
+    val_dataset: Sequence[Mapping[str, Any]] | None = None,
+    transform: Transform | None = None,
+    terms: Mapping[str, Term] | None = None,
+    callbacks: Sequence[Callback] | None = None,
+) -> Path:
+    """Trains, resumes or extends the run that `config` describes, and returns its folder.
+
+    `dataset` and `val_dataset` are sequences of mappings, such as Hugging Face Datasets. A row has an `image` (a path,
+    bytes or a PIL image), a `caption` or `captions`, and perhaps a `label`. `transform` maps a PIL image to a PIL
+    image before vtssl's own augmentation. `terms` are added to the loss, and logged under their names. Each of the
+    `callbacks` gets each row of metrics.jsonl. To resume, pass the same data sets, transform and terms again.
+    """
+    if not isinstance(config, Config):
+        raise InputError('vtssl.pretrain takes a Config, such as vtssl.Config.load("coco", {"train.epochs": 3}).')
+    own = OwnCode(given_datasets(config, dataset, val_dataset), transform, terms or {}, callbacks or ())
+    own.check(config)
     trackers.check_installed(config)
     accelerator, processes = join_launch()
-    precision = choose_precision(config.train.precision, accelerator.device)
-    sampler, val = samplers(config, processes)
-    estimator = (
-        InformationEstimator(config, Splits(config.data, labels=True).val, processes)
-        if config.information.every
-        else None
-    )
-    launch = resume.Launch(_steps(config, sampler, processes), processes.count, precision, sampler.fingerprint())
+    run = Run(Path(str(config.resolved().out)))
+    preset = processes.on_main(lambda: resume.check_folder(run, config, own.describe()))
+    config = on_preset(config, preset).resolved()
+    config = config if dataset is None else replace(config, data=replace(config.data, root=None))
 
-    with resume.holding(run, processes):
+    task, precision = task_of(config, transform), choose_precision(config.train.precision, accelerator.device)
+    sampler, val = _samplers(task, Splits(config.data, config.task.needs, datasets=own.datasets), processes)
+    labelled = Splits(config.data, config.task.needs, labels=True, datasets=own.datasets)
+    estimator = InformationEstimator(config, labelled.val, processes) if config.information.every else None
+    steps = _steps(config, sampler, processes)
+    launch = resume.Launch(steps, processes.count, precision, sampler.fingerprint(), own.describe(), preset)
+
+    with ExitStack() as held:
+        busy = f"Another run is training in {run.path}. Stop it, or choose another --out."
+        processes.on_main(lambda: held.enter_context(locked(run.path, busy)))
         start = processes.on_main(lambda: resume.find_start(run, config, launch))
         if start.finished:
             length = "train.epochs" if config.train.steps is None else "train.steps"
             log.info(f"The run in {run.path} is finished. A greater {length} would extend it.")
             return run.path
-        model = _starting_model(config, start.checkpoint, sampler).to(accelerator.device)
+        model = _starting_model(task, start.checkpoint, sampler).to(accelerator.device)
         if processes.count > 1 and model.device.type != "cpu" and not config.image.frozen_batch_norm:
             convert_sync_batchnorm(model)
-        module = TrainingModule(model, config, precision)
+        module = TrainingModule(model, config, precision, own.terms).prepare()
         step = Step(module, accelerator.prepare(module), config, processes)
-        progress = _restore(step, start.checkpoint)
+        progress = checkpoints.restore(start.checkpoint, step.stateful) if start.checkpoint else checkpoints.Progress()
         processes.on_main(lambda: resume.record_launch(run, config, launch))
         log.info(
-            f"{run.path}: {launch.steps - progress.step} steps of {sampler.batch_size} pairs to take, "
+            f"{run.path}: {steps - progress.step} steps of {sampler.batch_size} pairs to take, "
             f"{sampler.epoch_size} an epoch, on {processes.count} x {model.device.type} in {precision}."
         )
 
         frozen = _frozen_towers(model, run, config, precision)
-        val_data = BatchPipeline(val, model, frozen, config, processes, validating=True) if val else None
-        train_data = BatchPipeline(sampler, model, frozen, config, processes)
+        val_data = BatchPipeline(task, val, model, frozen, processes, training=False) if val else None
+        train_data = BatchPipeline(task, sampler, model, frozen, processes)
         share = math.ceil(sampler.batch_size / processes.count)
         with explaining_failures(min(share, config.train.micro_batch_size or share)), gpu_kernels(precision, tune=True):
-            Trainer(run, config, step, launch.steps, train_data, val_data, estimator, progress).train()
-        processes.on_main(lambda: checkpoints.save_model(run, model, launch.steps))
+            Trainer(run, config, step, steps, train_data, val_data, estimator, progress, own.callbacks).train()
+        processes.on_main(lambda: checkpoints.save_model(run, model, steps))
     return run.path
+
+
+def _samplers(task: Task, splits: Splits, processes: Processes) -> tuple[Sampler, Sampler | None]:
+    """The samplers for training and for validation. A validation set that cannot fill a batch of two has none."""
+    val = task.sampler(splits.val, processes.warn, training=False) if splits.val else None
+    if val and val.records and val.epoch_size >= max(2, processes.count):
+        val.batch_size = min(val.batch_size, val.epoch_size)
+    else:
+        val = None
+    if splits.stream:
+        return task.stream_sampler(splits.stream, processes.warn), val
+    train = task.sampler(splits.train, processes.warn)
+    if not train.records:
+        raise task.why_unusable(splits.train)
+    splits.warn_of_overlap(processes.warn)
+    return train, val
 
 
 def _steps(config: Config, sampler: Sampler, processes: Processes) -> int:
@@ -81,9 +129,9 @@ def _steps(config: Config, sampler: Sampler, processes: Processes) -> int:
     return steps
 
 
-def _starting_model(config: Config, checkpoint: Path | None, sampler: Sampler) -> Model:
+def _starting_model(task: Task, checkpoint: Path | None, sampler: Sampler) -> Model:
     if checkpoint is None:
-        return Model.build(config, sampler.captions(), sampler.records)
+        return task.build_model(sampler.captions(), sampler.records)
     if not checkpoint.exists():
         raise InputError(f"This machine cannot see {checkpoint}. To resume, all machines must share the run folder.")
     log.info(f"Resuming from {checkpoint}")
@@ -91,20 +139,5 @@ def _starting_model(config: Config, checkpoint: Path | None, sampler: Sampler) -
 
 
 def _frozen_towers(model: Model, run: Run, config: Config, precision: str) -> dict[str, CachedTower]:
-    return {
-        modality: CachedTower(
-            model, modality, run.cache(config), config.data.cache_gigabytes, precision, config.train.micro_batch_size
-        )
-        for modality, tower in model.towers().items()
-        if tower.frozen and config.has_captions
-    }
-
-
-def _restore(step: Step, checkpoint: Path | None) -> checkpoints.Progress:
-    if checkpoint is None:
-        return checkpoints.Progress()
-    progress = checkpoints.read_progress(checkpoint)
-    checkpoints.restore_optimizer(checkpoint, step.optimizer)
-    if progress.scaler:
-        step.scaler.load_state_dict(progress.scaler)
-    return progress
+    settings = run.cache(config), config.data.cache_gigabytes, precision, config.train.micro_batch_size
+    return {side: CachedTower(model, side, *settings) for side, tower in model.towers().items() if tower.frozen}

@@ -10,17 +10,15 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock, Timeout
-
 from vtssl.console import log, printing_messages
 from vtssl.errors import Error, InputError, Interrupted, did_you_mean, first_line
-from vtssl.files import read_versioned, write_versioned
+from vtssl.files import check_ours, locked, read_versioned, write_versioned
 from vtssl.reporting.sweep_report import write_sweep_report
 from vtssl.runs import Run
 from vtssl.seeds import stable_hash
 from vtssl.settings.config import Config
+from vtssl.settings.presets import changed, deciding_settings, on_preset, preset_values, version_1_values
 from vtssl.settings.sweeps import DESCRIPTION, Cell, Sweep
-from vtssl.training.resume import deciding_settings
 from vtssl.workflows.evaluate import measure
 from vtssl.workflows.pretrain import pretrain
 
@@ -33,35 +31,42 @@ def sweep(plan: Sweep, out: Path) -> list[dict[str, Any]]:
         raise InputError("A sweep runs its cells in turn, in one process each. Start it with no launcher.")
     if out.exists() and not (out / DESCRIPTION).exists() and any(path.name != ".lock" for path in out.iterdir()):
         raise InputError(f"{out} is not empty, and holds no sweep. Choose another --out.")
-    out.mkdir(parents=True, exist_ok=True)
+    check_ours(out / DESCRIPTION)
     failures: dict[Path, str] = {}
 
     def record() -> list[dict[str, Any]]:
         rows = _earlier_rows(plan, out) + [
             row for cell in plan.cells for row in _rows(cell, out, failures.get(cell.folder))
         ]
-        write_versioned(out / DESCRIPTION, {"title": plan.title, "rows": rows})
+        write_versioned(out / DESCRIPTION, {"title": plan.title, "rows": rows, "presets": presets})
         write_sweep_report(out)
         return rows
 
-    try:
-        with FileLock(out / ".lock", timeout=0):
-            record()
-            for number, cell in enumerate(plan.cells, start=1):
-                if cell.epochs[-1] in _lacking(cell, out):
-                    name = ", ".join(filter(None, [cell.panel, cell.label, f"seed {cell.config.seed}"]))
-                    log.info(f"Cell {number} of {len(plan.cells)}: {name}")
-                    if failure := _in_own_process(cell, out):
-                        log.warning(f"The cell failed, and the sweep goes on: {failure}")
-                        failures[cell.folder] = failure
-                    record()
-            return record()
-    except Timeout:
-        raise InputError(f"Another sweep is running in {out}. Stop it, or choose another --out.") from None
+    with locked(out, f"Another sweep is running in {out}. Stop it, or choose another --out."):
+        presets = _presets(plan, out)
+        cells = [replace(cell, config=on_preset(cell.config, presets[cell.config.preset])) for cell in plan.cells]
+        plan = replace(plan, cells=cells)
+        record()
+        for number, cell in enumerate(plan.cells, start=1):
+            if cell.epochs[-1] in _lacking(cell, out):
+                name = ", ".join(filter(None, [cell.panel, cell.label, f"seed {cell.config.seed}"]))
+                log.info(f"Cell {number} of {len(plan.cells)}: {name}")
+                if failure := _in_own_process(cell, out):
+                    log.warning(f"The cell failed, and the sweep goes on: {failure}")
+                    failures[cell.folder] = failure
+                record()
+        return record()
+
+
+def _presets(plan: Sweep, out: Path) -> dict[str, Any]:
+    """The values of each preset when the sweep first used it, so that seeds added later are comparable."""
+    stored = read_versioned(out / DESCRIPTION) if (out / DESCRIPTION).exists() else {"presets": {}}
+    values = preset_values if "presets" in stored else version_1_values
+    return {name: values(name) for name in {cell.config.preset for cell in plan.cells}} | stored.get("presets", {})
 
 
 def _earlier_rows(plan: Sweep, out: Path) -> list[dict[str, Any]]:
-    """Of seeds and panels that are not chosen this time, unless they would be averaged with other settings."""
+    """The stored rows of cells that are not chosen this time, unless they would be averaged with other settings."""
     stored = read_versioned(out / DESCRIPTION)["rows"] if (out / DESCRIPTION).exists() else []
     chosen = {cell.folder for cell in plan.cells}
     identities = {cell.folder.parent: _identity(cell) for cell in plan.cells}
@@ -86,7 +91,7 @@ def _rows(cell: Cell, out: Path, failure: str | None) -> list[dict[str, Any]]:
 
 
 def _measured(cell: Cell, out: Path) -> dict[str, dict[str, float]]:
-    """By epochs. Figures from other settings do not count."""
+    """A cell's stored figures, by epochs. Figures from other settings do not count."""
     file = out / cell.folder / _MEASURED
     stored = read_versioned(file) if file.exists() else {}
     return stored["figures"] if stored.get("of") == _identity(cell) else {}
@@ -98,19 +103,22 @@ def _lacking(cell: Cell, out: Path) -> list[int]:
 
 
 def _identity(cell: Cell) -> str:
-    settings = json.dumps(deciding_settings(cell.config.resolved()) | {"seed": None}, sort_keys=True)
+    """A hash of what decides a cell's figures. Settings added since version 1 count only if they are set."""
+    old, defaults, values = version_1_values(""), Config().flat(), deciding_settings(cell.config.resolved())
+    values = {key: value for key, value in values.items() if key in old or value != defaults[key]}
+    settings = json.dumps(values | {"seed": None}, sort_keys=True)
     information = replace(cell.config.information, every=None)
     return f"{stable_hash(settings, cell.config.probe, information, _deciding_length(cell.config)):x}"
 
 
 def _deciding_length(config: Config) -> tuple[int | None, int | None]:
-    """Unless the rate is constant, a run passes through other weights than a shorter run ends with."""
+    """The length, if it matters: unless the learning rate is constant, a short run is no part of a longer one."""
     train = config.train
     return train.steps, None if train.schedule == "constant" and not train.warmup else train.epochs
 
 
 def _in_own_process(cell: Cell, out: Path) -> str | None:
-    """Why it failed, if it did."""
+    """Runs a cell, and returns why it failed, if it did."""
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload([__name__])
     receiving, sending = context.Pipe(duplex=False)
@@ -154,7 +162,7 @@ def _run(cell: Cell, out: Path) -> None:
         raise InputError(f"{run.path} has another length, and so another schedule. Choose another --out.")
     for epochs in _lacking(cell, out):
         if not before or epochs >= min(before.train.epochs, cell.epochs[-1]):  # It cannot go back on its curve.
-            config = replace(cell.config, out=str(run.path), train=replace(cell.config.train, epochs=epochs))
+            config = changed(cell.config, {"out": str(run.path), "train.epochs": epochs})
             pretrain(config)
             how = {key: value for key, value in config.flat().items() if key.startswith(("probe.", "information."))}
             # These weights are evaluated once, so their features are not worth the disk.

@@ -5,12 +5,13 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from vtssl.console import Bar, log
+from vtssl.console import Bar, log, say_next
 from vtssl.data.sources.splits import Splits
 from vtssl.errors import InputError, needs_extra
 from vtssl.evaluation.analogies_file import Questions
 from vtssl.files import atomic
 from vtssl.settings.config import Config
+from vtssl.tables import Needs
 from vtssl.towers.tokenizer import encodable
 from vtssl.towers.word_vectors import is_binary, word_splitter
 
@@ -24,12 +25,12 @@ class Recipe(NamedTuple):
 
 
 def train_vectors(config: Config, recipe: Recipe, out: Path) -> None:
-    """On the training split alone, so that a run on the same source is still validated on unseen text."""
+    """Trains on the training split alone, so that a run on the same source is still validated on unseen text."""
     with needs_extra("word2vec"):
         from gensim.models import Word2Vec
     if out.exists():
         raise InputError(f"{out} exists. Delete it, or choose another --out.")
-    records = Splits(config.data).train
+    records = Splits(config.data, Needs(texts=True)).train
     # With a second thread, the same seed would give other vectors.
     model = Word2Vec(
         sg=recipe.method == "skip-gram",
@@ -51,9 +52,8 @@ def train_vectors(config: Config, recipe: Recipe, out: Path) -> None:
         with tempfile.TemporaryDirectory(dir=out.parent, prefix=".vtssl-") as folder:
             model.wv.save_word2vec_format(str(Path(folder, out.name)), binary=is_binary(out))
             Path(folder, out.name).replace(partial)
-    log.info(
-        f"Wrote {len(model.wv):,} vectors from {len(records.captions):,} sentences. Use them with --text.name {out}"
-    )
+    log.info(f"Wrote {len(model.wv):,} vectors from {len(records.captions):,} sentences.")
+    say_next("pretrain", "--text.name", out)
 
 
 def score_analogies(vectors: Any, questions: Questions) -> dict[str, tuple[int, int, int]]:
@@ -70,7 +70,7 @@ def score_analogies(vectors: Any, questions: Questions) -> dict[str, tuple[int, 
 
 
 class _Sentences:
-    """As lists of words, split the way that the tower splits them. gensim reads them once for each epoch."""
+    """Sentences as lists of words, split as the tower splits them. gensim reads them once for each epoch."""
 
     def __init__(self, sentences: Any, bar: Bar) -> None:
         self._sentences, self._bar, self._splitter = sentences, bar, word_splitter([])

@@ -8,13 +8,13 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from vtssl.data.batching.loader import Loader
-from vtssl.data.batching.pairs import CaptionCollator
 from vtssl.data.batching.samplers import IndexSampler, Sample
 from vtssl.data.images.augment import Augmentation
 from vtssl.data.images.decoding import Resize, StoredImage
 from vtssl.data.records import Record, Records
 from vtssl.data.sources.splits import Splits
 from vtssl.settings.sections import Augment, Data
+from vtssl.tasks.captions import CaptionCollator
 from vtssl.towers.tokenizer import Tokenizer, learn_tokenizer
 
 
@@ -44,7 +44,7 @@ def test_the_order_changes_with_the_epoch_and_the_seed():
 
 
 def pairs(augment, tokenize=None):
-    return CaptionCollator(Augmentation(augment, Resize(16, "bicubic")), tokenize, seed=0)
+    return CaptionCollator(Augmentation(augment, Resize(16, "bicubic")), tokenize, seed=0, caches={})
 
 
 def test_epochs_take_an_images_captions_in_turn(scenes):

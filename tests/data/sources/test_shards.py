@@ -176,6 +176,7 @@ def test_undescribed_shards_are_counted_and_a_wrong_count_is_an_error(shards, se
         streamed(url, 12, samples=100)
 
 
+@pytest.mark.slow
 def test_uneven_shards_fewer_than_the_workers_give_the_losses_of_one_process(shards, tmp_path):
     with serving(shards) as server:
         settings = EXACT | {"data.train": f"{server.url}/train-{{000001..000002}}.tar", "train.steps": 7}
@@ -190,6 +191,7 @@ def test_shards_behind_a_url_are_evaluated_as_their_source(own_run, server):
     assert found == expected | {"data": f"{server.url} (val)"}
 
 
+@pytest.mark.slow
 def test_a_stream_that_fails_ends_the_command_and_its_workers(shards, tmp_path):
     (shards / "shards.json").unlink()
     with serving(shards) as server:
@@ -201,4 +203,18 @@ def test_a_stream_that_fails_ends_the_command_and_its_workers(shards, tmp_path):
 def test_a_stream_with_no_captions_is_refused(shards, server):
     write_tar(shards / "bare.tar", {"a.jpg": b"1", "a.json": b'{"text": "a dog"}'})
     with pytest.raises(vtssl.Error, match=r"data\.caption_column"):
-        streamed(f"{server.url}/bare.tar", 1)
+        vtssl.pretrain(tiny(None, shards / "run", {"data.train": f"{server.url}/bare.tar"}))
+
+
+@pytest.mark.parametrize("samples", [None, 18])
+def test_streamed_labels_serve_as_captions_as_they_do_on_a_disk(scenes, shards, server, caplog, samples):
+    files = sorted((scenes / "train2017").iterdir())[:18]
+    pairs = [
+        {f"{n}.png": file.read_bytes(), f"{n}.cls": b"sea_star" if n % 2 else b"ring"} for n, file in enumerate(files)
+    ]
+    write_tar(shards / "classes.tar", {name: content for pair in pairs for name, content in pair.items()})
+    run = vtssl.pretrain(
+        tiny(None, shards / "run", {"data.train": f"{server.url}/classes.tar", "data.samples": samples})
+    )
+    assert "its labels serve as captions" in caplog.text
+    assert vtssl.load(run).text_tower.tokenizer.inner.tokenize("sea star ring") == ["Ġsea", "Ġstar", "Ġring"]

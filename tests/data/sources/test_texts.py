@@ -10,10 +10,13 @@ from support import stories
 from vtssl.data.sources.splits import Splits
 from vtssl.errors import InputError
 from vtssl.settings.sections import Data
+from vtssl.tables import TASKS, Needs
 
 
 def read(path, pairs="masked_tokens", **settings):
-    return [(r.captions, r.labels) for r in Splits(Data(train=str(path), pairs=pairs, val_share=0, **settings)).train]
+    return [
+        (r.captions, r.labels) for r in Splits(Data(train=str(path), val_share=0, **settings), TASKS[pairs].needs).train
+    ]
 
 
 def written(path, content):
@@ -86,13 +89,13 @@ def test_only_an_image_joins_labelled_rows(tmp_path):
 
 def test_captions_need_no_images_and_are_held_out_by_image(tmp_path):
     lines = [f"{image}.jpg#{n}\tcaption {n} of {image}" for n in range(5) for image in range(40)]
-    splits = Splits(Data(train=str(written(tmp_path / "tokens.txt", "\n".join(lines))), pairs="next_token"))
+    splits = Splits(Data(train=str(written(tmp_path / "tokens.txt", "\n".join(lines)))), Needs(texts=True))
     assert (splits.train.caption_counts().tolist(), splits.val.caption_counts().tolist()) == ([5] * 36, [5] * 4)
 
 
 def test_copies_of_a_document_are_held_out_together(tmp_path):
     documents = ["\n".join(text) for _, text in stories(25)] * 3
-    splits = Splits(Data(train=str(written(tmp_path / "a.txt", "\n\n".join(documents))), pairs="next_token"))
+    splits = Splits(Data(train=str(written(tmp_path / "a.txt", "\n\n".join(documents)))), Needs(texts=True))
     assert (len(splits.train), len(splits.val)) == (66, 9)
     assert not set(map(splits.train.text, range(66))) & set(map(splits.val.text, range(9)))
 

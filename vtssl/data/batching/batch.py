@@ -1,27 +1,29 @@
 """Pairs of an input X and its signal S, and batches of them."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
 from vtssl.data.batching.samplers import Sample
-from vtssl.data.feature_cache import Entry
+from vtssl.data.feature_cache import CachedRows
+from vtssl.data.images.resized import ResizedImageCache
 from vtssl.data.images.views import ViewInputs
 
-# Pixels or named tensors of tokens, with rows first. A cache's entries become features before the step,
-# and sources become pixels.
-Inputs = Tensor | dict[str, Tensor] | list[Entry] | ViewInputs
+# Pixels, or named tensors of tokens or targets, with rows first. Before the step, the batch pipeline turns
+# CachedRows into features and ViewInputs into pixels.
+Inputs = Tensor | dict[str, Tensor] | CachedRows | ViewInputs
 
 
 class Pair(NamedTuple):
     x: Any
     s: Any
-    keys: tuple[int, ...]
+    keys: tuple[int, ...] = ()
 
 
 class Batch(NamedTuple):
-    """Pairs that agree in any column of `keys` are not each other's negatives."""
+    """Collated pairs. Two that agree in any column of `keys` are not each other's negatives."""
 
     x: Inputs
     s: Inputs
@@ -38,9 +40,14 @@ class Batch(NamedTuple):
         return self.map(lambda tensor: tensor[rows * index // count : rows * (index + 1) // count])
 
 
-class Collator(Protocol):
-    """What a loader's worker does with a sampler's draws."""
+class Collator(ABC):
+    """Turns samples into a batch, in a loader's worker. torch's generator is seeded anew for each sample."""
 
+    resized: ResizedImageCache | None = None
+    """If it has one, the pipeline fills it before training."""
+
+    @abstractmethod
     def make(self, sample: Sample) -> Pair: ...
 
+    @abstractmethod
     def collate(self, pairs: Sequence[Pair]) -> Batch: ...

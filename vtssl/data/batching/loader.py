@@ -16,18 +16,20 @@ from vtssl.seeds import stable_hash
 
 
 class Loaded(NamedTuple):
-    """`skipped` explains each slot whose image was replaced. `batch` is None if one could not be filled."""
+    """A worker's batch, or None if it could not be filled, and a message for each image that was replaced."""
 
     batch: Batch | None
     skipped: list[str]
 
 
 class Loader(Dataset[Loaded]):
+    """Loads the rows `slots` of each batch. Every row is seeded by its step and slot, so any split gives the same."""
+
     def __init__(
-        self, sampler: Sampler, pairs: Collator, slots: range, seed: int, workers: int, pin: bool = False
+        self, sampler: Sampler, collator: Collator, slots: range, seed: int, workers: int, pin: bool = False
     ) -> None:
         self.sampler = sampler
-        self._pairs = pairs
+        self._collator = collator
         self._slots = slots
         self._seed = seed
         self._workers = workers
@@ -81,12 +83,12 @@ class Loader(Dataset[Loaded]):
                 if pair is None:
                     return Loaded(None, skipped)
                 pairs.append(pair)
-        return Loaded(self._pairs.collate(pairs), skipped)
+        return Loaded(self._collator.collate(pairs), skipped)
 
     def _first_readable(self, plan: Any, slot: int, skipped: list[str]) -> Pair | None:
         for attempt, sample in enumerate(self.sampler.candidates(plan, slot)):
             try:
-                return self._pairs.make(sample)
+                return self._collator.make(sample)
             except BadImage as error:
                 if attempt == 0:
                     skipped.append(str(error))

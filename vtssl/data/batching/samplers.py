@@ -14,28 +14,30 @@ FALLBACKS = 8
 
 
 class Sample(NamedTuple):
+    """A record as a sampler hands it to a collator."""
+
     image: StoredImage | HeldImage
     captions: Sequence[str]
     epoch: int
     other: StoredImage | None = None
     """Another image of its class."""
     labels: Collection[str] = ()
-    """Only from samplers whose pairs depend on them."""
+    """Filled in only by samplers that draw by label."""
 
 
 class Sampler(Protocol):
-    """The main process plans a batch; a worker turns the plan's slots into records."""
+    """Chooses the records of each batch. The main process plans a batch, and a worker looks up its rows."""
 
     batch_size: int
     unit: str
-    """What an epoch shows each of."""
+    """What an epoch counts, such as images."""
 
     @property
     def epoch_size(self) -> int: ...
 
     @property
     def records(self) -> Records | None:
-        """None for a stream."""
+        """The records that are sampled, or None for a stream."""
 
     def plans(self, start: int, slots: range) -> Iterator[Any]:
         """A plan for each step from `start` on, of which only `slots` will be asked for."""
@@ -47,7 +49,7 @@ class Sampler(Protocol):
         """Text to learn a vocabulary from."""
 
     def fingerprint(self) -> str:
-        """Changes when the data does."""
+        """A hash that changes when the data does."""
 
 
 class Plan(NamedTuple):
@@ -56,7 +58,7 @@ class Plan(NamedTuple):
 
 
 class IndexSampler:
-    """Epochs follow each other without a gap: each shows every image once, and every batch is full."""
+    """Shuffles the records in each epoch. Epochs follow each other without a gap, so every batch is full."""
 
     unit = "images"
 
@@ -108,6 +110,8 @@ class IndexSampler:
 
 
 class LabelSampler(IndexSampler):
+    """Hands on each record's labels too."""
+
     unit = "labelled examples"
 
     def fingerprint(self) -> str:
@@ -140,3 +144,23 @@ class ClassSampler(IndexSampler):
         second = (first + 1 + draws % max(1, len(members) - 1)) % len(members)
         image, captions, labels = self.records[members[first]]
         return Sample(image, captions, epoch, self.records.image(members[second]), labels)
+
+
+def labelled_share(labels: np.ndarray, share: float, seed: int) -> np.ndarray:
+    """A mask of `share` of the images, evenly from each class, and with at least one of each.
+
+    An image with several labels counts under its rarest. A larger share holds a smaller one.
+    """
+    order = np.random.default_rng(stable_hash(seed, "label share")).permutation(len(labels))
+    groups = rarest_labels(labels)[order]
+    keep = np.zeros(len(labels), dtype=bool)
+    for group in np.unique(groups):
+        rows = order[groups == group]
+        keep[rows[: max(1, round(share * len(rows)))]] = True
+    return keep
+
+
+def rarest_labels(labels: np.ndarray) -> np.ndarray:
+    """The rarest label of each image, or -1 where it has none."""
+    by_rarity = labels.sum(axis=0).argsort(kind="stable")
+    return np.where(labels.any(axis=1), by_rarity[labels[:, by_rarity].argmax(axis=1)], -1)

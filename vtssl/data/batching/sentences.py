@@ -26,7 +26,7 @@ class SentenceSampler(IndexSampler):
 
 
 class SentencePairSampler(SentenceSampler):
-    """Draws a sentence, the one after it, and one of another document. There are two or more of each."""
+    """Its samples have three captions: a sentence, the one after it, and one from another document."""
 
     unit = "pairs of sentences"
 

@@ -16,12 +16,13 @@ from webdataset.tariterators import tar_file_iterator
 from vtssl.console import log, track
 from vtssl.data.batching.samplers import FALLBACKS, Sample
 from vtssl.data.images.decoding import HeldImage
+from vtssl.data.records import as_captions
 from vtssl.data.sources.shards.catalogue import Catalogue, Shard
 from vtssl.data.sources.shards.remote import RemoteFile
 from vtssl.data.sources.shards.samples import check_end, damaged, describe, key_and_kind
 from vtssl.errors import InputError, first_line
 from vtssl.seeds import stable_hash
-from vtssl.settings.sections import Data
+from vtssl.settings.sections import Source
 from vtssl.threads import batched, one_ahead
 
 SHUFFLED_AMONG = 2048
@@ -31,23 +32,29 @@ SamplesBySlot = dict[int, Sample]
 
 
 class StreamSampler:
-    """An epoch is whole batches: the few samples left over differ from one epoch to the next."""
+    """Samples from a stream of shards. An epoch is whole batches, and leaves out the few samples that remain.
+
+    `texts` names the part of a sample that serves as its captions. Samples without it are passed over.
+    """
 
     records = None
     unit = "images"
 
-    def __init__(self, catalogue: Catalogue, data: Data, batch_size: int, seed: int) -> None:
+    def __init__(
+        self, catalogue: Catalogue, data: Source, batch_size: int, seed: int, texts: str | None = "captions"
+    ) -> None:
         self.batch_size = batch_size
         self._catalogue = catalogue
         self._data = data
         self._seed = seed
-        self._needs_captions = data.pairs == "caption"
-        if not self._samples:
-            raise InputError(
-                f"No image of {catalogue.source} has a caption. "
-                "If the captions are a field of the .json files, name it with data.caption_column."
-            )
-        self.epoch_size = self._samples // batch_size * batch_size or self._samples
+        self._texts = texts
+
+    @property
+    def epoch_size(self) -> int:
+        return self._samples // self.batch_size * self.batch_size or self._samples
+
+    def is_empty(self) -> bool:
+        return not any(self._read(self._catalogue.shards)) if self._data.samples else not self._samples
 
     def plans(self, start: int, slots: range) -> Iterator[SamplesBySlot]:
         wanted = [slot % self.batch_size for slot in range(slots.start, slots.stop + FALLBACKS)]
@@ -72,7 +79,7 @@ class StreamSampler:
         shards = self._catalogue.shards
         if self._data.samples:
             return self._data.samples
-        counts = [shard.captioned if self._needs_captions else shard.images for shard in shards]
+        counts = [{"captions": shard.captioned, None: shard.images}.get(self._texts) for shard in shards]
         if None not in counts:
             return sum(filter(None, counts))
         count = sum(1 for _ in self._read(track(shards, "Counting samples", len(shards))))
@@ -99,14 +106,15 @@ class StreamSampler:
                 members = list(sample)
                 beside = {kind: content for _, kind, _, content in members if kind != "image"}
                 for _, _, member, content in (member for member in members if member[1] == "image"):
-                    name, listed, _ = describe(member, beside, shard.address, self._data)
+                    name, listed, labels = describe(member, beside, shard.address, self._data)
+                    listed = as_captions(labels) if self._texts == "labels" else listed
                     captions = [caption.strip() for caption in listed if caption.strip()]
-                    if captions or not self._needs_captions:
+                    if captions or not self._texts:
                         yield Sample(HeldImage(name, f"{name} in {shard.address}", content), captions, epoch)
 
 
 def _members(shard: Shard) -> Iterator[tuple[str, str, str, bytes]]:
-    """The key, kind, name and content of each."""
+    """Yields the key, kind, name and content of each member of a shard."""
     file, last_key, passed = RemoteFile(shard.address), None, set()
     try:
         for member in tar_file_iterator(file):

@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 from torchvision.transforms import v2
 
-from vtssl.data.images.decoding import ImageInput, MinimumSize, Resize, decode
+from vtssl.data.images.decoding import ImageInput, MinimumSize, Resize
+from vtssl.data.images.transform import Transform, transformed
 from vtssl.settings.sections import Augment
 
 NO_AUGMENTATION = Augment(min_crop=1.0, flip=False, color_jitter=0.0)
@@ -17,7 +18,7 @@ _SHORTEST = 2 / 3
 
 
 def crop(draws: Sequence[float], settings: Augment) -> tuple[float, float, float, float]:
-    """Left, top, width and height from four draws, as shares of the sides: so it is known before decoding."""
+    """A crop's left, top, width and height from four random numbers, as shares so that it is known before decoding."""
     size, shape, across, down = draws
     area = 1 - size * (1 - settings.min_crop)
     stretch = min(settings.stretch, 1 / area) ** (2 * shape - 1)
@@ -25,11 +26,20 @@ def crop(draws: Sequence[float], settings: Augment) -> tuple[float, float, float
     return across * (1 - width), down * (1 - height), width, height
 
 
+def is_random(settings: Augment) -> bool:
+    return settings.min_crop < 1 or settings.flip or settings.color_jitter > 0
+
+
 class Augmentation:
-    def __init__(self, settings: Augment, resize: Resize, reduced_decoding: bool = False) -> None:
+    """Decodes an image, and gives a random crop of it, resized, perhaps flipped, and with jittered colours."""
+
+    def __init__(
+        self, settings: Augment, resize: Resize, reduced_decoding: bool = False, transform: Transform | None = None
+    ) -> None:
         self.resize = resize
         self._settings = settings
         self._reduced_decoding = reduced_decoding
+        self._transform = transform
         self._jitter = v2.ColorJitter(*[settings.color_jitter] * 3)
 
     def __call__(self, source: ImageInput, may_flip: bool = True) -> Tensor:
@@ -37,7 +47,7 @@ class Augmentation:
         left, top, width, height = crop(draws, self._settings)
         size = self.resize.size
         minimum = MinimumSize(size**2 / (width * height), _SHORTEST * size / min(width, height))
-        image = decode(source, minimum if self._reduced_decoding else None)
+        image = transformed(source, self._transform, minimum if self._reduced_decoding else None)
         right, bottom = min(1, left + width), min(1, top + height)
         pixels = self.resize(
             image, (left * image.width, top * image.height, right * image.width, bottom * image.height)

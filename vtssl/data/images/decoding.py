@@ -104,12 +104,14 @@ def held(image: StoredImage | HeldImage) -> HeldImage:
 
 
 class MinimumSize(NamedTuple):
+    """The least that a JPEG may be reduced to while it is decoded."""
+
     pixels: float
     short_side: float
 
 
 def decode(source: ImageInput, minimum: MinimumSize | None = None) -> Image.Image:
-    """An upright 8-bit RGB image, as a viewer shows it. A JPEG may come reduced, to no less than `enough`."""
+    """An upright 8-bit RGB image, as a viewer shows it. A JPEG may come reduced, to no less than `minimum`."""
     if isinstance(source, str | os.PathLike):
         source = StoredImage(os.fspath(source), "")
     if not isinstance(source, StoredImage | HeldImage | Image.Image):
@@ -157,7 +159,7 @@ def _to_rgb(image: Image.Image) -> Image.Image:
 
 
 def _to_eight_bits(image: Image.Image) -> Image.Image:
-    """`convert` would clip at 255, which turns nearly all of a 16-bit image white."""
+    """Scales to 8 bits. Pillow's `convert` would clip at 255, which turns nearly all of a 16-bit image white."""
     values, white = np.nan_to_num(np.asarray(image, dtype=np.float32)), 1 if image.mode == "F" else 65535
     if values.max() > 1.5 * white or values.min() < -0.5 * white:
         raise ValueError(f"its values run from {values.min():g} to {values.max():g}, and white is {white}")
@@ -171,7 +173,7 @@ def _to_eight_bits(image: Image.Image) -> Image.Image:
 
 
 class Resize(NamedTuple):
-    """To the square of bytes that a tower takes. Without a `box` the whole image is kept, squashed."""
+    """Resizes to the uint8 square that a tower takes. Without a `box` the whole image is kept, squashed."""
 
     size: int
     interpolation: str
@@ -179,3 +181,6 @@ class Resize(NamedTuple):
     def __call__(self, image: Image.Image, box: tuple[float, float, float, float] | None = None) -> Tensor:
         square = image.resize((self.size, self.size), Image.Resampling[self.interpolation.upper()], box)
         return torch.from_numpy(np.array(square)).permute(2, 0, 1)
+
+    def whole(self, source: ImageInput) -> Tensor:
+        return self(decode(source))

@@ -7,23 +7,27 @@ import torch
 from torch import Tensor
 
 from vtssl.console import track
-from vtssl.data.images.decoding import BadImage, HeldImage, MinimumSize, Resize, StoredImage, decode
+from vtssl.data.images.decoding import BadImage, HeldImage, MinimumSize, Resize, StoredImage
+from vtssl.data.images.transform import Transform, transformed
 from vtssl.data.records import Records
 
 MOST_BYTES = 2**30
 
 
 class ResizedImageCache:
-    def __init__(self, resize: Resize, reduced_decoding: bool) -> None:
+    """Decodes and resizes images. With a user's `transform` every call differs, so nothing is kept."""
+
+    def __init__(self, resize: Resize, reduced_decoding: bool, transform: Transform | None = None) -> None:
+        self.transform = transform
         self._resize = resize
         self._minimum = MinimumSize(resize.size**2, resize.size) if reduced_decoding else None
         self._rows: dict[StoredImage | HeldImage, int] = {}
         self._held = np.empty(0, np.uint8)
 
     def hold(self, records: Records, show: bool) -> None:
-        """If they fit. Call it before the workers start, which then share them."""
+        """Keeps every image in memory, if they fit in MOST_BYTES. Workers that start afterwards share them."""
         side = self._resize.size
-        if len(records) * 3 * side**2 > MOST_BYTES:
+        if len(records) * 3 * side**2 > MOST_BYTES or self.transform:
             return
         self._held = np.empty((len(records), 3, side, side), np.uint8)
         for row in track(range(len(records)), "Reading images", len(records), show=show):
@@ -34,4 +38,4 @@ class ResizedImageCache:
     def __call__(self, image: StoredImage | HeldImage) -> Tensor:
         if (row := self._rows.get(image)) is not None:
             return torch.from_numpy(self._held[row])
-        return self._resize(decode(image, self._minimum))
+        return self._resize(transformed(image, self.transform, self._minimum))

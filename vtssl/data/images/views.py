@@ -4,38 +4,46 @@ The loader draws each row's numbers, so a view does not depend on how the batch 
 """
 
 import math
-from collections.abc import Callable
-from typing import NamedTuple
+from collections.abc import Callable, Iterable
+from typing import NamedTuple, Self
 
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from vtssl.data.images.augment import crop
+from vtssl.data.images.augment import crop, is_random
 from vtssl.data.images.colours import ADJUSTMENTS, blur, grey
 from vtssl.settings.sections import Augment, Views
 
 DRAWS = 20
 
-# Bounds the memory, and keeps a CPU's work in its cache.
-_PIXELS_AT_ONCE = {True: 2**18, False: 2**25}
+# How many pixels are processed at once. That bounds the memory, and keeps a CPU's work in its cache.
+_ON_CPU, _ON_GPU = 2**18, 2**25
 
 
 class ViewInputs(NamedTuple):
+    """A batch of images (n, 3, source size, source size) as uint8, and the random numbers for their views."""
+
     pixels: Tensor
-    """Bytes (n, 3, source size, source size)."""
     draws: Tensor
     """(n, DRAWS), from 0 to 1. They stay on the host, which chooses rows by them without waiting for a GPU."""
 
+    @classmethod
+    def of(cls, rows: Iterable[tuple[Tensor, Tensor]]) -> Self:
+        return cls(*map(torch.stack, zip(*rows, strict=True)))
+
 
 class ViewAugmentation:
+    """Crops, flips, rotates, recolours and blurs a batch, each image by its own random numbers."""
+
     def __init__(self, augment: Augment, views: Views, size: int) -> None:
         self.source_size = views.source_size or 2 * size
+        self.is_random = is_random(augment) or views != Views(views.source_size)
         self._augment, self._views, self._size = augment, views, size
 
     def __call__(self, sources: ViewInputs) -> Tensor:
-        """Bytes (n, 3, size, size)."""
-        rows = max(1, _PIXELS_AT_ONCE[sources.pixels.is_cpu] // self.source_size**2)
+        """The views, as uint8 (n, 3, size, size)."""
+        rows = max(1, (_ON_CPU if sources.pixels.is_cpu else _ON_GPU) // self.source_size**2)
         blocks = zip(sources.pixels.split(rows), sources.draws.split(rows), strict=True)
         return torch.cat([self._make(pixels, draws) for pixels, draws in blocks])
 
@@ -63,7 +71,7 @@ class ViewAugmentation:
         return F.avg_pool2d(F.grid_sample(x, grid, padding_mode="border", align_corners=False), samples)
 
     def _jitter(self, x: Tensor, draws: Tensor) -> Tensor:
-        """Each row has its own amounts, and its own order of the adjustments."""
+        """Colour jitter in which each image has its own amounts, and its own order of the adjustments."""
         chosen, amounts, order = draws[:, 0] < self._views.jitter_share, 2 * draws[:, 1:5] - 1, draws[:, 5:].argsort(1)
         strengths = [*[self._augment.color_jitter] * 3, self._views.hue]
         for turn in order.T:

@@ -6,14 +6,13 @@ import zipfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-import pooch
 import requests
 
 from vtssl.console import Bar, log, track
 from vtssl.errors import Error, InputError, first_line
-from vtssl.files import atomic
+from vtssl.files import atomic, checksum
 
 _MEGABYTE = 2**20
 
@@ -29,7 +28,7 @@ class Archive(NamedTuple):
 
 
 def fetch_and_unpack(archive: Archive, out: Path) -> None:
-    """Files that are already in `out` stay as they are."""
+    """Downloads an archive and unpacks it into `out`. Files that are already there stay as they are."""
     listing = out / ".unpacked" / f"{archive.name}.txt"
     if listing.exists() and all((out / name).exists() for name in listing.read_text("utf-8").splitlines()):
         log.info(f"{archive.name} is already unpacked.")
@@ -49,7 +48,7 @@ def fetch_and_unpack(archive: Archive, out: Path) -> None:
 
 @contextmanager
 def _opened(file: Path, staging: Path) -> Iterator[tuple[list[str], Callable[[str], Path]]]:
-    """The names of its files, and what unpacks one. A name such as ../x cannot leave `staging`."""
+    """Yields the names of an archive's files, and a function that unpacks one. No name can leave `staging`."""
     if file.suffix == ".zip":
         with zipfile.ZipFile(file) as zipped:
             names = [member.filename for member in zipped.infolist() if not member.is_dir()]
@@ -65,26 +64,27 @@ def _opened(file: Path, staging: Path) -> Iterator[tuple[list[str], Callable[[st
 
 
 def _fetch(archive: Archive, folder: Path) -> Path:
-    part = folder / f"{archive.name}.part"
-
-    def download(url: str, output: str, _pooch: Any) -> None:
-        _continue_download(archive, part)
-        part.replace(output)
-
-    pooch.get_logger().setLevel("WARNING")
+    """The archive in `folder`, which is downloaded unless it is there."""
+    file, part = folder / archive.name, folder / f"{archive.name}.part"
+    if file.exists():
+        if checksum(file) != archive.sha256:
+            raise InputError(f"{file} is not the official archive: its checksum differs. Move or delete it.")
+        return file
+    folder.mkdir(parents=True, exist_ok=True)
     try:
-        return Path(pooch.retrieve(archive.url, archive.sha256, archive.name, folder, downloader=download))
+        _continue_download(archive, part)
     except requests.RequestException as error:
         raise InputError(
             f"Could not download {archive.url} ({first_line(error)}). Repeat the command to go on from here, "
             f"name another server with --mirror, or put the file in {folder} yourself."
         ) from None
-    except ValueError:
-        raise Error(f"{archive.url} did not match its checksum and was deleted. Repeat the command.") from None
+    if checksum(part) != archive.sha256:
+        part.unlink()
+        raise Error(f"{archive.url} did not match its checksum and was deleted. Repeat the command.")
+    return part.replace(file)
 
 
 def _continue_download(archive: Archive, part: Path) -> None:
-    """pooch's own downloader would start 19 GB over after every interruption."""
     have = part.stat().st_size if part.exists() else 0
     if have >= archive.size:
         return

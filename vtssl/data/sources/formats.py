@@ -4,15 +4,14 @@ from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
-from vtssl.data.sources.listing import SplitReaders
+from vtssl.data.sources.listing import Request, SplitReaders
 from vtssl.data.sources.readers import cifar10, coco, documents, flickr, folders, json_files, omniglot, parquet, table
 from vtssl.data.sources.readers.columns import preview
 from vtssl.data.sources.shards import local
 from vtssl.data.sources.shards.catalogue import is_url, names_shards
 from vtssl.errors import InputError
-from vtssl.settings.sections import Data
 
-READERS: dict[str, Callable[[Path, Data], SplitReaders]] = {
+READERS: dict[str, Callable[[Path, Request], SplitReaders]] = {
     "csv": table.read,
     "json": json_files.read,
     "jsonl": json_files.read_json_lines,
@@ -29,24 +28,24 @@ SUFFIXES = {".csv": "csv", ".tsv": "csv", ".json": "json", ".jsonl": "jsonl", ".
 _SPLIT_FOLDERS = {"train": "train", "val": "val", "valid": "val", "validation": "val", "test": "test"}
 
 
-def open_root(root: Path, data: Data) -> SplitReaders:
+def open_root(root: Path, data: Request) -> SplitReaders:
     if parts := _official(root, data):
         return parts
-    if "text" in data.pairing.sides:
+    if data.needs.texts:
         return coco.read_official(root, data)  # Says what is missing.
-    name = "omniglot" if data.pairing.preset == "omniglot" else "cifar10"
+    name = "omniglot" if "omniglot" in root.name.lower() else "cifar10"
     raise InputError(
         f"data.root is {root}, which holds neither Omniglot's zips nor CIFAR-10's binary files. "
         f"Download one, as with `vtssl prepare {name} --out {root}`, or name images of your own with --data.train."
     )
 
 
-def _official(root: Path, data: Data) -> SplitReaders | None:
+def _official(root: Path, data: Request) -> SplitReaders | None:
     return next((layout.read_official(root, data) for layout in LAYOUTS if layout.fits(root, data)), None)
 
 
-def open_source(source: str, data: Data, key: str) -> SplitReaders:
-    """`key` is the setting that names `source`."""
+def open_source(source: str, data: Request, key: str) -> SplitReaders:
+    """Picks the reader for a path or URL. `key` is the setting that names `source`, for messages."""
     if ("://" in source and not is_url(source)) or "pipe:" in source:
         raise InputError(f"{key} is {source}. vtssl reads files, and shards behind http or https; it runs no command.")
     if data.format == "shards" or (names_shards(source) and (data.format is None or is_url(source))):
@@ -62,19 +61,19 @@ def open_source(source: str, data: Data, key: str) -> SplitReaders:
     return reader(path, data)
 
 
-def _file_format(path: Path, data: Data) -> str:
+def _file_format(path: Path, data: Request) -> str:
     suffix = path.suffix.lower()
     if suffix in (".txt", ".token"):
         if flickr.fits(path, data):
             return "flickr"
-        return "csv" if data.pairing.reads_images or table.fits(path, data) else "text"
+        return "csv" if data.needs.images or table.fits(path, data) else "text"
     if suffix not in SUFFIXES:
         remedy = "Save it as CSV." if suffix in (".xlsx", ".xls", ".ods", ".numbers") else "Set data.format."
         raise InputError(f"{path} has none of the endings {', '.join(SUFFIXES)}, .txt and .tar. {remedy}")
     return SUFFIXES[suffix]
 
 
-def _open_folder(folder: Path, data: Data, key: str) -> SplitReaders:
+def _open_folder(folder: Path, data: Request, key: str) -> SplitReaders:
     if READERS.get(str(data.format)) is not folders.read:
         if parts := _official(folder, data):
             return parts
@@ -101,14 +100,14 @@ def _open_folder(folder: Path, data: Data, key: str) -> SplitReaders:
     return {split: part(splits[split]) for split in ("train", "val") if split in splits}
 
 
-def _holds_documents(folder: Path, data: Data) -> bool:
-    if data.format or data.pairing.reads_images:
+def _holds_documents(folder: Path, data: Request) -> bool:
+    if data.format or data.needs.images:
         return data.format == "text"
     return not any(text for _, text in folders.image_files(folder, warn=False))
 
 
 def only_part(parts: SplitReaders, preferred: str) -> Callable:
-    """A source that is named for one split may have a part of that name, or just the one part."""
+    """The reader of the split `preferred`, or else of the source's only split."""
     if not parts:
         raise InputError(f"The source of the {preferred} set has neither a train nor a val part.")
     return parts.get(preferred) or next(iter(parts.values()))

@@ -1,12 +1,22 @@
 """What a reader gives: rows as its file lists them. Rows of one image become one record."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from vtssl.data.records import Record, Records
 from vtssl.errors import InputError
+from vtssl.settings.sections import Source
+from vtssl.tables import Needs
 
 MAX_CAPTION = 100_000
+
+
+@dataclass(frozen=True)
+class Request(Source):
+    """What a reader is told: the settings of the source, and what each record must have."""
+
+    needs: Needs = Needs(images=True, texts=True)  # noqa: RUF009
 
 
 class Row(NamedTuple):
@@ -16,6 +26,8 @@ class Row(NamedTuple):
 
 
 class Listing(NamedTuple):
+    """One split as its reader found it."""
+
     source: str
     rows: Iterable[Row]
     classes: Sequence[str] = ()

@@ -1,30 +1,50 @@
 """Where files go that can be made again: for this process only, or cached for later ones."""
 
+import hashlib
+import io
 import os
 import tempfile
-from collections.abc import Iterable
 from functools import cache
 from pathlib import Path
+from typing import Any
 
-import pooch
+import platformdirs
+from PIL import Image
 
-from vtssl.data.images.decoding import StoredImage
+from vtssl.data.images.decoding import StoredImage, decode
 
 
 def cache_folder() -> Path:
-    return Path(os.environ.get("VTSSL_CACHE") or pooch.os_cache("vtssl"))
+    return Path(os.environ.get("VTSSL_CACHE") or platformdirs.user_cache_dir("vtssl"))
 
 
 def scratch_file(name: str) -> Path:
-    """Deleted when the process ends."""
+    """A new path in a folder that is deleted when the process ends."""
     return Path(tempfile.mkdtemp(dir=_scratch_folder().name), name)
 
 
-def gathered(name: str, images: Iterable[tuple[str, bytes]]) -> list[StoredImage]:
-    """Named image files, stored one after another in a scratch file."""
-    path = scratch_file(name)
-    with path.open("wb") as file:
-        return [StoredImage(image, str(path), file.tell(), file.write(content)) for image, content in images]
+class ImageStore:
+    """A scratch file for images that cannot be read one at a time where they are, as in Parquet or a zip."""
+
+    def __init__(self, name: str) -> None:
+        self._path = scratch_file(name)
+        self._stored: dict[tuple[str | None, bytes], StoredImage] = {}
+
+    def add(self, name: str | None, content: bytes) -> StoredImage:
+        """An image with several captions is repeated in each of its rows, and stored once."""
+        if (key := (name, hashlib.sha256(content).digest())) not in self._stored:
+            with self._path.open("ab") as file:
+                place = file.tell(), file.write(content)
+            self._stored[key] = StoredImage(str(name or key[1].hex()[:16]), str(self._path), *place)
+        return self._stored[key]
+
+    def take(self, cell: Any) -> Any:
+        """Stores the image if a table's cell holds one: bytes, a PIL image, or Hugging Face's {"path", "bytes"}."""
+        name, content = (cell.get("path"), cell.get("bytes")) if isinstance(cell, dict) else (None, cell)
+        if isinstance(content, Image.Image):
+            decode(content).save(file := io.BytesIO(), "PNG", compress_level=1)
+            content = file.getvalue()
+        return self.add(name, content) if isinstance(content, bytes) else name or content
 
 
 @cache

@@ -1,30 +1,41 @@
 """From the `data` settings to the records of each split."""
 
-from collections.abc import Callable
-from functools import cached_property
+from collections.abc import Callable, Mapping
+from dataclasses import fields
+from functools import cached_property, partial
 from pathlib import Path, PurePosixPath
+from typing import Any
 
 import numpy as np
 
 from vtssl.data.images.decoding import StoredImage
 from vtssl.data.records import Records
 from vtssl.data.sources.formats import SUFFIXES, only_part, open_root, open_source
-from vtssl.data.sources.listing import Listing, SplitReaders
+from vtssl.data.sources.listing import Listing, Request, SplitReaders
+from vtssl.data.sources.readers import dataset
 from vtssl.data.sources.shards.catalogue import Catalogue, catalogues, is_url
 from vtssl.errors import InputError
 from vtssl.seeds import stable_hash
-from vtssl.settings.sections import Data
+from vtssl.settings.sections import Source
+from vtssl.tables import Needs
 
 DEFAULT_SHARE, MOST_BY_DEFAULT = 0.1, 5000
 _TRIED = 50
 
 
 class Splits:
-    """Reads a split when it is first asked for. `labels` asks for them where they cost extra, as COCO's do."""
+    """The training and validation records of a source. Each split is read when it is first asked for.
 
-    def __init__(self, data: Data, labels: bool = False) -> None:
-        self._data = data
-        self._labels = labels
+    `labels` asks for labels even if they cost extra to read, as COCO's do. `datasets` holds the splits that were
+    given in Python, under the names of their arguments: dataset and val_dataset.
+    """
+
+    def __init__(
+        self, data: Source, needs: Needs = Request.needs, labels: bool = False, datasets: Mapping[str, Any] = {}
+    ) -> None:
+        self._data = Request(**{field.name: getattr(data, field.name) for field in fields(Source)}, needs=needs)
+        self._labels = labels or needs.labels
+        self._datasets = datasets
 
     @cached_property
     def train(self) -> Records:
@@ -40,9 +51,9 @@ class Splits:
     @cached_property
     def stream(self) -> Catalogue | None:
         """The training shards, if they are behind URLs."""
-        # Pairs of labels or of sentences need an index, so for them the shards are downloaded.
-        pairing = self._data.pairing
-        if self._data.train and is_url(self._data.train) and pairing.reads_images and not pairing.labelled:
+        # Records are drawn by class or by sentence through an index, so for those the shards are downloaded.
+        needs = self._data.needs
+        if self._data.train and is_url(self._data.train) and needs.images and not needs.labels:
             return catalogues(self._data.train).get("train")
         return None
 
@@ -63,7 +74,7 @@ class Splits:
         both = [row for row in range(len(self.val)) if trained_on and _identity(self.val, row) in trained_on]
         if both:
             unit, example = "images", self.val.names[both[0]]
-            if not self._data.pairing.reads_images:
+            if not self._data.needs.images:
                 unit, example = "texts", repr(self.val.text(both[0])[:60])
             warn(
                 f"{len(both)} validation {unit}, such as {example}, are training {unit} too. "
@@ -72,6 +83,8 @@ class Splits:
 
     @cached_property
     def _parts(self) -> SplitReaders:
+        if "dataset" in self._datasets:
+            return {"train": partial(dataset.read, self._datasets["dataset"], "dataset", self._data)}
         if self._data.train is not None:
             return open_source(self._data.train, self._data, "data.train")
         if self._data.root is None:
@@ -80,11 +93,12 @@ class Splits:
 
     @cached_property
     def _has_own_val(self) -> bool:
-        return self._data.val is not None or ("val" in self._parts and not (self._data.val_share and not self.stream))
+        named = self._data.val is not None or "val_dataset" in self._datasets
+        return named or ("val" in self._parts and not (self._data.val_share and not self.stream))
 
     @cached_property
     def _divided(self) -> tuple[Records, Records]:
-        """The images with the lowest hashes of their names: neither the seed nor the rows' order matters."""
+        """Holds out the images whose names have the lowest hashes, so neither the seed nor the row order matters."""
         records, share = self._index("train"), self._data.val_share
         count = min(int(DEFAULT_SHARE * len(records)), MOST_BY_DEFAULT) if share is None else int(share * len(records))
         by_class = self._data.hold_out == "classes"
@@ -92,14 +106,16 @@ class Splits:
         hashes = np.fromiter((stable_hash("held out", name) for name in names), np.int64, len(records))
         held = np.zeros(len(records), dtype=bool)
         held[hashes.argsort(kind="stable")[:count]] = True
-        if by_class or not self._data.pairing.reads_images:
+        if by_class or not self._data.needs.images:
             held = np.isin(hashes, hashes[held])
         val = records.select(held)
         val.source = f"{records.source} (held out)"
         return records.select(~held), val
 
     def _listing(self, split: str) -> Listing:
-        if split == "val" and self._data.val is not None:
+        if split == "val" and "val_dataset" in self._datasets:
+            listing = dataset.read(self._datasets["val_dataset"], "val_dataset", self._data)
+        elif split == "val" and self._data.val is not None:
             listing = only_part(open_source(self._data.val, self._data, "data.val"), "val")()
         elif split in self._parts:
             listing = self._parts.pop(split)()  # Popped, since it may hold a whole parsed file.
@@ -108,10 +124,10 @@ class Splits:
         return listing.with_labels() if self._labels and listing.with_labels else listing
 
     def _index(self, split: str) -> Records:
-        reads_images = self._data.pairing.reads_images
+        reads_images = self._data.needs.images
         records = self._listing(split).records(reads_images)
         if not records:
-            raise lists_nothing(records.source, self._data)
+            raise lists_nothing(records.source, self._data.needs)
         tried = [records.image(row) for row in range(0, len(records), -(-len(records) // _TRIED))]
         if reads_images and not any(map(StoredImage.exists, tried)):
             raise InputError(
@@ -122,7 +138,7 @@ class Splits:
 
 
 class Shots:
-    """A validation set as a task of its own: the first few images of each class are labelled, and the rest scored."""
+    """A few-shot split of a validation set: the first few images of each class are labelled, and the rest scored."""
 
     def __init__(self, records: Records, shots: int) -> None:
         records = records.select(records.label_counts() > 0)
@@ -136,15 +152,15 @@ class Shots:
         self.train, self.val = records.select(labelled), records.select(~labelled)
 
     def warn_of_overlap(self, warn: Callable[[str], None]) -> None:
-        """There is none."""
+        """The two parts never share an image, so there is nothing to say."""
 
 
-def lists_nothing(source: str, data: Data) -> InputError:
-    return InputError(f"{source} lists no {'image' if data.pairing.reads_images else 'text'}.{manifest_hint(source)}")
+def lists_nothing(source: str, needs: Needs) -> InputError:
+    return InputError(f"{source} lists no {'image' if needs.images else 'text'}.{manifest_hint(source)}")
 
 
 def manifest_hint(source: str) -> str:
-    """For someone who named a folder and meant the manifest in it."""
+    """A hint for someone who named a folder and meant the manifest in it."""
     found = sorted(path for suffix in SUFFIXES for path in Path(source).glob(f"*{suffix}"))
     return f" Did you mean --data.train {found[0]}?" if found else ""
 

@@ -7,11 +7,10 @@ from pathlib import Path
 import numpy as np
 
 from vtssl.data.records import Record
-from vtssl.data.sources.listing import Listing, Row, SplitReaders
+from vtssl.data.sources.listing import Listing, Request, Row, SplitReaders
 from vtssl.data.sources.readers.text import read_lines
-from vtssl.data.sources.scratch import gathered
+from vtssl.data.sources.scratch import ImageStore
 from vtssl.errors import InputError
-from vtssl.settings.sections import Data
 
 _PATTERNS = {"train": "data_batch_*.bin", "val": "test_batch.bin"}
 _ROW = np.dtype([("label", np.uint8), ("pixels", np.uint8, (3, 32, 32))])
@@ -20,11 +19,11 @@ _PPM = b"P6 32 32 255\n"
 _REMEDY = "Download it again with `vtssl prepare cifar10`."
 
 
-def fits(root: Path, data: Data) -> bool:
+def fits(root: Path, data: Request) -> bool:
     return any(_folder(root).glob(_PATTERNS["train"]))
 
 
-def read_official(root: Path, data: Data) -> SplitReaders:
+def read_official(root: Path, data: Request) -> SplitReaders:
     folder = _folder(root)
     files = {split: sorted(folder.glob(pattern)) for split, pattern in _PATTERNS.items()}
     return {split: partial(_listing, folder / _PATTERNS[split], found) for split, found in files.items() if found}
@@ -44,9 +43,9 @@ def _listing(source: Path, files: list[Path]) -> Listing:
             stored = np.fromfile(file, _ROW)
             if not len(stored) or stored.nbytes != file.stat().st_size or stored["label"].max() >= len(classes):
                 raise InputError(f"{file} is cut, or is not one of CIFAR-10's binary files. {_REMEDY}")
-            contents = (_PPM + pixels.tobytes() for pixels in stored["pixels"].transpose(0, 2, 3, 1))
-            named = ((f"{file.stem}/{row:05d}.ppm", content) for row, content in enumerate(contents))
-            for image, label in zip(gathered(file.name, named), stored["label"].tolist(), strict=True):
+            store = ImageStore(file.name)
+            for row, (label, pixels) in enumerate(stored):
+                image = store.add(f"{file.stem}/{row:05d}.ppm", _PPM + pixels.transpose(1, 2, 0).tobytes())
                 yield Row(image.name, Record(image, labels=[classes[label]]))
 
     return Listing(str(source), rows(), classes)

@@ -10,11 +10,10 @@ from typing import Any
 from pycocotools.coco import COCO
 
 from vtssl.data.records import Record
-from vtssl.data.sources.listing import Listing, Row, SplitReaders
+from vtssl.data.sources.listing import Listing, Request, Row, SplitReaders
 from vtssl.data.sources.readers.columns import named_image, texts
 from vtssl.data.sources.readers.text import parse_json, read_text
 from vtssl.errors import InputError
-from vtssl.settings.sections import Data
 
 YEARS = (2017, 2014)
 
@@ -22,16 +21,16 @@ _IDS = ("id", "image_id", "category_id")
 _USED_KEYS = (*_IDS, "images", "annotations", "categories", "file_name", "caption", "name")
 
 
-def official_year(root: Path, data: Data) -> int | None:
+def official_year(root: Path, data: Request) -> int | None:
     years = [data.year] if data.year else YEARS
     return next((year for year in years if any(root.glob(f"annotations/captions_*{year}.json"))), None)
 
 
-def fits(root: Path, data: Data) -> bool:
+def fits(root: Path, data: Request) -> bool:
     return official_year(root, data) is not None
 
 
-def read_official(root: Path, data: Data) -> SplitReaders:
+def read_official(root: Path, data: Request) -> SplitReaders:
     """A folder with annotations/, train2017/ and val2017/."""
     year = official_year(root, data)
     if year is None:
@@ -43,7 +42,7 @@ def read_official(root: Path, data: Data) -> SplitReaders:
     return {split: partial(_read_split, file, year, data) for split, file in files.items() if file.exists()}
 
 
-def read_file(content: dict[str, Any], captions: Path, data: Data) -> Listing:
+def read_file(content: dict[str, Any], captions: Path, data: Request) -> Listing:
     """Labels come from the instances file of the same name, and only on request: it is five times as large."""
     instances = captions.with_name(captions.name.replace("captions", "instances", 1))
     folder = str(_official_folder(captions, data) or data.images or captions.parent)
@@ -70,8 +69,8 @@ def read_file(content: dict[str, Any], captions: Path, data: Data) -> Listing:
     )
 
 
-def _read_split(captions: Path, year: int, data: Data) -> Listing:
-    if data.pairing.reads_images and not (_official_folder(captions, data) or data.images):
+def _read_split(captions: Path, year: int, data: Request) -> Listing:
+    if data.needs.images and not (_official_folder(captions, data) or data.images):
         root = captions.parent.parent
         raise InputError(
             f"The images of {captions.name} are not in {root / captions.stem.removeprefix('captions_')}. "
@@ -80,7 +79,7 @@ def _read_split(captions: Path, year: int, data: Data) -> Listing:
     return read_file(_parse(captions, data), captions, data)
 
 
-def _official_folder(captions: Path, data: Data) -> Path | None:
+def _official_folder(captions: Path, data: Request) -> Path | None:
     """train2017/ for captions_train2017.json."""
     root, name = Path(data.images or captions.parent.parent), captions.stem.rpartition("_")[2]
     return next(
@@ -88,7 +87,7 @@ def _official_folder(captions: Path, data: Data) -> Path | None:
     )
 
 
-def _read_labels(path: Path, data: Data) -> tuple[list[str], dict[str, set[str]]]:
+def _read_labels(path: Path, data: Request) -> tuple[list[str], dict[str, set[str]]]:
     with _explained(path):
         coco = _index(_parse(path, data), path, with_categories=True)
         names = {key: str(category["name"]) for key, category in coco.cats.items()}
@@ -98,7 +97,7 @@ def _read_labels(path: Path, data: Data) -> tuple[list[str], dict[str, set[str]]
         return [names[key] for key in sorted(names, key=lambda key: (len(key), key))], labels
 
 
-def _parse(path: Path, data: Data) -> dict[str, Any]:
+def _parse(path: Path, data: Request) -> dict[str, Any]:
     """pycocotools' own loading would keep every polygon, and refuse a byte-order mark."""
 
     def keep_used(entry: dict[str, Any]) -> dict[str, Any]:

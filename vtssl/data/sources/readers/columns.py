@@ -11,9 +11,9 @@ from typing import Any
 
 from vtssl.data.images.decoding import StoredImage, is_image_name
 from vtssl.data.records import Record, document
-from vtssl.data.sources.listing import Row
+from vtssl.data.sources.listing import Request, Row
+from vtssl.data.sources.scratch import ImageStore
 from vtssl.errors import InputError
-from vtssl.settings.sections import Data
 
 # Names as `plain` spells them. A later set counts only where no name of an earlier one is present.
 USUAL_NAMES = {
@@ -38,7 +38,7 @@ def plain(name: str) -> str:
     return re.sub(r"[\s_#-]", "", name.casefold())
 
 
-def matching(names: Sequence[str], role: str, data: Data) -> list[int]:
+def matching(names: Sequence[str], role: str, data: Request) -> list[int]:
     """The positions of the names that could be a role's column."""
     given = getattr(data, f"{role}_column")
     if names.count(given) == 1:
@@ -49,22 +49,23 @@ def matching(names: Sequence[str], role: str, data: Data) -> list[int]:
     return []
 
 
-def needed_role(data: Data) -> str:
-    return "image" if data.pairing.reads_images else "caption"
+def needed_role(data: Request) -> str:
+    return "image" if data.needs.images else "caption"
 
 
 class Columns:
-    """For one header. `strict` refuses a header that lacks the needed column or one that a setting names."""
+    """The roles of a header's columns. `strict` refuses one that lacks a column that is needed or was named."""
 
-    def __init__(self, names: Sequence[str], manifest: Path, data: Data, strict: bool = True) -> None:
+    def __init__(self, names: Sequence[str], manifest: Path, data: Request, strict: bool = True) -> None:
         self.names = names
         self._manifest = manifest
         self._folder = image_folder(manifest, data)
         self._separator = data.label_separator
-        self._reads_images = data.pairing.reads_images
+        self._reads_images = data.needs.images
         self.image, self.caption, self.label = (self.find(role, data, strict) for role in USUAL_NAMES)
 
-    def row(self, cells: Sequence[Any], place: str, image: StoredImage | None = None) -> Row:
+    def row(self, cells: Sequence[Any], place: str, store: ImageStore | None = None) -> Row:
+        """The record in a row of cells. With a `store`, the image's cell may hold the image itself."""
         name, captions, labels = (
             cells[position] if position is not None and position < len(cells) else None
             for position in (self.image, self.caption, self.label)
@@ -72,15 +73,17 @@ class Columns:
         try:
             captions = [] if self.caption is None else _captions(captions)
             labels = label_names(labels, self._separator)
+            if isinstance(name := store.take(name) if store else name, StoredImage):
+                return Row(place, Record(name, captions, labels))
             # A column such as `file` may only say where a text is from, and then each row has labels of its own.
-            name = "" if image else _text(name).strip()
-            if not (self._reads_images or image or (is_image_name(name) if labels else name)):
+            name = _text(name).strip()
+            if not (self._reads_images or (is_image_name(name) if labels else name)):
                 return Row(place, document(captions, labels, place))
-            return Row(place, Record(image or named_image(name, self._folder, place), captions, labels))
+            return Row(place, Record(named_image(name, self._folder, place), captions, labels))
         except TypeError as error:
             raise InputError(f"{self._manifest}, {place}: {error}.") from None
 
-    def find(self, role: str, data: Data, strict: bool) -> int | None:
+    def find(self, role: str, data: Request, strict: bool) -> int | None:
         found, given = matching(self.names, role, data), getattr(data, f"{role}_column")
         if found and role == "caption" and not given:
             # Such as caption2, or caption.1, as pandas renames a repeated column.
@@ -99,7 +102,7 @@ class Columns:
         return found[0] if found else None
 
 
-def image_folder(manifest: Path, data: Data) -> str:
+def image_folder(manifest: Path, data: Request) -> str:
     return data.images or str(manifest.parent)
 
 
@@ -111,7 +114,7 @@ def named_image(name: str, folder: str, place: str) -> StoredImage:
 
 
 def texts(cell: Any) -> list[str]:
-    """A cell holds one text or a list of them."""
+    """The texts in a cell, which holds one or a list of them."""
     return [_text(item) for item in cell] if isinstance(cell, list) else [_text(cell)]
 
 
@@ -148,7 +151,7 @@ def _text(value: Any) -> str:
 
 
 def _captions(cell: Any) -> list[str]:
-    """pandas writes a list into a cell as Python prints it, and an array as NumPy does, with no commas."""
+    """A cell's captions. pandas writes a list as Python prints it, and an array as NumPy does, with no commas."""
     if isinstance(cell, str) and cell.startswith("[") and _PRINTED_LIST.fullmatch(cell):
         with suppress(ValueError, SyntaxError):
             return [ast.literal_eval(item) for item in re.findall(_QUOTED, cell)]

@@ -6,26 +6,25 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from vtssl.data.records import Record
-from vtssl.data.sources.listing import Listing, Row, SplitReaders
+from vtssl.data.sources.listing import Listing, Request, Row, SplitReaders
 from vtssl.data.sources.readers.columns import image_folder, named_image
 from vtssl.data.sources.readers.text import read_lines
 from vtssl.errors import InputError
-from vtssl.settings.sections import Data
 
 # Copies of the file have a space in place of some tabs.
 _LINE = re.compile(r"([^\t]+?\.[\w.]{1,12})#\d+(?:\s|$)(.*)")
 
 
-def fits(path: Path, data: Data) -> bool:
+def fits(path: Path, data: Request) -> bool:
     top = itertools.islice(read_lines(path, data.encoding), 50)
     return bool(_LINE.match(next((line for line in top if line.strip()), "").strip()))
 
 
-def read(path: Path, data: Data) -> SplitReaders:
+def read(path: Path, data: Request) -> SplitReaders:
     return {"train": lambda: Listing(str(path), _rows(path, data))}
 
 
-def _rows(path: Path, data: Data) -> Iterator[Row]:
+def _rows(path: Path, data: Request) -> Iterator[Row]:
     folder = image_folder(path, data)
     for number, line in enumerate(read_lines(path, data.encoding), start=1):
         if match := _LINE.match(line.strip()):

@@ -8,13 +8,12 @@ from pathlib import Path
 from vtssl.console import log
 from vtssl.data.images.decoding import StoredImage, is_image_name
 from vtssl.data.records import Record
-from vtssl.data.sources.listing import Listing, Row, SplitReaders
+from vtssl.data.sources.listing import Listing, Request, Row, SplitReaders
 from vtssl.data.sources.readers.text import read_lines
 from vtssl.errors import InputError
-from vtssl.settings.sections import Data
 
 
-def read(folder: Path, data: Data) -> SplitReaders:
+def read(folder: Path, data: Request) -> SplitReaders:
     return {"train": lambda: _listing(folder, data)}
 
 
@@ -58,7 +57,7 @@ def is_visible(name: str) -> bool:
     return not name.startswith(".") and name != "__MACOSX"
 
 
-def _listing(folder: Path, data: Data) -> Listing:
+def _listing(folder: Path, data: Request) -> Listing:
     files = list(image_files(folder))
     labelled = _is_by_class(folder, files, data)
 
@@ -70,7 +69,7 @@ def _listing(folder: Path, data: Data) -> Listing:
     return Listing(str(folder), (row(name, text) for name, text in files))
 
 
-def _is_by_class(folder: Path, files: list[tuple[str, str | None]], data: Data) -> bool:
+def _is_by_class(folder: Path, files: list[tuple[str, str | None]], data: Request) -> bool:
     subfolders = {name.partition("/")[0] for name, _ in files if "/" in name}
     strays = [name for name, _ in files if "/" not in name]
     captioned = sum(text is not None for _, text in files)

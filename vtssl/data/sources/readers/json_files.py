@@ -7,15 +7,15 @@ from pathlib import Path
 from typing import Any
 
 from vtssl.data.images.decoding import is_image_name
-from vtssl.data.sources.listing import Listing, Row, SplitReaders
+from vtssl.data.sources.listing import Listing, Request, Row, SplitReaders
 from vtssl.data.sources.readers import coco, karpathy
 from vtssl.data.sources.readers.columns import USUAL_NAMES, Columns, preview
 from vtssl.data.sources.readers.text import parse_json, read_lines, read_text
+from vtssl.data.sources.scratch import ImageStore
 from vtssl.errors import InputError
-from vtssl.settings.sections import Data
 
 
-def read(path: Path, data: Data) -> SplitReaders:
+def read(path: Path, data: Request) -> SplitReaders:
     text = read_text(path, data.encoding)
     try:
         content = parse_json(text, path)
@@ -33,19 +33,19 @@ def read(path: Path, data: Data) -> SplitReaders:
     if not isinstance(content, list):
         raise InputError(f'{path} is no manifest. Expected a list such as [{{"image": "a.jpg", "caption": "a dog"}}].')
     entries = ((f"entry {number}", entry) for number, entry in enumerate(content, start=1))
-    return {"train": lambda: Listing(str(path), _rows(entries, path, data))}
+    return {"train": lambda: Listing(str(path), entry_rows(entries, path, data))}
 
 
-def read_json_lines(path: Path, data: Data) -> SplitReaders:
+def read_json_lines(path: Path, data: Request) -> SplitReaders:
     if next(read_lines(path, data.encoding), "").lstrip().startswith("["):
         raise InputError(f"{path} begins a JSON list, where JSON Lines has an object a line. Set data.format to json.")
     lines = enumerate(read_lines(path, data.encoding), start=1)
     entries = ((f"line {n}", parse_json(line, f"{path}, line {n}")) for n, line in lines if line.strip())
-    return {"train": lambda: Listing(str(path), _rows(entries, path, data))}
+    return {"train": lambda: Listing(str(path), entry_rows(entries, path, data))}
 
 
 def _entries(content: dict[str, Any], text: str, path: Path) -> list[Any]:
-    """Of an object that maps images to captions, wraps one list of entries, or is itself the only entry."""
+    """The entries of an object that maps images to captions, wraps one list of entries, or is itself the only entry."""
     if any(map(is_image_name, content)):
         # Again, as pairs, since a dictionary keeps only the last of an image's several entries.
         pairs = parse_json(text, path, object_pairs_hook=tuple)
@@ -58,7 +58,10 @@ def _entries(content: dict[str, Any], text: str, path: Path) -> list[Any]:
     return content[lists[0]] if lists else [content]
 
 
-def _rows(entries: Iterable[tuple[str, Any]], path: Path, data: Data) -> Iterator[Row]:
+def entry_rows(
+    entries: Iterable[tuple[str, Any]], path: Path, data: Request, store: ImageStore | None = None
+) -> Iterator[Row]:
+    """The rows of dictionaries, each given with its place in the source."""
     headers: dict[tuple[str, ...], Columns] = {}
     for place, entry in entries:
         if not isinstance(entry, dict | None):
@@ -66,7 +69,7 @@ def _rows(entries: Iterable[tuple[str, Any]], path: Path, data: Data) -> Iterato
         if entry:
             if (keys := tuple(entry)) not in headers:
                 headers[keys] = Columns(keys, path, data, strict=False)
-            yield headers[keys].row(list(entry.values()), place)
+            yield headers[keys].row(list(entry.values()), place, store)
     # An entry may leave out what is empty, but some entry must have each column.
     for role in USUAL_NAMES:
         if headers and all(getattr(columns, role) is None for columns in headers.values()):

@@ -6,10 +6,9 @@ from pathlib import Path
 from typing import Any
 
 from vtssl.data.records import Record
-from vtssl.data.sources.listing import Listing, Row, SplitReaders
+from vtssl.data.sources.listing import Listing, Request, Row, SplitReaders
 from vtssl.data.sources.readers.columns import image_folder, named_image, texts
 from vtssl.errors import InputError
-from vtssl.settings.sections import Data
 
 _SPLITS = {"train": "train", "restval": "train", "val": "val", "test": "test"}
 
@@ -19,7 +18,7 @@ def fits(content: dict[str, Any]) -> bool:
     return isinstance(images, list) and any(isinstance(image, dict) and "sentences" in image for image in images)
 
 
-def read(images: list[Any], path: Path, data: Data) -> SplitReaders:
+def read(images: list[Any], path: Path, data: Request) -> SplitReaders:
     rows: dict[str, list[Row]] = {}
     for split, row in _rows(images, path, image_folder(path, data)):
         rows.setdefault(split, []).append(row)

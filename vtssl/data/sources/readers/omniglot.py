@@ -8,20 +8,19 @@ from pathlib import Path, PurePosixPath
 
 from vtssl.data.images.decoding import StoredImage, is_image_name
 from vtssl.data.records import Record
-from vtssl.data.sources.listing import Listing, Row, SplitReaders
+from vtssl.data.sources.listing import Listing, Request, Row, SplitReaders
 from vtssl.data.sources.readers.folders import image_files, is_visible
-from vtssl.data.sources.scratch import gathered
+from vtssl.data.sources.scratch import ImageStore
 from vtssl.errors import InputError, first_line
-from vtssl.settings.sections import Data
 
 _SPLITS = {"train": "images_background", "val": "images_evaluation"}
 
 
-def fits(root: Path, data: Data) -> bool:
+def fits(root: Path, data: Request) -> bool:
     return bool(_sources(root))
 
 
-def read_official(root: Path, data: Data) -> SplitReaders:
+def read_official(root: Path, data: Request) -> SplitReaders:
     return {split: partial(_listing, source) for split, source in _sources(root).items()}
 
 
@@ -35,7 +34,7 @@ def _sources(root: Path) -> dict[str, Path]:
 def _listing(source: Path) -> Listing:
     def rows() -> Iterator[Row]:
         in_folder = (StoredImage(name, str(source)) for name, _ in image_files(source))
-        for image in in_folder if source.is_dir() else gathered(source.name, _members(source)):
+        for image in in_folder if source.is_dir() else _members(source):
             parts = PurePosixPath(image.name).parts[-3:]
             if len(parts) < 3:
                 raise InputError(f"{source} holds {image.name}, but a drawing belongs in <alphabet>/<character>/.")
@@ -44,11 +43,12 @@ def _listing(source: Path) -> Listing:
     return Listing(str(source), rows())
 
 
-def _members(archive: Path) -> Iterator[tuple[str, bytes]]:
+def _members(archive: Path) -> Iterator[StoredImage]:
+    store = ImageStore(archive.name)
     try:
         with zipfile.ZipFile(archive) as opened:
             for name in sorted(opened.namelist(), key=lambda name: name.split("/")):
                 if is_image_name(name) and all(map(is_visible, name.split("/"))):
-                    yield name.removeprefix(f"{archive.stem}/"), opened.read(name)
+                    yield store.add(name.removeprefix(f"{archive.stem}/"), opened.read(name))
     except (zipfile.BadZipFile, zlib.error, EOFError, RuntimeError) as error:
         raise InputError(f"{archive} is damaged ({first_line(error)}). Download it again.") from None

@@ -8,11 +8,10 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from vtssl.data.images.decoding import is_image_name
-from vtssl.data.sources.listing import Listing, Row, SplitReaders
+from vtssl.data.sources.listing import Listing, Request, Row, SplitReaders
 from vtssl.data.sources.readers.columns import USUAL_NAMES, Columns, matching, needed_role, preview
 from vtssl.data.sources.readers.text import MAX_ROW, read_lines
 from vtssl.errors import InputError
-from vtssl.settings.sections import Data
 
 DELIMITERS = ",\t;|"
 HEADER_WITHIN = 50
@@ -23,11 +22,11 @@ _ADVICE = {
 }
 
 
-def read(path: Path, data: Data) -> SplitReaders:
+def read(path: Path, data: Request) -> SplitReaders:
     return {"train": lambda: Listing(str(path), _rows(path, data))}
 
 
-def fits(path: Path, data: Data) -> bool:
+def fits(path: Path, data: Request) -> bool:
     """Whether a text file opens with a header, and so is a table."""
     first = next(filter(None, map(str.strip, read_lines(path, data.encoding))), "")
     names = [name.strip('" ') for name in re.split(f"[{DELIMITERS}]", first)]
@@ -35,7 +34,7 @@ def fits(path: Path, data: Data) -> bool:
     return bool((caption and (image or label)) or data.caption_column or data.label_column)
 
 
-def _rows(path: Path, data: Data) -> Iterator[Row]:
+def _rows(path: Path, data: Request) -> Iterator[Row]:
     csv.field_size_limit(max(MAX_ROW, csv.field_size_limit()))
     lines = read_lines(path, data.encoding)
     top = list(itertools.islice(lines, HEADER_WITHIN))
@@ -46,7 +45,7 @@ def _rows(path: Path, data: Data) -> Iterator[Row]:
         yield columns.row(cells, f"row {number}")
 
 
-def _find_header(top: list[str], path: Path, data: Data) -> tuple[int, str, list[str]]:
+def _find_header(top: list[str], path: Path, data: Request) -> tuple[int, str, list[str]]:
     """Of the lines above the data that name the needed column, the last that names another known one too.
 
     With no images to show where the data starts, it is the first.

@@ -12,24 +12,23 @@ from typing import IO, Any, cast
 from vtssl.console import track
 from vtssl.data.images.decoding import StoredImage
 from vtssl.data.records import Record
-from vtssl.data.sources.listing import Listing, Row, SplitReaders
+from vtssl.data.sources.listing import Listing, Request, Row, SplitReaders
 from vtssl.data.sources.scratch import cache_folder
 from vtssl.data.sources.shards import remote
 from vtssl.data.sources.shards.catalogue import Catalogue, Shard, catalogues, is_url
 from vtssl.data.sources.shards.samples import MAX_TEXT_BYTES, check_end, damaged, describe, key_and_kind
 from vtssl.errors import InputError, first_line
 from vtssl.seeds import stable_hash
-from vtssl.settings.sections import Data
 
 # Raise it when `_scan` or `describe` changes what it returns.
 _INDEX_VERSION = 1
 
 
-def read(source: str | Path, data: Data) -> SplitReaders:
+def read(source: str | Path, data: Request) -> SplitReaders:
     return {split: partial(_listing, catalogue, data) for split, catalogue in catalogues(str(source)).items()}
 
 
-def _listing(catalogue: Catalogue, data: Data) -> Listing:
+def _listing(catalogue: Catalogue, data: Request) -> Listing:
     def rows() -> Iterator[Row]:
         for shard in track(catalogue.shards, "Indexing shards", len(catalogue.shards)):
             # Evaluation needs every row at hand, so it downloads what training would stream.
@@ -50,7 +49,7 @@ def _check_size(path: Path, shard: Shard) -> None:
         raise damaged(shard.address, f"it has {path.stat().st_size} bytes, and was packed with {shard.size}")
 
 
-def _remembered(path: Path, data: Data) -> list[Any]:
+def _remembered(path: Path, data: Request) -> list[Any]:
     """Scanning millions of headers takes minutes, so the result is cached, until the file changes."""
     status = path.stat()
     settings = (data.encoding, data.caption_column, data.label_column, data.label_separator)
@@ -69,7 +68,7 @@ def _remembered(path: Path, data: Data) -> list[Any]:
     return samples
 
 
-def _scan(path: Path, shard: str, data: Data) -> list[Any]:
+def _scan(path: Path, shard: str, data: Request) -> list[Any]:
     """Members of one key need not be adjacent: `tar` packs a folder in any order."""
     images: list[tuple[str, tarfile.TarInfo]] = []
     beside: dict[str, dict[str, bytes]] = {}

@@ -10,7 +10,7 @@ from vtssl.data.sources.readers.folders import is_visible
 from vtssl.data.sources.readers.text import parse_json
 from vtssl.errors import InputError
 from vtssl.files import FORMAT_VERSION, NewerFormat
-from vtssl.settings.sections import Data
+from vtssl.settings.sections import Source
 
 TEXTS = ("txt", "json", "cls")
 MAX_TEXT_BYTES = 4_000_000
@@ -24,15 +24,15 @@ class Described(NamedTuple):
 
 
 def key_and_kind(member: str) -> tuple[str, str | None]:
-    """The kind is "image", one of TEXTS, or None. A key ends at the last dot, since file names hold dots."""
+    """A member's sample key, which ends at the last dot, and its kind: "image", one of TEXTS, or None."""
     key, _, suffix = member.removeprefix("./").rpartition(".")
     if not all(map(is_visible, key.split("/"))):
         return key, None
     return key, "image" if is_image_name(member) else suffix.lower() if suffix.lower() in TEXTS else None
 
 
-def describe(member: str, beside: Mapping[str, bytes], shard: str, data: Data) -> Described:
-    """For the image `member`, from the members that share its key."""
+def describe(member: str, beside: Mapping[str, bytes], shard: str, data: Source) -> Described:
+    """The name, captions and labels of the image `member`, from the members that share its key."""
     where = f"{shard}, sample {key_and_kind(member)[0]}"
     try:
         text = {kind: content.decode(data.encoding).removeprefix("\ufeff") for kind, content in beside.items()}
@@ -56,7 +56,7 @@ def damaged(shard: str, how: str) -> InputError:
 
 
 def check_end(shard: str, rest: io.RawIOBase | IO[bytes], last_read: bytes = b"") -> None:
-    """tarfile takes a cut or a broken header for the end. A whole tar has only zeros after its last member."""
+    """Checks that only zeros follow the last member, since tarfile takes a cut or a broken header for the end."""
     while block := rest.read(2**16):
         if any(block):
             raise damaged(shard, "it goes on after a broken header")

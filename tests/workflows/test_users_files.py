@@ -1,0 +1,65 @@
+"""No command writes over a file that vtssl did not make."""
+
+import pytest
+from support import settings_file, tiny
+
+import vtssl
+
+
+def contents(folder):
+    return {path: path.is_file() and path.read_bytes() for path in folder.rglob("*")}
+
+
+def mine(folder, *names):
+    for name in names:
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_text('{"my": "notes"}')
+    return contents(folder)
+
+
+NAMES = "run.json config.yaml report.html metrics.jsonl information.jsonl wandb-id.txt .lock"
+FOLDERS = "model checkpoints eval cache tensorboard wandb .partial"
+
+
+@pytest.mark.parametrize("name", [*NAMES.split(), *(f"{folder}/notes.txt" for folder in FOLDERS.split())])
+def test_a_new_run_refuses_a_folder_with_a_name_that_it_may_write(name, scenes, command, tmp_path):
+    before = mine(tmp_path / "out", name)
+    done = command("pretrain", "--config", settings_file(tiny(scenes, "out"), tmp_path / "tiny.yaml"))
+    assert (done.code, f"{name.partition('/')[0]} was not written by vtssl" in done.err) == (2, True)
+    assert contents(tmp_path / "out") == before
+
+
+def test_all_that_a_run_writes_is_among_those_names_and_other_files_stay(scenes, tmp_path):
+    before = mine(tmp_path, "notes.txt")
+    vtssl.evaluate(vtssl.pretrain(tiny(scenes, tmp_path, {"log.tensorboard": True})))
+    assert {path.name for path in tmp_path.iterdir()} <= {"notes.txt", *NAMES.split(), *FOLDERS.split()}
+    assert before.items() < contents(tmp_path).items()
+
+
+@pytest.mark.parametrize(
+    ("words", "names"),
+    [
+        (["demo", "--out"], ["run.json", "config.yaml"]),
+        (["sweep", "figure-7", "--out"], ["sweep.json", "report.html"]),
+        (["report"], ["sweep.json", "report.html"]),
+        (["report"], ["run.json", "config.yaml", "report.html"]),
+    ],
+)
+def test_other_commands_leave_a_users_folder_as_it_is(words, names, command, tmp_path):
+    before = mine(tmp_path / "out", *names)
+    assert (command(*words, "out").code, contents(tmp_path / "out")) == (2, before)
+
+
+@pytest.mark.parametrize(
+    ("word", "name"), [("evaluate", "report.html"), ("report", "report.html"), ("linear-eval", "eval/linear.json")]
+)
+def test_a_users_file_in_a_run_is_not_replaced(word, name, own_run, command):
+    mine(own_run, name)
+    assert (command(word, own_run).code, (own_run / name).read_text()) == (2, '{"my": "notes"}')
+
+
+def test_a_download_does_not_replace_another_file_of_the_archives_name(command, tmp_path):
+    mine(tmp_path / "out", "archives/images_background.zip")
+    done = command("prepare", "omniglot", "--out", "out", "--mirror", "http://127.0.0.1:1")
+    assert (done.code, "not the official archive" in done.err) == (2, True)
+    assert (tmp_path / "out/archives/images_background.zip").read_text() == '{"my": "notes"}'

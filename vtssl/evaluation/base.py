@@ -1,0 +1,53 @@
+"""What every evaluation provides. To add one, subclass `Evaluation`, and add a line to `tables.EVALUATIONS`."""
+
+from abc import ABC, abstractmethod
+from typing import ClassVar
+
+from vtssl.errors import InputError
+from vtssl.evaluation.context import Context
+from vtssl.runs import Result
+from vtssl.tables import EVALUATIONS, resolve
+
+
+class Evaluation(ABC):
+    """When it applies, its result, and how the terminal and the report show that."""
+
+    title: ClassVar[str]
+    metrics: ClassVar[dict[str, str]] = {}
+    """The titles of the result's keys that are shown. `<key>_low`, `<key>_high` and `baseline_<key>` go with each."""
+    baseline = "Baseline"
+    counts = "{count:,} validation {unit}."
+    """The sentence below its table, which is filled from the result."""
+    headlines: ClassVar[dict[str, str]] = {}
+    """For the metrics that head the report: the words that follow the number."""
+    needs_data = True
+
+    @abstractmethod
+    def applies(self, context: Context) -> bool:
+        """Whether `vtssl evaluate` runs it for this model and this data."""
+
+    @abstractmethod
+    def run(self, context: Context) -> Result:
+        """The flat dictionary that goes into eval/. Every process calls this, so that none waits and times out."""
+
+
+class CannotScore(InputError):
+    """The data turns out not to allow an evaluation. `vtssl evaluate` says so, and goes on with the others."""
+
+
+def evaluation(name: str) -> Evaluation:
+    return resolve(EVALUATIONS[name])()
+
+
+def applicable(context: Context) -> list[str]:
+    """The names of the evaluations that apply. If some of them need no data, the data may be gone."""
+    without_data = [
+        name for name in EVALUATIONS if not evaluation(name).needs_data and evaluation(name).applies(context)
+    ]
+    try:
+        return [name for name in EVALUATIONS if context.held_out and evaluation(name).applies(context)]
+    except InputError as error:
+        if not without_data:
+            raise
+        context.processes.warn(f"{error} Only what needs no data is scored.")
+        return without_data

@@ -1,0 +1,152 @@
+"""What evaluations share: the model, the splits, and their features, each computed once."""
+
+import unicodedata
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from vtssl.data.batching.samplers import labelled_share
+from vtssl.data.records import Records
+from vtssl.data.sources.splits import Shots, Splits
+from vtssl.distributed import Processes
+from vtssl.errors import InputError
+from vtssl.evaluation.gallery import Gallery
+from vtssl.features.cached_tower import CachedTower
+from vtssl.features.extraction import Features, image_features, record_text_features
+from vtssl.model import Model
+from vtssl.runs import Result, Run
+from vtssl.settings.config import Config
+from vtssl.tasks.base import task_of
+
+
+class Labelled(NamedTuple):
+    """Features, and their labels as booleans (rows, classes)."""
+
+    z: Tensor
+    labels: np.ndarray
+
+
+@dataclass
+class Context:
+    """Features are gathered from all processes, so every process must ask for them, never the main one alone."""
+
+    run: Run
+    model: Model
+    config: Config
+    trained: Config
+    """The run's own settings, of which `config` may have changed the data and the evaluation."""
+    source: Splits
+    fingerprint: str | None
+    """That of the data that the run was trained on, if `source` is meant to be the same."""
+    processes: Processes
+
+    def __post_init__(self) -> None:
+        self.modality = self.config.probe.tower or self.config.task.sides[0]
+        self.model.tower(self.modality)  # Says if the model has none.
+        self.aligned = self.modality == "image" and self.model.text_tower is not None
+
+    @cached_property
+    def image_tower(self) -> CachedTower:
+        return CachedTower(self.model, "image", self.run.cache(self.config), self.config.data.cache_gigabytes)
+
+    @cached_property
+    def held_out(self) -> Records:
+        """The whole validation set."""
+        if self.source.val is None:
+            raise InputError(
+                "There is no validation set. Name one with --data.val, or train with a higher data.val_share."
+            )
+        if self.fingerprint and self.source.is_held_out:
+            sampler = task_of(self.trained).sampler(self.source.train, lambda _: None)
+            if sampler.fingerprint() != self.fingerprint:
+                self.processes.warn(
+                    "The data or data.val_share has changed since training, so what is held out now "
+                    "may have been trained on. Name other data with --data.val."
+                )
+        return self.source.val
+
+    @cached_property
+    def splits(self) -> Splits | Shots:
+        return Shots(self.held_out, self.config.probe.shots) if self.config.probe.shots else self.source
+
+    @cached_property
+    def val(self) -> Records:
+        """The records that are scored."""
+        return self.splits.val if self.held_out and self.splits.val else self.held_out
+
+    @property
+    def has_labels(self) -> bool:
+        return bool(self.val.label_counts().any() and self.splits.train.label_counts().any())
+
+    @cached_property
+    def val_features(self) -> Features:
+        return self._features(self.val)
+
+    @cached_property
+    def gallery(self) -> Gallery:
+        return Gallery.of(self.model, self.val_features, self.processes)
+
+    @cached_property
+    def classes(self) -> list[str]:
+        known, spellings = self.splits.train.classes, dict[str, str]()
+        classes = list(dict.fromkeys([*known, *self.val.classes]))
+        for name in classes:
+            plain = unicodedata.normalize("NFKC", name).casefold().removesuffix(".0").rstrip(".")
+            if (other := spellings.setdefault(plain, name)) != name:
+                self.processes.warn(
+                    f"The labels {other!r} and {name!r} count as two classes. Spell them alike if they are one."
+                )
+        if known and (unseen := classes[len(known) :]):
+            self.processes.warn(f"{len(unseen)} classes, such as {unseen[0]!r}, are in no training example.")
+        return classes
+
+    @cached_property
+    def exclusive(self) -> bool:
+        return not (self.splits.train.multi_label or self.val.multi_label)
+
+    @cached_property
+    def train(self) -> Records:
+        """The training records whose labels may be used."""
+        self.splits.warn_of_overlap(self.processes.warn)
+        train = self.splits.train
+        train = self._answered(train.with_text(self.processes.warn) if self.modality == "text" else train)
+        labels, share = train.label_matrix(self.classes), self.config.probe.label_share
+        return train.select(labelled_share(labels, share, self.config.seed))
+
+    @cached_property
+    def _train_features(self) -> Features:
+        return self._features(self.train)
+
+    @cached_property
+    def labelled_train(self) -> Labelled:
+        records, z, _ = self._train_features
+        return Labelled(z, records.label_matrix(self.classes))
+
+    @cached_property
+    def labelled_val(self) -> Labelled:
+        records, z, _ = self.val_features
+        if not (labelled := self._answered(records)):
+            raise InputError(f"No image of {records.source} that has a label could be read.")
+        return Labelled(z[torch.from_numpy(records.answered(not self.exclusive))], labelled.label_matrix(self.classes))
+
+    def about(self, count: int) -> Result:
+        """The keys that say what a result was scored on."""
+        unit, unreadable = f"{self.modality}s", self.val_features.unreadable
+        return {"split": "val", "data": self.val.source, unit: count, f"unreadable_{unit}": unreadable}
+
+    def about_train(self) -> Result:
+        """The keys that say what a result was fitted on."""
+        unit, (_, z, unreadable), probe = f"train_{self.modality}s", self._train_features, self.config.probe
+        return {unit: len(z), f"unreadable_{unit}": unreadable, "label_share": probe.label_share, "shots": probe.shots}
+
+    def _features(self, records: Records) -> Features:
+        if self.modality == "text":
+            return record_text_features(self.model, records, self.processes)
+        return image_features(self.model, self.image_tower, records, self.processes, self.config.data.max_bad_share)
+
+    def _answered(self, records: Records) -> Records:
+        return records.having(records.answered(not self.exclusive), "label", self.processes.warn, f"{self.modality}s")

@@ -1,0 +1,62 @@
+"""The images and captions that retrieval searches among, and the rank of each right answer."""
+
+from typing import NamedTuple, Self
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from vtssl.distributed import Processes
+from vtssl.errors import InputError
+from vtssl.features.extraction import Features, text_features
+from vtssl.model import Model
+
+_SCORES_AT_ONCE = 2**24
+
+
+class Gallery(NamedTuple):
+    """The captioned images of a split and its distinct texts, both projected to unit length."""
+
+    rows: list[int]
+    images: Tensor
+    texts: list[str]
+    text_features: Tensor
+    pairs: Tensor
+    ranks: dict[str, Tensor]
+
+    @classmethod
+    def of(cls, model: Model, features: Features, processes: Processes) -> Self:
+        records, z, _ = features
+        counts, ids = records.caption_counts(), dict[str, int]()
+        if not records.having(counts > 0, "caption", processes.warn):
+            raise InputError(f"No image of {records.source} that has a caption could be read.")
+        rows, text_of = np.flatnonzero(counts).tolist(), [ids.setdefault(text, len(ids)) for text in records.captions]
+        pairs = torch.from_numpy(np.stack([np.repeat(np.arange(len(rows)), counts[rows]), text_of], axis=1))
+        images, texts = model.project(z[rows], "image"), text_features(model, list(ids), processes)
+        return cls(rows, images, list(ids), texts, pairs, retrieval_ranks(images, texts, pairs))
+
+
+def retrieval_ranks(images: Tensor, texts: Tensor, pairs: Tensor) -> dict[str, Tensor]:
+    """For each query, how many wrong answers come before its first right one.
+
+    `texts` are distinct. `pairs` is (captions, 2): the image and the text of each caption as it is listed.
+    So all of an image's captions are right answers, and so are all images that share a caption.
+    """
+    return {
+        "text_to_image": _ranks(texts, images, pairs.flip(1))[pairs[:, 1]],
+        "image_to_text": _ranks(images, texts, pairs),
+    }
+
+
+def _ranks(queries: Tensor, answers: Tensor, pairs: Tensor) -> Tensor:
+    size = max(1, _SCORES_AT_ONCE // len(answers))
+    ranks = []
+    for start in range(0, len(queries), size):
+        scores = queries[start : start + size] @ answers.T
+        query, answer = pairs[(pairs[:, 0] >= start) & (pairs[:, 0] < start + size)].T
+        right = torch.zeros_like(scores, dtype=torch.bool)
+        right[query - start, answer] = True
+        best = scores.masked_fill(~right, -torch.inf).amax(dim=1, keepdim=True)
+        # A tie counts against the query, or a collapsed model would score perfectly.
+        ranks.append(((scores >= best) & ~right).sum(dim=1))
+    return torch.cat(ranks)

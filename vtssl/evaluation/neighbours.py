@@ -1,0 +1,34 @@
+"""Nearest-neighbour classification."""
+
+import torch
+
+from vtssl.evaluation import bootstrap
+from vtssl.evaluation.base import Evaluation
+from vtssl.evaluation.context import Context, Labelled
+from vtssl.evaluation.metrics import CLASSIFICATION
+from vtssl.runs import Result
+
+_SCORES_AT_ONCE = 2**24
+
+
+class NearestNeighbour(Evaluation):
+    title, baseline, metrics = "Nearest neighbour", "Commonest class", CLASSIFICATION
+    counts = "{count:,} validation {unit}, among {train_count:,} labelled {unit}."
+    headlines = {"top1": "of {unit} get a right label from their nearest neighbour"}
+
+    def applies(self, context: Context) -> bool:
+        return context.has_labels
+
+    def run(self, context: Context) -> Result:
+        scores = score_neighbours(context.labelled_train, context.labelled_val, context.config.seed)
+        return context.about(len(context.labelled_val.z)) | context.about_train() | scores
+
+
+def score_neighbours(train: Labelled, val: Labelled, seed: int) -> Result:
+    """An image is right if the nearest training image, by cosine, has one of its labels."""
+    lengths = train.z.norm(dim=1).clamp(min=1e-12)
+    blocks = val.z.split(max(1, _SCORES_AT_ONCE // len(lengths)))
+    nearest = torch.cat([(block @ train.z.T / lengths).argmax(dim=1) for block in blocks]).numpy()
+    right = bootstrap.mean((train.labels[nearest] & val.labels).any(axis=1))
+    commonest = val.labels[:, train.labels.sum(axis=0).argmax()]
+    return bootstrap.with_intervals({"top1": right}, len(nearest), seed) | {"baseline_top1": float(commonest.mean())}

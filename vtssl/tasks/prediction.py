@@ -1,0 +1,79 @@
+"""Tasks for one tower, in which the signal S is a target that a head predicts."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor
+
+from vtssl.data.batching.batch import Batch, Collator, Pair
+from vtssl.data.batching.samplers import Sample
+from vtssl.data.feature_cache import CachedRows, FeatureCache
+from vtssl.data.images.decoding import HeldImage
+from vtssl.data.images.resized import ResizedImageCache
+from vtssl.data.images.views import DRAWS, ViewAugmentation, ViewInputs
+from vtssl.data.records import Records
+from vtssl.heads.predictor import Predictor, Targets
+from vtssl.model import Model
+from vtssl.tasks.base import Task
+from vtssl.terms.base import BaseTerm
+from vtssl.terms.forward import TargetPrediction
+
+
+class PredictionTask(Task):
+    """Its loss is the forward-predictive term, once for each kind of target that its predictor has."""
+
+    predictor_type: ClassVar[type[Predictor]]
+    is_pretext = True
+
+    def add_heads(self, model: Model, records: Records | None, earlier: Predictor | None) -> None:
+        model.task = self.predictor_type.build(model.first_tower, self.config, records, earlier)
+        model.task.name = model.task.name or self.config.data.pairs
+
+    def terms(self, model: Model) -> dict[str, BaseTerm]:
+        return {name: TargetPrediction(self.config.objective.forward, name) for name in self.predictor_type.terms}
+
+    def example(self, model: Model) -> Batch:
+        return batch_of(*model.predictor.example(model.first_tower))
+
+
+def batch_of(x: Any, s: Targets) -> Batch:
+    """A batch of inputs and targets. It has no negatives, and so no keys."""
+    return Batch(x, s, torch.empty(len(s["forward"]), 0, dtype=torch.long))
+
+
+def stacked(pairs: Sequence[Pair]) -> Tensor:
+    return torch.stack([pair.s for pair in pairs])
+
+
+class ImageCollator(Collator):
+    """Images with a target each. X is a random view in training, and otherwise the whole image."""
+
+    def __init__(
+        self, task: Task, model: Model, training: bool, target: Callable[[Sample], Tensor], cache: FeatureCache | None
+    ) -> None:
+        config, resize = task.config, model.needed_image_tower().resize
+        self._views = views = ViewAugmentation(config.augment, config.views, resize.size)
+        reduced, transform = (config.data.reduced_decoding, task.transform) if training else (False, None)
+        self._decode = ResizedImageCache(
+            resize._replace(size=views.source_size) if training else resize, reduced, transform
+        )
+        self._cache = None if training and (views.is_random or transform) else cache
+        self._training, self._target, self._way = training, target, f"{views.source_size} {reduced}" if training else ""
+        self.resized = None if self._cache else self._decode
+
+    def make(self, sample: Sample) -> Pair:
+        if self._cache:
+            return Pair(self._cache.image(sample.image, self._pixels, self._way), self._target(sample))
+        return Pair((self._decode(sample.image), torch.rand(DRAWS)), self._target(sample))
+
+    def collate(self, pairs: Sequence[Pair]) -> Batch:
+        rows, targets = [pair.x for pair in pairs], {"forward": stacked(pairs)}
+        if self._cache:
+            return batch_of(CachedRows("image", rows), targets)
+        inputs = ViewInputs.of(rows)
+        return batch_of(inputs if self._training else inputs.pixels, targets)
+
+    def _pixels(self, image: HeldImage) -> Tensor:
+        pixels = self._decode(image)
+        return self._views(ViewInputs(pixels[None], torch.zeros(1, DRAWS)))[0] if self._training else pixels
