@@ -153,7 +153,7 @@ class Model(nn.Module):
         return self.encode("text", map(self.needed_text_tower().tokenizer, batches), projected)[order.argsort()]
 
     def project(self, z: Tensor, modality: str | None = None) -> Tensor:
-        """G(Z) at unit length, for features that were encoded without `projected`."""
+        """Turns features that were encoded without `projected` into unit-length embeddings in the shared space."""
         if modality is None and self.text_head is not None:
             raise InputError('This model projects images and texts differently. Add modality="image" or "text".')
         with self.inferring():
@@ -241,7 +241,7 @@ def load(path: str | os.PathLike[str], device: str | torch.device = "cpu") -> Mo
 
 
 def _several(items: Any) -> Iterable[Any]:
-    """One path or text counts as a list of one, not as its characters."""
+    """The items as an iterable. One path or text counts as a list of one, not as its characters."""
     return [items] if isinstance(items, str | os.PathLike | Image.Image) else items
 
 

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterable
-from dataclasses import asdict, dataclass
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -46,45 +46,19 @@ for _dumper in (yaml.Dumper, yaml.SafeDumper):
     _dumper.add_representer(Results, yaml.SafeDumper.represent_dict)
 
 
-@dataclass(frozen=True)
 class Run:
     """A run's folder. It need not exist yet."""
 
-    path: Path
+    def __init__(self, path: Path) -> None:
+        self.path, self.description, self.config = path, path / "run.json", path / "config.yaml"
+        self.metrics, self.information = path / "metrics.jsonl", path / "information.jsonl"
+        self.checkpoints, self.model, self.report = path / "checkpoints", path / "model", path / "report.html"
 
     @classmethod
     def at(cls, path: str | os.PathLike[str]) -> "Run":
         if not isinstance(path, str | os.PathLike):
             raise InputError(f"A run is given by the path of its folder, not by a {type(path).__name__}.")
         return cls(Path(path).expanduser())
-
-    @property
-    def description(self) -> Path:
-        return self.path / "run.json"
-
-    @property
-    def config(self) -> Path:
-        return self.path / "config.yaml"
-
-    @property
-    def metrics(self) -> Path:
-        return self.path / "metrics.jsonl"
-
-    @property
-    def information(self) -> Path:
-        return self.path / "information.jsonl"
-
-    @property
-    def checkpoints(self) -> Path:
-        return self.path / "checkpoints"
-
-    @property
-    def model(self) -> Path:
-        return self.path / "model"
-
-    @property
-    def report(self) -> Path:
-        return self.path / "report.html"
 
     def cache(self, config: Config) -> Path:
         return Path(config.data.cache or self.path / "cache")

@@ -4,6 +4,6 @@ import hashlib
 
 
 def stable_hash(*parts: object) -> int:
-    """63 bits that, unlike `hash`, are the same in every process."""
+    """A 63-bit hash that, unlike Python's `hash`, is the same in every process."""
     text = "\0".join(map(str, parts)).encode(errors="surrogatepass")
     return int.from_bytes(hashlib.blake2b(text, digest_size=8).digest()) >> 1

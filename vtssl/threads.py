@@ -13,7 +13,7 @@ R = TypeVar("R")
 
 
 def in_threads(function: Callable[[T], R], items: Iterable[T], ahead: int) -> Iterator[R]:
-    """Like `Executor.map`, which would hold every result at once; this holds `ahead` of them."""
+    """Maps a function over items in threads. Unlike `Executor.map`, it holds only `ahead` results at once."""
     with ThreadPoolExecutor(cores_per_process()) as pool:
         started: deque[Future[R]] = deque()
         for item in items:

@@ -70,9 +70,9 @@ def test_both_download_into_what_their_presets_read(cifar, drawings, tmp_path, c
     for name in ("images_background", "images_evaluation"):
         shutil.make_archive(served / name, "zip", drawings, name)
     for name, source in {"cifar10": cifar, "omniglot": drawings}.items():
-        bodies = {archive.url: (served / archive.url).read_bytes() for archive in prepare.ARCHIVES[name]}
+        bodies = {url: (served / url).read_bytes() for url, _, _ in prepare.DATA_SETS[name]["archives"]}
         archives = [Archive(url, len(body), hashlib.sha256(body).hexdigest()) for url, body in bodies.items()]
-        monkeypatch.setitem(prepare.ARCHIVES, name, archives)
+        monkeypatch.setitem(prepare.DATA_SETS[name], "archives", archives)
         with serving(served) as server:
             assert command("prepare", name, "--mirror", server.url).code == 0
         assert contents(vtssl.Config.load(name).data.root) == contents(source)

@@ -1,4 +1,4 @@
-"""On a CPU much of a step goes to the kernel, which zeroes again the memory that the last step gave back.
+"""Tunes glibc's allocator. On a CPU, much of a step goes to zeroing memory that the last step gave back.
 
 The command changes that for its own process. Importing the library changes nothing.
 """
@@ -16,7 +16,7 @@ TUNABLES = ":".join(
 
 
 def restart_keeping_freed_memory() -> None:
-    """glibc reads its tunables only as a program starts, so this one starts again, under the same process id.
+    """Restarts this program under the same process id, since glibc reads its tunables only as a program starts.
 
     Someone who sets the allocator themselves is left alone.
     """

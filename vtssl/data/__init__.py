@@ -1,1 +1,1 @@
-"""From files to batches: source -> records -> sampler -> pairs."""
+"""From files to batches: sources give records, a sampler draws them, and a collator makes pairs of them."""

@@ -61,7 +61,7 @@ class Strings:
 
 
 class Records:
-    """One record an image or a document, held in flat arrays. A document's sentences are its captions.
+    """The records of a split, one for each image or document, in flat arrays. Sentences count as captions.
 
     Reading a Python object writes its reference count, so a forked worker would slowly copy a list of them.
     `classes` fixes the order of the classes and may name some that no image has. `multi_label` says that
@@ -120,7 +120,7 @@ class Records:
         return self if keep.all() else self._joined(np.flatnonzero(keep), np.arange(keep.sum() + 1))
 
     def merged(self) -> "Records":
-        """One record for all those of an image, in the place of the first."""
+        """Merges the records of each image into one, which takes the place of the first."""
         # Digests, since a dictionary of a million images would take more memory than the records.
         images = (hashlib.blake2b(ascii(tuple(self.image(row))).encode(), digest_size=16) for row in range(len(self)))
         digests = np.fromiter((image.digest() for image in images), "S16", len(self))
@@ -128,7 +128,7 @@ class Records:
         return self if len(first) == len(self) else self._joined(*_grouped(first[group]))
 
     def _joined(self, rows: np.ndarray, bounds: np.ndarray) -> "Records":
-        """Record i has the captions and labels of rows[bounds[i] : bounds[i + 1]], and the image of the first."""
+        """Joins rows[bounds[i] : bounds[i + 1]] into record i, which has the image of the first of them."""
         joined, first = copy.copy(self), rows[bounds[:-1]]
         joined.names = self.names.take(first)
         joined._places = _array(np.asarray(self._places).reshape(-1, 3)[first])
@@ -159,7 +159,7 @@ class Records:
         return np.bincount(self._label_ids, minlength=len(self.classes))
 
     def label_matrix(self, classes: Sequence[str]) -> np.ndarray:
-        """Booleans (images, classes). Classes are matched by name, since two splits may order them differently."""
+        """The labels as booleans (images, classes). Classes are matched by name, as splits may differ in order."""
         column = {name: index for index, name in enumerate(classes)}
         columns = np.array([column[name] for name in self.classes], dtype=np.int64)
         matrix = np.zeros((len(self), len(classes)), dtype=bool)
@@ -167,7 +167,7 @@ class Records:
         return matrix
 
     def by_class(self) -> tuple[np.ndarray, np.ndarray]:
-        """For records of one label each: their rows class by class, and where each class starts and the last ends."""
+        """The rows sorted by class, and the bounds of each class among them. Every record must have one label."""
         return _grouped(np.asarray(self._label_ids))
 
     def fingerprint(self) -> str:
@@ -194,12 +194,12 @@ def _grouped(keys: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 
 
 def _items(ends: array, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Row r owns the items from ends[r] to ends[r + 1]. Those of `rows` in turn, and their new ends."""
+    """The item numbers of `rows` in turn, and their new ends. Row r owns the items from ends[r] to ends[r + 1]."""
     starts, counts = np.asarray(ends)[rows], np.diff(ends)[rows]
     new_ends = np.concatenate([[0], counts.cumsum()])
     return np.arange(new_ends[-1]) + np.repeat(starts - new_ends[:-1], counts), new_ends
 
 
 def _array(numbers: np.ndarray) -> array:
-    """Indexing one of these is faster than indexing NumPy's, and gives Python's integers."""
+    """Converts to a standard array, which is faster to index than NumPy's and gives Python integers."""
     return array("q", numbers.astype(np.int64).tobytes())

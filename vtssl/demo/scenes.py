@@ -52,7 +52,7 @@ Scene = dict[str, Any]
 
 
 def draw_scenes(root: Path, train: int, val: int) -> None:
-    """The same scenes every time. `root` appears only when it is whole."""
+    """Generates the data set, which is the same every time. `root` appears only when it is complete."""
     with new_folder(root) as partial:
         for split, ids in (("train2017", range(train)), ("val2017", range(train, train + val))):
             (partial / split).mkdir()
@@ -63,7 +63,7 @@ def draw_scenes(root: Path, train: int, val: int) -> None:
 
 
 def read_parts(data: Data, records: Records) -> dict[str, np.ndarray]:
-    """A row for each record, in each known part. Data other than the scenes has none."""
+    """For each known part of a scene, such as its colours, a matrix with a row for each record."""
     files = Path(data.root, "annotations").glob("scenes_*.json") if data.root and not data.val else ()
     known = {scene["file_name"]: scene for file in files for scene in read_versioned(file)["scenes"]}
     names = [Path(name).name for name in records.names]

@@ -1,4 +1,4 @@
-"""95% intervals, from drawing the validation images again with replacement.
+"""Bootstrap 95% intervals, from resampling the validation images with replacement.
 
 A statistic takes how often each image was drawn. The ranking ones sort once, where scikit-learn's would
 sort for every draw.
@@ -14,7 +14,7 @@ Statistic = Callable[[np.ndarray], float]
 
 
 def intervals(statistics: Mapping[str, Statistic], images: int, seed: int, most: float = 1) -> dict[str, float]:
-    """`<name>_low` and `<name>_high` for each, between 0 and `most`."""
+    """The interval of each statistic, as `<name>_low` and `<name>_high`, between 0 and `most`."""
     rng = np.random.default_rng(seed)
     draws = (np.bincount(rng.integers(images, size=images), minlength=images) for _ in range(RESAMPLES))
     # A draw with no positive at all has no ranking figure.
@@ -35,7 +35,7 @@ def with_intervals(statistics: Mapping[str, Statistic], images: int, seed: int, 
 
 
 def mean(values: np.ndarray, image_of: np.ndarray | slice = slice(None)) -> Statistic:
-    """Values that belong to one image, as its captions' do, are drawn together."""
+    """The mean as a statistic. Values that belong to one image, as its captions' do, are resampled together."""
     return lambda counts: counts[image_of] @ values.astype(float) / counts[image_of].sum()
 
 

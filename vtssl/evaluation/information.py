@@ -1,4 +1,4 @@
-"""What a model's Z_X keeps and what it discards: the figures of eval/information.json."""
+"""Estimates of what a model's image features keep and discard, for eval/information.json."""
 
 from collections.abc import Iterator
 from dataclasses import asdict
@@ -44,7 +44,7 @@ class Information(Evaluation):
 
 
 class InformationEstimator:
-    """Measures any weights on the same held-out pairs. Every process computes every figure, so that none waits."""
+    """Estimates the information in any model's features, always on the same held-out pairs."""
 
     def __init__(self, config: Config, val: Records | None, processes: Processes) -> None:
         if not config.task.encodes_signal:

@@ -22,7 +22,7 @@ _ROWS_AT_ONCE = 4096
 
 @dataclass(frozen=True)
 class Logistic:
-    """`y` is (rows, classes) of 0 and 1. `exclusive` classes share one softmax; others have a sigmoid each."""
+    """A problem with targets `y` (rows, classes). `exclusive` classes share a softmax; others have a sigmoid each."""
 
     x: Tensor
     y: Tensor
@@ -47,7 +47,7 @@ class Logistic:
         return weights
 
     def _total(self, values: Tensor) -> Tensor:
-        """Sigmoids are separate problems, so each class has its own sums, and with them its own step sizes."""
+        """Sums over the rows. Sigmoids are separate problems, so each class then keeps its own sum and step size."""
         sums = values.sum(dim=0, dtype=torch.float64)
         return sums.sum(dim=0, keepdim=True) if self.exclusive else sums
 

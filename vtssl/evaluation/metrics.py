@@ -1,4 +1,4 @@
-"""How well logits (images, classes) predict labels, which are booleans of the same shape."""
+"""Classification metrics, for logits (images, classes) and labels that are booleans of the same shape."""
 
 import numpy as np
 import torch

@@ -25,7 +25,7 @@ class NearestNeighbour(Evaluation):
 
 
 def score_neighbours(train: Labelled, val: Labelled, seed: int) -> Result:
-    """An image is right if the nearest training image, by cosine, has one of its labels."""
+    """The share of images whose nearest training image, by cosine, has one of their labels."""
     lengths = train.z.norm(dim=1).clamp(min=1e-12)
     blocks = val.z.split(max(1, _SCORES_AT_ONCE // len(lengths)))
     nearest = torch.cat([(block @ train.z.T / lengths).argmax(dim=1) for block in blocks]).numpy()

@@ -1,4 +1,4 @@
-"""How well a tower that trained alone does its own task, on held-out data."""
+"""The pretext task: how well a tower that trained alone does its own task on held-out data."""
 
 import itertools
 import math
@@ -122,7 +122,7 @@ def _scores(logits: Tensor, targets: Tensor, guess: Tensor | None) -> Tensor:
 
 
 def _unigrams(model: Model, head: LanguageModel, train: Records) -> Tensor:
-    """The logarithm of each token's frequency, with one more of each."""
+    """The log-frequency of each token in the training set, with add-one smoothing."""
     tokenizer = model.needed_text_tower().tokenizer
     counts = torch.ones(len(tokenizer.inner), dtype=torch.float64)
     every = math.ceil(len(train.captions) / _SENTENCES_FOR_UNIGRAMS) or 1

@@ -47,7 +47,7 @@ class FittedProbe(NamedTuple):
     penalty: float
 
     def __call__(self, features: Tensor) -> Tensor:
-        """Logits (rows, classes)."""
+        """The logits (rows, classes) of features."""
         return (features - self.mean) @ self.weights + self.biases
 
 
@@ -92,7 +92,7 @@ def _choose_penalty(x: Tensor, y: Tensor, exclusive: bool, weights: Tensor, show
 
 
 def _principal_axes(features: Tensor) -> tuple[Tensor, Tensor]:
-    """The mean, and a rotation divided by one common deviation.
+    """The features' mean, and their principal axes divided by one common standard deviation.
 
     A rotation leaves the penalty as it is, and makes the Hessian nearly diagonal, which speeds up the fit.
     """

@@ -1,4 +1,4 @@
-"""Finding an image by its caption, and a caption by its image."""
+"""Image-text retrieval: finding an image by its caption, and a caption by its image."""
 
 import torch
 from torch import Tensor

@@ -35,5 +35,5 @@ def write_card(model: Model, config: Config | None, kind: str, folder: Path) -> 
 
 
 def _name(name: str) -> str:
-    """As Markdown code. A card gets published, so a folder is named without the path to it."""
+    """A name as Markdown code. A card gets published, so a folder is named without the path to it."""
     return "`" + re.sub(r"[`\s]", " ", Path(name).name if Path(name).is_absolute() else name) + "`"

@@ -45,7 +45,7 @@ def encode_readable(
 def encode_prepared(
     prepare: Callable[[Any], Any], encode: Callable[[list[Any]], Tensor], items: Iterable[Any]
 ) -> Iterator[Tensor | BadImage]:
-    """`prepare` runs in threads, and what it could read goes to `encode` in batches."""
+    """Runs `prepare` on the items in threads, and `encode` on batches of those that it could read."""
     size = AT_ONCE["image"]
     for batch in batched(in_threads(prepare, items, ahead=size), size):
         good = [item for item in batch if not isinstance(item, BadImage)]

@@ -1,4 +1,4 @@
-"""The decoder R of L_FP. At 28 pixels it is the paper's: 3, 7, 14, 28."""
+"""The image decoder R of the forward-predictive term. At 28 pixels it is the paper's: 3, 7, 14 and 28 a side."""
 
 import itertools
 
@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 
 class ImageDecoder(nn.Module):
-    """From (n, width) to the raw values of (n, channels, size, size)."""
+    """Transposed convolutions from features (n, width) to raw pixel values (n, channels, size, size)."""
 
     def __init__(self, width: int, channels: int, size: int) -> None:
         super().__init__()
@@ -33,5 +33,5 @@ class ImageDecoder(nn.Module):
 
 
 def _channels(side: int) -> int:
-    """Fewer on large grids, where 128 would cost more than the tower."""
+    """The number of channels for a grid. Large grids get fewer, since 128 would cost more than the tower."""
     return max(16, min(128, 4096 // side))

@@ -34,7 +34,7 @@ class LanguageHead(nn.Module):
             raise InputError(f"The head of {network.config.model_type} cannot be run apart. Choose another text.name.")
 
     def forward(self, states: Tensor, pooled: Tensor | None = None) -> tuple[Tensor, Tensor | None]:
-        """For (tokens, width): logits (tokens, vocabulary), and (texts, 2) if the head judges pairs of sentences."""
+        """The logits (tokens, vocabulary) of states (tokens, width), and (texts, 2) if it judges sentence pairs."""
         output = self.network(inputs_embeds=states[None], pooled=pooled)
         return output[0][0], output.get("seq_relationship_logits", output.get("sop_logits"))
 

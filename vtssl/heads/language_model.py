@@ -17,7 +17,7 @@ from vtssl.towers.text import TextTower, quiet
 
 
 class LanguageModel(Predictor):
-    """Its targets have the shape of the tokens. Each is what the state in its place should predict."""
+    """Predicts tokens. Its targets have the shape of the input: each is what the state in its place should predict."""
 
     family: ClassVar[Any]
     suits: ClassVar[str]

@@ -1,4 +1,4 @@
-"""The head G, which both sides share."""
+"""The projection head G, which maps features to the space in which the two sides are compared."""
 
 from collections import OrderedDict
 from collections.abc import Callable

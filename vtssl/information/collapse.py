@@ -23,5 +23,5 @@ class Extent(NamedTuple):
 
     @property
     def collapsed(self) -> bool:
-        """The rank alone would miss a point with faint noise around it, which has every direction."""
+        """Whether Z has collapsed. The rank alone would miss a point with faint noise, which has every direction."""
         return self.effective_rank < min(2, self.width / 2) or self.spread < 1e-3

@@ -32,13 +32,13 @@ class _Side(nn.Module):
 
 
 def _js_loss(scores: Tensor) -> Tensor:
-    """At its minimum a score is the log of the density ratio."""
+    """The Jensen-Shannon loss, at whose minimum a score is the log of the density ratio."""
     rows, true = len(scores), scores.diagonal()
     return F.softplus(-true).mean() + (F.softplus(scores).sum() - F.softplus(true).sum()) / (rows * (rows - 1))
 
 
 def _smile(scores: Tensor) -> tuple[Tensor, Tensor]:
-    """Song and Ermon (2019): Donsker and Varadhan's value, with the ratios of false pairs clipped.
+    """SMILE (Song and Ermon, 2019): the Donsker-Varadhan estimate, with the ratios of false pairs clipped.
 
     They clip at e^5, which overshoots from 5 nats on. Among n^2 false pairs a clip at n is steady enough.
     """
@@ -53,7 +53,7 @@ def _infonce_loss(scores: Tensor) -> Tensor:
 
 
 def _infonce(scores: Tensor) -> tuple[Tensor, Tensor]:
-    """van den Oord et al. (2018): log n - L_CL."""
+    """The InfoNCE bound (van den Oord et al., 2018): log n - L_CL."""
     chosen = scores.log_softmax(dim=1)
     true = chosen.diagonal()
     return true.mean() + math.log(len(scores)), true - chosen.exp().sum(dim=0)

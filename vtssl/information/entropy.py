@@ -1,4 +1,4 @@
-"""H(Z|Y), from the error of predicting Z."""
+"""Conditional entropy H(Z|Y), estimated from the error of predicting Z."""
 
 import math
 from dataclasses import dataclass
@@ -28,7 +28,7 @@ class _Share:
 
 @dataclass(frozen=True)
 class ConditionalEntropy(Estimate, _Share):
-    """`nats` is for z scaled until the mean variance of its varying columns is 1."""
+    """An estimate of H(Z|Y). `nats` is for z scaled until the mean variance of its varying columns is 1."""
 
 
 def conditional_entropy(z: Any, given: Any, *, seed: int = 0) -> ConditionalEntropy:
@@ -65,7 +65,7 @@ def _at_fixed_scale(z: np.ndarray) -> Tensor:
 
 
 def _errors(z: Tensor, given: np.ndarray, parts: RowSplit) -> Tensor:
-    """On the scored rows. A ridge regression has a closed form, and a network then learns what it left."""
+    """The prediction errors on the scored rows. A ridge regression is fitted first, and a network to its residuals."""
     y = normal_scores(given)
     left = z - _ridge(z, y, parts)
     # Ranks flatten a heavy tail, which z may follow.

@@ -23,6 +23,6 @@ class Estimate:
 
 
 def with_interval(value: float, influences: Tensor) -> tuple[float, float, float]:
-    """For a figure of 0 or more that moves as the mean of `influences` does, one for each row."""
+    """A value of 0 or more and its 95% interval, from each row's influence on it."""
     margin = 1.96 * influences.std().item() / len(influences) ** 0.5
     return max(0.0, value), max(0.0, value - margin), max(0.0, value + margin)

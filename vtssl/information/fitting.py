@@ -13,7 +13,7 @@ from vtssl.information.rows import RowSplit
 
 BATCH = 256
 _HIDDEN = 128
-_RATE = 3e-3
+_LEARNING_RATE = 3e-3
 _MOST_CHECKS = 200
 _PATIENCE = 3
 _SLOWINGS = 2
@@ -48,14 +48,14 @@ class Network(nn.Module):
 
 
 def fit(module: nn.Module, loss: Callable[[Tensor], Tensor], parts: RowSplit) -> None:
-    """Leaves `module` at the weights, its first ones included, with the lowest `loss` on the stopping rows."""
+    """Trains with early stopping, and leaves `module` at the weights with the lowest `loss` on the stopping rows."""
 
     @torch.no_grad()
     def stopping_loss() -> float:
         module.eval()
         return sum(loss(rows).item() for rows in blocks(parts.stop[:_MOST_STOPPING_ROWS], 2 * BATCH))
 
-    optimizer = torch.optim.Adam(module.parameters(), _RATE, fused=True)
+    optimizer = torch.optim.Adam(module.parameters(), _LEARNING_RATE, fused=True)
     batches = (rows for _ in itertools.count() for rows in blocks(parts.fit[torch.randperm(len(parts.fit))], BATCH))
     steps_between_checks = min(200, max(5, len(parts.fit) // BATCH))
     best_loss, best = stopping_loss(), copy.deepcopy(module.state_dict())
@@ -80,13 +80,13 @@ def fit(module: nn.Module, loss: Callable[[Tensor], Tensor], parts: RowSplit) ->
 
 
 def blocks(rows: Tensor, most: int) -> tuple[Tensor, ...]:
-    """Of equal size, since a small last one would have few false pairs."""
+    """Splits rows into blocks of equal size, since a small last one would have few false pairs."""
     return rows.tensor_split(math.ceil(len(rows) / most))
 
 
 @contextmanager
 def isolated(seed: int) -> Iterator[None]:
-    """Neither depends on the caller's generator, gradient mode, dtype or autocast, nor changes them."""
+    """Runs a block independently of the caller's generator, gradient mode, dtype and autocast, and restores them."""
     with torch.random.fork_rng(devices=[]), torch.inference_mode(False), torch.enable_grad():
         torch.default_generator.manual_seed(seed)
         dtype = torch.get_default_dtype()

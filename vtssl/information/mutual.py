@@ -1,4 +1,4 @@
-"""I(X;Y)."""
+"""Mutual information I(X;Y), estimated by a critic or by a classifier."""
 
 from typing import Any
 
@@ -14,7 +14,7 @@ from vtssl.information.rows import RowSplit, checked, class_numbers, is_labels, 
 
 
 def mutual_information(x: Any, y: Any, estimator: str | None = None, *, seed: int = 0) -> Estimate:
-    """I(X;Y) from tensors or arrays with a row for each sample.
+    """Estimates the mutual information I(X;Y), from tensors or arrays with a row for each sample.
 
     `estimator` is `smile`, `infonce` or `classifier`. The default is `classifier` where y is labels, which is
     one string, boolean or often repeated integer a row, and `smile` otherwise. The last two are lower bounds.
@@ -33,7 +33,7 @@ def mutual_information(x: Any, y: Any, estimator: str | None = None, *, seed: in
 
 
 def _by_classifier(x: Tensor, labels: Tensor, parts: RowSplit) -> Estimate:
-    """I(X;Y) = H(Y) - H(Y|X), and any classifier's cross-entropy is at least H(Y|X)."""
+    """A lower bound, since I(X;Y) = H(Y) - H(Y|X) and any classifier's cross-entropy is at least H(Y|X)."""
     # Counted frequencies understate H(Y), which errs on the bound's side.
     surprise = -(labels.bincount() / len(labels)).log()
     prior = (labels[parts.fit].bincount(minlength=len(surprise)) + 1.0).log()

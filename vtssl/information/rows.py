@@ -38,7 +38,7 @@ def checked(**named: Any) -> list[np.ndarray]:
 
 
 def is_labels(array: np.ndarray) -> bool:
-    """One string, boolean or integer a row. Integers that seldom repeat are amounts."""
+    """Whether an array is class labels: one string, boolean or often repeated integer a row."""
     if array.ndim == 1 and array.dtype.kind in "iu":
         return len(np.unique(array)) <= len(array) // 3
     return array.ndim == 1 and array.dtype.kind != "f"

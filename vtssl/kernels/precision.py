@@ -1,4 +1,4 @@
-"""The arithmetic of the towers. Weights, heads and losses stay in float32.
+"""Mixed precision for the towers. Weights, heads and losses stay in float32.
 
 This uses torch's autocast and scaler directly: Accelerate's fp16 does nothing on a CPU, and its
 precision cannot change within a process.
@@ -23,7 +23,7 @@ def computing_in(precision: str, device: torch.device) -> torch.autocast:
 
 @contextmanager
 def gpu_kernels(precision: str, tune: bool = False) -> Iterator[None]:
-    """torch's own default is TF32 in convolutions alone. `tune` lets cuDNN time its kernels."""
+    """Turns TF32 on or off, where torch's default is TF32 in convolutions alone. `tune` lets cuDNN time its kernels."""
     matmul, cudnn = cast(Any, (torch.backends.cuda.matmul, torch.backends.cudnn))
     # Inductor reads the older allow_tf32, so both are set. But reading it fails if the caller has used the newer flag.
     kernels, tuning = (matmul, cudnn.conv, cudnn.rnn), cudnn.benchmark

@@ -1,4 +1,4 @@
-"""No arithmetic on padding: a batch's tokens pass through the encoder as one row.
+"""Unpadded text encoding: all the tokens of a batch pass through the encoder as one row.
 
 Only attention, a small part of the work, sees them padded again, so no text attends to another and
 the cost does not grow with the square of the row.
@@ -28,7 +28,7 @@ class Packing(NamedTuple):
 
     @classmethod
     def of(cls, mask: Tensor) -> Self:
-        """`mask` is on the host, since counting its tokens would make the host wait for a GPU."""
+        """The packing of an attention mask, which is on the host since counting its tokens would wait for a GPU."""
         slots = mask.flatten().nonzero()[:, 0]
         tokens = (mask.flatten().cumsum(dim=0) - 1).clamp(min=0).view_as(mask)
         return cls(F.pad(slots, (0, -len(slots) % _TOKENS_ROUNDED_TO)), tokens)
@@ -37,12 +37,12 @@ class Packing(NamedTuple):
         return padded.flatten(0, 1).index_select(0, self.slots)[None]
 
     def unpack(self, row: Tensor) -> Tensor:
-        """Padding gets a copy of some token, which the mask then hides."""
+        """The padded batch again. Padding gets a copy of some token, which the mask then hides."""
         return row[0].index_select(0, self.tokens.flatten()).unflatten(0, self.tokens.shape)
 
 
 def allow_packing(network: Any) -> bool:
-    """Whether `network` can take packed texts from now on. Padded ones work as before."""
+    """Lets `network` take packed texts from now on, and returns whether it can. Padded ones work as before."""
     if network.config.model_type not in PACKABLE or getattr(network.config, "is_decoder", False):
         return False
     AttentionInterface.register(_ATTENTION, _attend)

@@ -15,11 +15,15 @@ from vtssl.objectives.tiles import logsumexp_of_scores, mean_softplus_of_negativ
 def cpc(
     zx: Tensor, zs: Tensor, temperature: float | Tensor = 0.1, symmetric: bool = True, both_views: bool = False
 ) -> Tensor:
-    """Eq. 1: the cross-entropy of picking zs[i] for zx[i] among all rows of zs.
+    """Eq. 1, also known as InfoNCE: the cross-entropy of picking zs[i] for zx[i] among all rows of zs.
 
-    Both have shape (n, d). A score is their inner product over `temperature`; rows are not normalised.
-    `symmetric` averages this with picking zx[i] for zs[i]. log(n) - cpc bounds I(Z_X; S) from below.
-    `both_views` adds the other rows of a row's own side to its choices, which with `symmetric` is NT-Xent.
+    Both have shape (n, d), and rows are not normalised. It equals this, but never holds the (n, n) scores:
+
+        scores = zx @ zs.T / temperature
+        loss = cross_entropy(scores, arange(n))
+
+    `symmetric` averages that with the same for scores.T. `both_views` adds the other rows of a row's own side to its
+    choices, which with `symmetric` is NT-Xent. log(n) - cpc is a lower bound on I(Z_X; S).
     """
     return cpc_sum(*_scaled(zx, zs, temperature), Negatives(len(zx), symmetric, both_views)) / len(zx)
 
@@ -33,7 +37,7 @@ def js(zx: Tensor, zs: Tensor, temperature: float | Tensor = 0.1, both_views: bo
 
 
 class Negatives(NamedTuple):
-    """What a process's share of a batch of `rows` pairs is contrasted with."""
+    """Describes the negatives of a process's share of a batch of `rows` pairs."""
 
     rows: int
     symmetric: bool
@@ -53,24 +57,25 @@ class Negatives(NamedTuple):
 def cpc_sum(zx: Tensor, zs: Tensor, negatives: Negatives) -> Tensor:
     """Eq. 1 at temperature 1, summed over this process's share."""
     (start, keys), all_s, processes = negatives.place(), negatives.gather(zs), negatives.processes
-    by_row, by_column = logsumexp_of_scores(zx, all_s, start, keys, with_pair=True)
-    totals = [by_row]
+    # A cross-entropy is the log-sum-exp of a row's scores, less the score of its true pair.
+    x_to_s, by_column = logsumexp_of_scores(zx, all_s, start, keys, with_pair=True)
+    totals = [x_to_s]
     if negatives.symmetric:
         # Each process has seen only its own part of every column.
         totals.append(processes.gather(by_column[None], processes.count)[:, start : start + len(zx)].logsumexp(dim=0))
     if negatives.both_views:
-        for side, (z, whole) in enumerate([(zx, negatives.gather(zx)), (zs, all_s)][: len(totals)]):
-            own_side, _ = logsumexp_of_scores(z, whole, start, keys, with_pair=False)
-            totals[side] = torch.logaddexp(totals[side], own_side)
+        sides = [(zx, negatives.gather(zx)), (zs, all_s)]
+        own_sides = (logsumexp_of_scores(z, whole, start, keys, with_pair=False)[0] for z, whole in sides)
+        totals = [torch.logaddexp(total, own_side) for total, own_side in zip(totals, own_sides, strict=False)]
     return (torch.stack(totals).mean(dim=0) - (zx * zs).sum(dim=1)).sum()
 
 
 def js_sum(zx: Tensor, zs: Tensor, negatives: Negatives) -> Tensor:
-    """The JS form at temperature 1, summed over this process's share."""
+    """The Jensen-Shannon form at temperature 1, summed over this process's share."""
     place, all_x, all_s = negatives.place(), negatives.gather(zx), negatives.gather(zs)
-    against = [(zx, all_s), (zs, all_x)][: 1 + negatives.symmetric]
+    against = [(zx, all_s), (zs, all_x)] if negatives.symmetric else [(zx, all_s)]
     if negatives.both_views:
-        against += [(zx, all_x), (zs, all_s)][: len(against)]
+        against += [(zx, all_x), (zs, all_s)] if negatives.symmetric else [(zx, all_x)]
     others = torch.stack([mean_softplus_of_negatives(z, whole, *place) for z, whole in against]).mean(dim=0)
     return (F.softplus(-(zx * zs).sum(dim=1)) + others).sum()
 

@@ -1,11 +1,11 @@
-"""What every loss asks of its inputs."""
+"""The checks and conversions that every loss applies to its inputs."""
 
 import torch
 from torch import Tensor
 
 
 def widen(z: Tensor) -> Tensor:
-    """To float32 at least. In half precision sums overflow, and a zero vector normalises to NaN."""
+    """Converts to float32 at least. In half precision sums overflow, and a zero vector normalises to NaN."""
     return z.to(torch.promote_types(z.dtype, torch.float32))
 
 

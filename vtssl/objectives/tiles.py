@@ -20,12 +20,12 @@ GPU_TILE = 8192
 def logsumexp_of_scores(
     queries: Tensor, candidates: Tensor, offset: int, keys: Tensor | None, with_pair: bool
 ) -> tuple[Tensor, Tensor]:
-    """Of each row and of each column."""
+    """The log-sum-exp of each row and each column of the score matrix, computed a tile at a time."""
     return _LogSumExp.apply(queries, candidates, keys, offset, with_pair)
 
 
 def mean_softplus_of_negatives(queries: Tensor, candidates: Tensor, offset: int, keys: Tensor | None) -> Tensor:
-    """For each query; 0 for one that has no negative."""
+    """The mean softplus of each query's scores with its negatives, or 0 for a query that has none."""
     return _MeanSoftplus.apply(queries, candidates, keys, offset)
 
 

@@ -1,1 +1,1 @@
-"""Results, as people read them."""
+"""Results for people to read: terminal tables, plots and HTML reports."""

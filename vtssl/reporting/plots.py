@@ -23,7 +23,7 @@ _INK, _TRAINING, _VALIDATION = "#5c6470", "#1f5fbf", "#d1620a"
 
 
 def loss_curve(rows: Sequence[Mapping[str, Any]], term: str) -> bytes:
-    """A long run is drawn as the means of stretches of steps."""
+    """Plots a term against the step. In a long run each point is the mean over a stretch of steps."""
     figure = Figure(figsize=(4.2, 2.7), layout="constrained")
     axes = figure.subplots()
     training, validation = (
@@ -42,7 +42,7 @@ def loss_curve(rows: Sequence[Mapping[str, Any]], term: str) -> bytes:
 
 
 def information_curve(rows: Sequence[Mapping[str, Any]], key: str, unit: str) -> bytes:
-    """With its interval as a band, and its ceiling where that is close enough to matter."""
+    """Plots an estimate by epoch, with its interval as a band, and its ceiling where that is close enough to matter."""
     figure = Figure(figsize=(4.2, 2.7), layout="constrained")
     axes = figure.subplots()
     epochs, values, lows, highs = (
@@ -59,7 +59,7 @@ def information_curve(rows: Sequence[Mapping[str, Any]], key: str, unit: str) ->
 
 
 def sweep_plot(summary: Summary) -> bytes:
-    """Lines over the epochs of a curve, or else over the grid's last key; with neither, a dot for each variant."""
+    """Plots a sweep over the epochs of a curve, or else over the grid's last key, or else as a dot for each variant."""
     figure = Figure(figsize=(7, 3.8), layout="constrained")
     axes, means = figure.subplots(), summary.means
     over_epochs = len(means) > len(summary.final())

@@ -41,12 +41,12 @@ class Summary(NamedTuple):
     means: list[Mean]
 
     def final(self) -> list[Mean]:
-        """Of each curve, its last point."""
+        """The last point of each curve."""
         return list({mean.label: mean for mean in sorted(self.means, key=lambda mean: mean.epochs)}.values())
 
 
 def summarise(rows: Sequence[SweepRow]) -> list[Summary]:
-    """One for each panel and figure that has a result. Figures that differ only after a slash share one."""
+    """A summary for each panel and metric that has a result. Metrics that differ only after a slash share one."""
     groups: dict[tuple[str, str], dict[tuple[str, int], Mean]] = {}
     for row in rows:
         for name, value in (row["figures"] or {}).items():

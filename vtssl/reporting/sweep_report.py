@@ -51,5 +51,5 @@ def _write_csv(path: Path, rows: Sequence[SweepRow]) -> None:
 
 
 def _inert(cells: Iterable[Any]) -> list[Any]:
-    """A spreadsheet would run text that starts like a formula."""
+    """Quotes text that starts like a formula, which a spreadsheet would run."""
     return [f"'{c}" if isinstance(c, str) and c.lstrip().startswith(("=", "+", "-", "@")) else c for c in cells]

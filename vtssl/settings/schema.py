@@ -198,7 +198,7 @@ def _alternatives(kind: Any) -> tuple[Any, ...]:
 
 
 class _Loader(yaml.SafeLoader):
-    """Refuses a repeated key: PyYAML would silently drop the first of two `train:` sections."""
+    """A YAML loader that refuses a repeated key. PyYAML would silently drop the first of two `train:` sections."""
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
         seen = set()

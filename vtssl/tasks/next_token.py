@@ -9,13 +9,11 @@ from transformers import AutoModelForCausalLM
 
 from vtssl.data.batching.batch import Batch, Collator, Pair
 from vtssl.data.batching.samplers import Sample
-from vtssl.data.batching.sentences import SentenceSampler
-from vtssl.data.records import Records, Warn
 from vtssl.heads.language_model import LanguageModel
 from vtssl.heads.predictor import IGNORED, Targets
 from vtssl.model import Model
 from vtssl.tasks.base import Caches
-from vtssl.tasks.prediction import PredictionTask, batch_of
+from vtssl.tasks.prediction import TextTask, batch_of
 from vtssl.towers.text import TextTower
 from vtssl.towers.tokenizer import Tokenizer, inputs
 
@@ -37,12 +35,8 @@ class CausalLanguageModel(LanguageModel):
         return inputs(tokens), _shifted(tokens, asked)
 
 
-class NextToken(PredictionTask):
-    sampler_type = SentenceSampler
+class NextToken(TextTask):
     predictor_type = CausalLanguageModel
-
-    def select(self, records: Records, warn: Warn) -> Records:
-        return records.with_text(warn)
 
     def collator(self, model: Model, training: bool, caches: Caches) -> Collator:
         return _SentenceCollator(model.needed_text_tower().tokenizer)

@@ -7,12 +7,13 @@ import torch
 from torch import Tensor
 
 from vtssl.data.batching.batch import Batch, Collator, Pair
-from vtssl.data.batching.samplers import Sample
+from vtssl.data.batching.samplers import IndexSampler, Sample
+from vtssl.data.batching.sentences import SentenceSampler
 from vtssl.data.feature_cache import CachedRows, FeatureCache
 from vtssl.data.images.decoding import HeldImage
 from vtssl.data.images.resized import ResizedImageCache
 from vtssl.data.images.views import DRAWS, ViewAugmentation, ViewInputs
-from vtssl.data.records import Records
+from vtssl.data.records import Records, Warn
 from vtssl.heads.predictor import Predictor, Targets
 from vtssl.model import Model
 from vtssl.tasks.base import Task
@@ -35,6 +36,15 @@ class PredictionTask(Task):
 
     def example(self, model: Model) -> Batch:
         return batch_of(*model.predictor.example(model.first_tower))
+
+
+class TextTask(PredictionTask):
+    """A prediction task whose samples are sentences."""
+
+    sampler_type: ClassVar[type[IndexSampler]] = SentenceSampler
+
+    def select(self, records: Records, warn: Warn) -> Records:
+        return records.with_text(warn)
 
 
 def batch_of(x: Any, s: Targets) -> Batch:

@@ -70,7 +70,7 @@ class SentenceOrder(NextSentence):
 
 
 class _PairCollator(MaskingCollator):
-    """Half of the pairs are wrong. As in transformers, those have the target 1."""
+    """Masks sentence pairs, half of which are wrong. As in transformers, those have the target 1."""
 
     def __init__(self, tokenizer: Tokenizer, share: float, wrong: tuple[int, int]) -> None:
         super().__init__(tokenizer, share)

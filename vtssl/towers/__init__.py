@@ -1,1 +1,1 @@
-"""Backbones from timm and transformers, each with its pooling."""
+"""The towers: backbones from timm and transformers, each with its preprocessing and pooling."""

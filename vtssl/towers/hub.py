@@ -1,4 +1,4 @@
-"""Why timm, transformers or the Hugging Face hub could not give a model, in a user's terms."""
+"""Error messages for models that timm, transformers or the Hugging Face hub cannot provide."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -9,7 +9,7 @@ from vtssl.errors import InputError, first_line
 
 
 def check_reachable(key: str, repository: str) -> None:
-    """One request, for a model that is not cached. The hub's client would retry each file for half a minute."""
+    """Fails fast if an uncached model cannot be fetched. The hub's client would retry each file for half a minute."""
     files = ("config.json", "model.safetensors", "pytorch_model.bin")
     try:
         if not any(isinstance(try_to_load_from_cache(repository, file), str) for file in files):

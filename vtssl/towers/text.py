@@ -30,7 +30,7 @@ _NAMES_CODE = re.compile(r"implementation|auto_map|quantization|kernel_config|us
 
 
 class TextTower(Tower):
-    """Takes what its `tokenizer` returns: input_ids and attention_mask, each (n, length), on any device."""
+    """A transformers encoder and its pooling. It takes input_ids and attention_mask, each (n, length)."""
 
     library: str | None = "transformers"
 

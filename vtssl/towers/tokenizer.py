@@ -14,7 +14,7 @@ _SPECIAL = {"pad_token": "[PAD]", "cls_token": "[CLS]", "sep_token": "[SEP]", "m
 
 
 class Tokenizer:
-    """Pads to the longest text. Light enough to send to a worker process."""
+    """A transformers tokenizer that pads to the longest text. It is light enough to send to a worker process."""
 
     def __init__(self, inner: Any, max_length: int) -> None:
         self.inner = inner
@@ -31,7 +31,7 @@ class Tokenizer:
         return inputs(self.encode(texts))
 
     def encode(self, texts: Sequence[str], seconds: Sequence[str] = (), **more: bool) -> Any:
-        """All that transformers gives. `seconds` makes pairs of the texts, and `more` has its return_* arguments."""
+        """The tokenizer's whole output. `seconds` makes pairs of the texts, and `more` has its return_* arguments."""
         # An empty text would have no token to pool, for a model that adds none of its own.
         firsts, seconds = ([encodable(text) or " " for text in side] for side in (texts, seconds))
         return self.inner(firsts, seconds or None, padding=True, truncation=True, return_tensors="pt", **more)
@@ -54,7 +54,7 @@ def load_tokenizer(name: str, **where: Any) -> Any:
 
 
 def learn_tokenizer(texts: Iterable[str], size: int) -> Any:
-    """Lower-cased byte-level BPE: any script has tokens, and, unlike WordPiece's, its training repeats exactly."""
+    """Trains a lower-cased byte-level BPE. It covers any script and, unlike WordPiece, trains reproducibly."""
     module = tokenizers.Tokenizer(models.BPE())
     module.normalizer = normalizers.Sequence([normalizers.NFKC(), normalizers.Lowercase()])
     module.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=True)
@@ -76,5 +76,5 @@ def learn_tokenizer(texts: Iterable[str], size: int) -> Any:
 
 
 def encodable(text: str) -> str:
-    """JSON can hold half of an emoji, a lone surrogate, on which tokenizers raises."""
+    """Replaces lone surrogates, on which tokenizers raises. JSON can hold them, as half of an emoji."""
     return text.encode(errors="replace").decode()

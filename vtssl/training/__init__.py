@@ -1,1 +1,1 @@
-"""One loop, one step, one checkpoint format."""
+"""The training loop and its step, with checkpoints, resuming and logging."""

@@ -49,7 +49,7 @@ def save_checkpoint(run: Run, model: Model, stateful: Mapping[str, Any], progres
 
 
 def save_model(run: Run, model: Model, step: int) -> None:
-    """Replaces the files of model/ one by one, and last the one that says that it is there."""
+    """Writes model/. Its files are replaced one by one, and last of all model.json, which marks it as complete."""
     with _staged(run.path / ".partial") as partial:
         model.save(partial, step)
         files = sorted(_synced_files(partial), key=lambda file: file.name == MODEL_DESCRIPTION)

@@ -26,7 +26,7 @@ _LOST_PEER = re.compile(r"gloo/transport")
 
 @contextmanager
 def stop_requests() -> Iterator[Callable[[], bool]]:
-    """Says whether SIGTERM or Ctrl-C has come, which then do not end the process in the middle of a step."""
+    """Catches SIGTERM and Ctrl-C, so that they cannot break off a step. Yields a function that says if one came."""
     times, parent = list[float](), os.getppid()
     # Python lets only the main thread handle signals.
     numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()

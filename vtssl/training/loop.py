@@ -19,7 +19,7 @@ from vtssl.training.metrics_log import MetricsLog
 from vtssl.training.optimizer import learning_rate
 from vtssl.training.own_code import Callback
 from vtssl.training.pipeline import BatchPipeline
-from vtssl.training.step import Step
+from vtssl.training.step import Outcome, Step
 from vtssl.training.trackers import open_trackers
 
 
@@ -69,14 +69,7 @@ class Trainer:
                 validating = self._is_due(settings.validate_every) and (last or not stopping)
                 validation = self._validate(stop_requested) if validating else {}
                 if metrics:
-                    metrics.write(
-                        {"step": progress.step, "epoch": self._epoch()}
-                        | outcome.terms
-                        | {"lr": lr, "gradient_norm": outcome.gradient_norm, "skipped": not outcome.applied}
-                        | {"temperature": outcome.temperature}
-                        | {"pairs_per_second": settings.batch_size / seconds, "data_seconds": waited}
-                        | validation
-                    )
+                    metrics.write(self._row(outcome, lr, seconds, waited) | validation)
                 bar.advance(status=f"loss {outcome.terms['loss']:.3f}")
                 # Measuring can outlast what a launcher leaves after a signal, so the checkpoint comes first.
                 if last or stopping or measuring or progress.step % settings.checkpoint_every == 0:
@@ -85,6 +78,12 @@ class Trainer:
                     raise Interrupted(f"Stopped and saved at step {progress.step}. Repeat the command to resume.")
                 if measuring:
                     information.measure(progress.step, self._epoch())
+
+    def _row(self, outcome: Outcome, lr: float, seconds: float, waited: float) -> dict[str, float]:
+        row = {"step": self.progress.step, "epoch": self._epoch(), **outcome.terms, "lr": lr}
+        row |= {"gradient_norm": outcome.gradient_norm, "skipped": not outcome.applied}
+        row |= {"temperature": outcome.temperature, "pairs_per_second": self.config.train.batch_size / seconds}
+        return row | {"data_seconds": waited}
 
     def _epoch(self) -> float:
         return round(self.progress.step * self.config.train.batch_size / self.train_data.sampler.epoch_size, 4)

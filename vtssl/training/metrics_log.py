@@ -1,4 +1,4 @@
-"""A log such as metrics.jsonl, which has no step twice."""
+"""A log such as metrics.jsonl, in which no step appears twice."""
 
 import json
 import math

@@ -22,7 +22,7 @@ def check_installed(config: Config) -> None:
 
 @contextmanager
 def open_trackers(run: Run, config: Config, step: int, is_main: bool) -> Iterator[list[Any]]:
-    """For a run that goes on from `step`. Only the main process has any."""
+    """Starts the trackers of a run that goes on from `step`. Only the main process has any."""
     with ExitStack() as stack:
         trackers = [_TRACKERS[name](run, config, step) for name in _asked(config) if is_main]
         for tracker in trackers:

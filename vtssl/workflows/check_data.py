@@ -1,4 +1,4 @@
-"""`vtssl check-data`."""
+"""`vtssl check-data`: counts a source's rows, and lists its problems."""
 
 from typing import Any
 

@@ -12,7 +12,7 @@ from vtssl.workflows.pretrain import pretrain
 
 
 def demo(config: Config, train: int = 4000, val: int = 1000) -> dict[str, dict[str, Result]]:
-    """The results of the starting weights and of the trained ones."""
+    """Generates the scenes and trains on them. Returns the results of the starting weights and of the trained ones."""
     out = Path(str(config.resolved().out))
     scenes = out / "scenes"
     _, processes = join_launch()

@@ -1,4 +1,4 @@
-"""`vtssl export`."""
+"""`vtssl export`: saves a run's towers for use without vtssl."""
 
 from pathlib import Path
 

@@ -15,15 +15,16 @@ MEGABYTE = 2**20
 def server(scenes, tmp_path, monkeypatch):
     """The official archives' names, holding the scenes."""
     archives = []
-    for official, folder in zip(prepare.COCO_ARCHIVES[2017], ("annotations", "val2017", "train2017"), strict=True):
-        path = tmp_path / "server" / official.url
+    coco = prepare.DATA_SETS["coco-2017"]
+    for (url, _, _), folder in zip(coco["archives"], ("annotations", "val2017", "train2017"), strict=True):
+        path = tmp_path / "server" / url
         path.parent.mkdir(parents=True, exist_ok=True)
         with zipfile.ZipFile(path, "w") as packed:
             for file in (scenes / folder).iterdir():
                 packed.write(file, f"{folder}/{file.name}")
             packed.writestr(f"{folder}/filler", random.Random(0).randbytes(3 * MEGABYTE))
-        archives.append(Archive(official.url, path.stat().st_size, hashlib.sha256(path.read_bytes()).hexdigest()))
-    monkeypatch.setitem(prepare.COCO_ARCHIVES, 2017, archives)
+        archives.append(Archive(url, path.stat().st_size, hashlib.sha256(path.read_bytes()).hexdigest()))
+    monkeypatch.setitem(coco, "archives", archives)
     with serving(tmp_path / "server") as running:
         yield running
 

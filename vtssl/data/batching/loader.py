@@ -28,19 +28,15 @@ class Loader(Dataset[Loaded]):
     def __init__(
         self, sampler: Sampler, collator: Collator, slots: range, seed: int, workers: int, pin: bool = False
     ) -> None:
-        self.sampler = sampler
-        self._collator = collator
-        self._slots = slots
-        self._seed = seed
-        self._workers = workers
-        self._pin = pin
+        self.sampler, self._collator, self._slots = sampler, collator, slots
+        self._seed, self._workers, self._pin = seed, workers, pin
 
     def batches(self, steps: range) -> Generator[tuple[Batch, list[str]], None, None]:
-        """A batch for each of `steps`. Earlier steps are passed over without decoding."""
+        """Yields a batch for each of `steps`. Earlier steps are skipped without decoding anything."""
         failures: list[Exception] = []
 
         def plans() -> Iterator[tuple[int, Any]]:
-            """An error waits until the batches before it are taken and the workers have ended."""
+            """Yields the plans. An error is kept until the batches before it are taken and the workers have ended."""
             try:
                 yield from zip(steps, self.sampler.plans(steps.start, self._slots), strict=False)
             except Exception as error:

@@ -1,4 +1,4 @@
-"""Which records make up each batch: a function of the seed and the step, whatever the hardware."""
+"""Samplers choose the records of each batch, as a function of the seed and the step, whatever the hardware."""
 
 import itertools
 from collections.abc import Collection, Iterator, Sequence
@@ -43,10 +43,10 @@ class Sampler(Protocol):
         """A plan for each step from `start` on, of which only `slots` will be asked for."""
 
     def candidates(self, plan: Any, slot: int) -> Iterator[Sample]:
-        """The record in a slot, then others to stand in for it if its image is unreadable."""
+        """Yields the record in a slot, then fallbacks to use if its image is unreadable."""
 
     def captions(self) -> Iterator[str]:
-        """Text to learn a vocabulary from."""
+        """Yields text to train a tokenizer on."""
 
     def fingerprint(self) -> str:
         """A hash that changes when the data does."""
@@ -123,7 +123,7 @@ class LabelSampler(IndexSampler):
 
 
 class ClassSampler(IndexSampler):
-    """An epoch shows each class once, as two of its images at random. Every record has one label."""
+    """Draws each class once an epoch, as two of its images at random. Every record must have one label."""
 
     unit = "classes"
 

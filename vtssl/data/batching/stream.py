@@ -43,11 +43,8 @@ class StreamSampler:
     def __init__(
         self, catalogue: Catalogue, data: Source, batch_size: int, seed: int, texts: str | None = "captions"
     ) -> None:
-        self.batch_size = batch_size
-        self._catalogue = catalogue
-        self._data = data
-        self._seed = seed
-        self._texts = texts
+        self.batch_size, self._seed = batch_size, seed
+        self._catalogue, self._data, self._texts = catalogue, data, texts
 
     @property
     def epoch_size(self) -> int:

@@ -1,4 +1,4 @@
-"""Random changes to a captioned image. They draw from torch's global generator, which the loader seeds."""
+"""Augmentation of a captioned image. It draws from torch's global generator, which the loader seeds."""
 
 import math
 from collections.abc import Sequence

@@ -1,4 +1,4 @@
-"""Changes to images (n, 3, h, w) from 0 to 1, each by its own amount (n, 1, 1, 1). torchvision's take one for all."""
+"""Colour transforms of images (n, 3, h, w) in [0, 1]. Unlike torchvision's, each image has its own amount."""
 
 import torch
 from torch import Tensor

@@ -1,4 +1,4 @@
-"""Whole images as the squares that views are cut from. Those of a small data set are decoded once."""
+"""The resized images that views are cropped from. Those of a small data set are decoded only once."""
 
 from contextlib import suppress
 

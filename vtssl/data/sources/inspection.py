@@ -21,7 +21,7 @@ class Problem(NamedTuple):
 
 
 class Inspection:
-    """Of one split after another, so that an image that is in two of them is found."""
+    """Collects counts and problems over all the splits, so that an image that is in two of them is found."""
 
     def __init__(self) -> None:
         self.counts: dict[str, dict[str, int]] = {}
@@ -39,7 +39,7 @@ class Inspection:
                 self.problems.append(Problem(kind, listing.source, place, image.name, message))
 
     def add_texts(self, split: str, listing: Listing) -> None:
-        """For a source whose images, if it has any, are not read."""
+        """Checks a split whose images, if it has any, are not needed."""
         before, documents = len(self.captions), set()
         for place, (image, captions, _) in listing.checked_rows(reads_images=False):
             documents.add(stable_hash(*image))
@@ -50,7 +50,7 @@ class Inspection:
         self.counts[split] = {"documents": len(documents), "sentences": len(self.captions) - before}
 
     def _check_rows(self, listing: Listing) -> dict[StoredImage, str]:
-        """Returns the first row of each image."""
+        """Checks the captions, and returns the place of each image's first row."""
         places: dict[StoredImage, str] = {}
         pairs: dict[int, str] = {}
         uncaptioned = []

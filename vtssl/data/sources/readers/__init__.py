@@ -1,1 +1,1 @@
-"""One module a format. Each turns files into rows."""
+"""One module for each format. Each turns files into rows."""

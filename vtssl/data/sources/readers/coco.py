@@ -31,7 +31,7 @@ def fits(root: Path, data: Request) -> bool:
 
 
 def read_official(root: Path, data: Request) -> SplitReaders:
-    """A folder with annotations/, train2017/ and val2017/."""
+    """Reads a folder with annotations/, train2017/ and val2017/."""
     year = official_year(root, data)
     if year is None:
         raise InputError(
@@ -43,7 +43,7 @@ def read_official(root: Path, data: Request) -> SplitReaders:
 
 
 def read_file(content: dict[str, Any], captions: Path, data: Request) -> Listing:
-    """Labels come from the instances file of the same name, and only on request: it is five times as large."""
+    """Lists a captions file. Labels come from the instances file beside it, and only on request, as it is large."""
     instances = captions.with_name(captions.name.replace("captions", "instances", 1))
     folder = str(_official_folder(captions, data) or data.images or captions.parent)
 
@@ -80,7 +80,7 @@ def _read_split(captions: Path, year: int, data: Request) -> Listing:
 
 
 def _official_folder(captions: Path, data: Request) -> Path | None:
-    """train2017/ for captions_train2017.json."""
+    """The image folder that goes with a captions file, such as train2017/ for captions_train2017.json."""
     root, name = Path(data.images or captions.parent.parent), captions.stem.rpartition("_")[2]
     return next(
         (folder for folder in (root / name, root / "images" / name) if "_" in captions.stem and folder.is_dir()), None
@@ -98,7 +98,7 @@ def _read_labels(path: Path, data: Request) -> tuple[list[str], dict[str, set[st
 
 
 def _parse(path: Path, data: Request) -> dict[str, Any]:
-    """pycocotools' own loading would keep every polygon, and refuse a byte-order mark."""
+    """Parses only the keys that are used. pycocotools would keep every polygon, and refuse a byte-order mark."""
 
     def keep_used(entry: dict[str, Any]) -> dict[str, Any]:
         return {key: entry[key] for key in _USED_KEYS if key in entry}

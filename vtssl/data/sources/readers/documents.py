@@ -38,7 +38,7 @@ def _paragraphs(path: Path, data: Request) -> Iterator[Iterator[tuple[int, str]]
 
 
 def _folder(folder: Path, data: Request) -> Iterator[Row]:
-    """Where the files are in two or more folders, those are classes. To be classified, each file is one text."""
+    """Reads a folder of texts. Two or more subfolders are classes, and if labels are needed each file is one text."""
     names = _text_files(folder, data)
     strays = [name for name in names if "/" not in name]
     by_class = len({name.partition("/")[0] for name in names if "/" in name}) > 1

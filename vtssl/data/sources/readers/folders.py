@@ -53,7 +53,7 @@ def image_files(folder: Path, warn: bool = True) -> Iterator[tuple[str, str | No
 
 
 def is_visible(name: str) -> bool:
-    """macOS leaves a ._ file beside each image that it copies, and a __MACOSX folder in each zip."""
+    """Whether a name is not hidden. macOS leaves a ._ file beside each image, and a __MACOSX folder in each zip."""
     return not name.startswith(".") and name != "__MACOSX"
 
 

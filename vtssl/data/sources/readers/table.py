@@ -46,7 +46,7 @@ def _rows(path: Path, data: Request) -> Iterator[Row]:
 
 
 def _find_header(top: list[str], path: Path, data: Request) -> tuple[int, str, list[str]]:
-    """Of the lines above the data that name the needed column, the last that names another known one too.
+    """Finds the header: the last line above the data that names the needed column and another known one.
 
     With no images to show where the data starts, it is the first.
     """
@@ -84,7 +84,7 @@ class Table:
         self._delimiter = delimiter
 
     def rows(self, path: Path, header: list[str], first: int) -> Iterator[tuple[int, list[str]]]:
-        """Numbered from `first` as a spreadsheet does, where a cell with line breaks is still one row."""
+        """Yields the rows, numbered from `first` as in a spreadsheet, where line breaks in a cell add no row."""
         width = max(position for position, name in enumerate(header) if name.strip()) + 1
         for number in itertools.count(first):
             try:

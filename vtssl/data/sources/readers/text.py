@@ -12,7 +12,7 @@ MAX_ROW = 1_000_000
 
 
 def read_lines(path: Path, encoding: str) -> Iterator[str]:
-    """Each with its line end, which is always a newline."""
+    """Yields a file's lines, each with its line end, which is always a newline."""
     with _decoding(path, encoding), path.open(encoding=encoding) as file:
         for number, line in enumerate(iter(lambda: file.readline(MAX_ROW + 1), ""), start=1):
             if len(line) > MAX_ROW:

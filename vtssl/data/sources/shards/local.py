@@ -50,7 +50,7 @@ def _check_size(path: Path, shard: Shard) -> None:
 
 
 def _remembered(path: Path, data: Request) -> list[Any]:
-    """Scanning millions of headers takes minutes, so the result is cached, until the file changes."""
+    """A shard's samples, cached until the file changes, since scanning millions of headers takes minutes."""
     status = path.stat()
     settings = (data.encoding, data.caption_column, data.label_column, data.label_separator)
     stamp = [_INDEX_VERSION, status.st_size, status.st_mtime_ns, status.st_ctime_ns, *settings]
@@ -69,7 +69,7 @@ def _remembered(path: Path, data: Request) -> list[Any]:
 
 
 def _scan(path: Path, shard: str, data: Request) -> list[Any]:
-    """Members of one key need not be adjacent: `tar` packs a folder in any order."""
+    """Lists a shard's samples. Members of one key need not be adjacent, since `tar` packs a folder in any order."""
     images: list[tuple[str, tarfile.TarInfo]] = []
     beside: dict[str, dict[str, bytes]] = {}
     with path.open("rb") as file:
