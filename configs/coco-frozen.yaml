@@ -1,4 +1,4 @@
-# Aligns two pretrained towers that stay as they are. With no augmentation, each sees each input once.
+# Aligns two pretrained towers that stay as they are. With no augmentation, each input is encoded only once.
 preset: coco
 augment:
   min_crop: 1.0
