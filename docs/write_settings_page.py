@@ -12,7 +12,9 @@ MARK = "<!-- The tables below are written by docs/write_settings_page.py. -->\n"
 
 def tables():
     lines = []
-    for section, items in itertools.groupby(Config.load().flat().items(), lambda item: item[0].rpartition(".")[0]):
+    for section, items in itertools.groupby(
+        sorted(Config.load().flat().items(), key=lambda item: "." in item[0]), lambda item: item[0].rpartition(".")[0]
+    ):
         lines += ["", f"## {SCHEMA.title(section)}", "", "| Key | Default | Meaning |", "|---|---|---|"]
         for key, value in items:
             choices = SCHEMA.placeholder(key).split("|")

@@ -1,8 +1,10 @@
+import functools
 import os
 import shutil
 from pathlib import Path
 from types import SimpleNamespace
 
+import published
 import pytest
 import torch
 from hypothesis import settings
@@ -107,3 +109,18 @@ def command(capsys, monkeypatch, tmp_path):
         return SimpleNamespace(code=code, out=out, err=err)
 
     return run
+
+
+def _saved_once(save, tmp_path_factory):
+    return functools.cache(lambda kind: save(kind, tmp_path_factory.mktemp(kind)))
+
+
+@pytest.fixture(scope="session")
+def aligned(tmp_path_factory):
+    """Gives the folder of a tiny model, for each kind in `published.ALIGNED`."""
+    return _saved_once(published.save_aligned, tmp_path_factory)
+
+
+@pytest.fixture(scope="session")
+def vision_model(tmp_path_factory):
+    return _saved_once(published.save_vision_model, tmp_path_factory)

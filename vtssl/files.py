@@ -14,6 +14,8 @@ from filelock import FileLock, Timeout
 from vtssl.errors import InputError
 
 FORMAT_VERSION = 1
+# Of run.json and model.json. Version 2 added settings, towers and heads, and changed nothing that version 1 has.
+RUN_FORMAT = 2
 
 
 def read_rows(path: Path) -> list[dict[str, Any]]:
@@ -92,13 +94,13 @@ def sync(file: Path) -> None:
         os.fsync(opened.fileno())
 
 
-def write_json(path: Path, values: Mapping[str, Any]) -> None:
+def write_json(path: Path, values: object) -> None:
     with atomic(path) as partial:
         partial.write_text(json.dumps(values, indent=2, allow_nan=False) + "\n", encoding="utf-8")
 
 
-def write_versioned(path: Path, values: Mapping[str, Any]) -> None:
-    write_json(path, {"format_version": FORMAT_VERSION, **values})
+def write_versioned(path: Path, values: Mapping[str, Any], version: int = FORMAT_VERSION) -> None:
+    write_json(path, {"format_version": version, **values})
 
 
 class NewerFormat(InputError):
@@ -113,13 +115,14 @@ def read_versioned(path: Path) -> dict[str, Any]:
 
 
 def parse_versioned(content: bytes, path: object) -> dict[str, Any]:
+    newest = RUN_FORMAT if Path(str(path)).name in ("run.json", "model.json") else FORMAT_VERSION
     try:
         values: dict[str, Any] = json.loads(content)
-        newer = values["format_version"] > FORMAT_VERSION
+        newer = values["format_version"] > newest
     except (ValueError, LookupError, TypeError, RecursionError) as error:
         raise InputError(f"{path} is damaged ({error}). Restore it from a copy.") from None
     if newer:
         raise NewerFormat(
-            f"{path} has format {values['format_version']}, and this vtssl reads up to {FORMAT_VERSION}. Upgrade vtssl."
+            f"{path} has format {values['format_version']}, and this vtssl reads up to {newest}. Upgrade vtssl."
         )
     return values

@@ -14,46 +14,77 @@ from PIL import Image
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from vtssl.aligned import Parts, read_published
 from vtssl.data.images.decoding import ImageInput, decode
 from vtssl.errors import InputError, checks_arguments, first_line, unknown
-from vtssl.files import read_versioned, write_versioned
+from vtssl.files import RUN_FORMAT, read_versioned, write_versioned
 from vtssl.heads.classifier import Classifier
 from vtssl.heads.image_decoder import ImageDecoder
 from vtssl.heads.predictor import Predictor
-from vtssl.heads.projection import HEADS
+from vtssl.heads.projection import HEADS, published_head
 from vtssl.kernels.onednn import fastest_kernel
 from vtssl.kernels.precision import computing_in, gpu_kernels
 from vtssl.runs import MODEL_DESCRIPTION, Run
 from vtssl.settings.sections import Head
 from vtssl.tables import TASKS, TOWERS, resolve
 from vtssl.threads import batched, in_threads
-from vtssl.towers.base import Tower, restore_tower
+from vtssl.towers.base import AT_ONCE, Tower, restore_tower
 from vtssl.towers.image import ImageTower
 from vtssl.towers.text import TextTower
 
 WEIGHTS = "model.safetensors"
-AT_ONCE = {"image": 32, "text": 128}
 
 
 class Model(nn.Module):
     """The towers and their heads. Z_X = image_tower(X), Z_S = text_map(text_tower(S)), and G is `head`.
 
-    If S is an image, it goes through the image tower too. A tower that trains alone has a predictor and no map.
+    If S is an image, it goes through the image tower too. A tower that trains alone has a predictor and no map. A
+    model that began as a CLIP or a SigLIP has an `origin`, no map, and that model's own projection for each side.
     """
 
-    def __init__(self, towers: Mapping[str, Any], head: Head, temperature: float = 1) -> None:
+    def __init__(
+        self, towers: Mapping[str, Any], head: Head, temperature: float = 1, origin: dict[str, Any] | None = None
+    ) -> None:
         super().__init__()
         self.image_tower: ImageTower | None = towers.get("image")
         self.text_tower: TextTower | None = towers.get("text")
         self.width, both = self.first_tower.width, len(towers) == 2
-        self.text_map = nn.Linear(towers["text"].width, self.width) if both else nn.Identity()
-        self.head = HEADS[head.kind](self.width, head.dim)
-        self.text_head = HEADS[head.kind](self.width, head.dim) if both and not head.shared else None
+        self.text_map = nn.Linear(towers["text"].width, self.width) if both and not origin else nn.Identity()
+
+        def new_head(side: str) -> nn.Module:
+            if origin:
+                return published_head(towers[side].width, head.dim, origin["projections"].get(side))
+            return HEADS[head.kind](self.width, head.dim)
+
+        self.head = new_head("image")
+        self.text_head = new_head("text") if both and not head.shared else None
         self.decoder: ImageDecoder | None = None
         # The predictor. Saved weights fix the name of this attribute.
         self.task: Predictor | None = None
         self.log_temperature = nn.Parameter(torch.tensor(math.log(temperature)))
-        self.head_settings = head
+        self.logit_bias: nn.Parameter | None = None
+        self.head_settings, self.origin = head, origin
+        self.probe_file: Path | None = None
+
+    @classmethod
+    def of(cls, parts: Parts) -> Self:
+        """The model that computes what a published one does."""
+        kept = {side: weights for side, weights in parts.projections.items() if weights}
+        dim = len(kept["text"]["weight"]) if "text" in kept else parts.towers["text"].width
+        origin = parts.origin | {"projections": {side: {"bias": "bias" in weights} for side, weights in kept.items()}}
+        model = cls(parts.towers, Head("linear", dim, shared=False), math.exp(-parts.logit_scale), origin)
+        for side, weights in kept.items():
+            model.projection(side).load_state_dict(weights)
+        if parts.logit_bias is not None:
+            model.add_logit_bias(parts.logit_bias)
+        return model
+
+    def parts(self) -> Parts:
+        """The reverse of `of`."""
+        projections = {side: self.projection(side).state_dict() for side in self.towers()}
+        bias = None if self.logit_bias is None else self.logit_bias.item()
+        kept = {side: weights for side, weights in projections.items() if weights}
+        return Parts(self.towers(), kept, -self.log_temperature.item(), bias, self.origin or {})
 
     def __getattr__(self, name: str) -> Any:
         try:
@@ -65,6 +96,18 @@ class Model(nn.Module):
     def add_decoder(self) -> None:
         tower = self.needed_image_tower()
         self.decoder = ImageDecoder(self.width, len(tower.mean), tower.resize.size)
+
+    def add_logit_bias(self, value: float) -> None:
+        self.logit_bias = nn.Parameter(torch.tensor(value, dtype=self.log_temperature.dtype, device=self.device))
+
+    def take_heads(self, other: "Model") -> None:
+        """Copies each part of `other` but its towers, where this model has the same part."""
+        for name in ("text_map", "head", "text_head", "decoder", "task"):
+            own, theirs = getattr(self, name), getattr(other, name)
+            if own is not None and theirs is not None and _layout(own) == _layout(theirs):
+                own.load_state_dict(theirs.state_dict())
+        if other.logit_bias is not None and self.task is None:
+            self.add_logit_bias(other.logit_bias.item())
 
     @property
     def first_tower(self) -> Tower:
@@ -152,6 +195,20 @@ class Model(nn.Module):
         batches = batched((texts[index] for index in order.tolist()), _checked(batch_size))
         return self.encode("text", map(self.needed_text_tower().tokenizer, batches), projected)[order.argsort()]
 
+    @checks_arguments
+    def similarity(self, images: Iterable[ImageInput], texts: Iterable[str], logits: bool = False) -> Tensor:
+        """The cosine of each image with each text in their shared space, as (images, texts).
+
+        `logits` divides them by the temperature and adds the bias if there is one, as CLIP and SigLIP do.
+        """
+        s = self.encode_texts(texts, projected=True)
+        cosines = self.encode_images(images, projected=True) @ s.T
+        return self.logits(cosines) if logits else cosines
+
+    def logits(self, cosines: Tensor) -> Tensor:
+        bias = 0 if self.logit_bias is None else self.logit_bias.item()
+        return cosines * math.exp(-self.log_temperature.item()) + bias
+
     def project(self, z: Tensor, modality: str | None = None) -> Tensor:
         """Turns features that were encoded without `projected` into unit-length embeddings in the shared space."""
         if modality is None and self.text_head is not None:
@@ -170,7 +227,7 @@ class Model(nn.Module):
         """The features of batches of a tower's inputs, as one float32 matrix on the CPU."""
         with self.inferring():
             parts = [self.represent(modality, inputs).float().cpu() for inputs in batches]
-        z = torch.cat(parts) if parts else torch.empty(0, self.width)
+        z = torch.cat(parts) if parts else torch.empty(0, self.tower(modality).width if self.origin else self.width)
         return self.project(z, modality) if projected else z
 
     @contextmanager
@@ -195,8 +252,10 @@ class Model(nn.Module):
             "decoder": self.decoder is not None,
             "head": asdict(self.head_settings),
             "task": self.task and {"name": self.task.name, "arguments": self.task.arguments()},
+            "origin": self.origin,
+            "logit_bias": self.logit_bias is not None,
         }
-        write_versioned(folder / MODEL_DESCRIPTION, description)
+        write_versioned(folder / MODEL_DESCRIPTION, description, RUN_FORMAT)
 
     @classmethod
     def restore(cls, folder: Path) -> Self:
@@ -206,7 +265,9 @@ class Model(nn.Module):
             with torch.random.fork_rng(devices=[]):
                 sides = [side for side in TOWERS if side in description]
                 towers = {side: restore_tower(side, description[side], folder / side) for side in sides}
-                model = cls(towers, Head(**description["head"]))
+                model = cls(towers, Head(**description["head"]), origin=description.get("origin"))
+                if description.get("logit_bias"):
+                    model.add_logit_bias(0.0)
                 if description["decoder"]:
                     model.add_decoder()
                 if stored := description.get("task"):
@@ -223,7 +284,10 @@ class Model(nn.Module):
 
 @checks_arguments
 def load(path: str | os.PathLike[str], device: str | torch.device = "cpu") -> Model:
-    """The model of a run, in eval mode. `path` is a run folder, its model/ alone, or a checkpoint."""
+    """A model in eval mode: that of a run, or a CLIP, SigLIP or open_clip model by its hub name or folder.
+
+    A run is given by its folder, by its model/ alone, or by a checkpoint.
+    """
     run = Run.at(path)
     try:
         torch.empty(0, device=device)
@@ -231,13 +295,25 @@ def load(path: str | os.PathLike[str], device: str | torch.device = "cpu") -> Mo
         raise InputError(f"The device {device} cannot be used ({first_line(error)}).") from None
     for folder in (run.model, run.path):
         if (folder / MODEL_DESCRIPTION).exists():
-            return Model.restore(folder).to(device).eval()
+            model = Model.restore(folder).to(device).eval()
+            model.probe_file = run.probe
+            return model
+    if published := run.published():
+        with torch.random.fork_rng(devices=[]):
+            model = Model.of(read_published(published)).to(device).eval()
+        model.probe_file = run.probe if run.description.exists() else None
+        return model
     if run.description.exists():
         raise InputError(
             f"The run in {path} has not finished, so it has no model yet. "
             f"Repeat its command to resume it, or load one of the folders in {run.checkpoints}."
         )
     raise run.missing()
+
+
+def _layout(part: nn.Module) -> list[object]:
+    shapes = {name: weights.shape for name, weights in part.state_dict().items()}
+    return [type(part), shapes, getattr(part, "classes", None), getattr(part, "exclusive", None)]
 
 
 def _several(items: Any) -> Iterable[Any]:

@@ -1,6 +1,7 @@
 """The run folder: the path of everything in it, and its stored settings and results."""
 
 import os
+import re
 from collections.abc import Iterable
 from dataclasses import asdict
 from pathlib import Path
@@ -18,8 +19,6 @@ Result = dict[str, Any]
 MODEL_DESCRIPTION = "model.json"
 INFORMATION = "information"
 EXAMPLES = "examples"
-# A run of no steps in this folder of another is its baseline in the report.
-UNTRAINED = "untrained"
 
 # Every name that some command may write in a run folder.
 _WRITTEN = "run.json config.yaml metrics.jsonl information.jsonl checkpoints model .partial cache eval report.html"
@@ -53,12 +52,29 @@ class Run:
         self.path, self.description, self.config = path, path / "run.json", path / "config.yaml"
         self.metrics, self.information = path / "metrics.jsonl", path / "information.jsonl"
         self.checkpoints, self.model, self.report = path / "checkpoints", path / "model", path / "report.html"
+        self.probe = path / "eval" / "probe.safetensors"
 
     @classmethod
     def at(cls, path: str | os.PathLike[str]) -> "Run":
         if not isinstance(path, str | os.PathLike):
             raise InputError(f"A run is given by the path of its folder, not by a {type(path).__name__}.")
         return cls(Path(path).expanduser())
+
+    @property
+    def untrained(self) -> "Run":
+        """The starting weights, as a run of no steps."""
+        return Run(self.path / "untrained")
+
+    def published(self) -> str | None:
+        """The published model that this path stands for, by its name or folder. None if it can only mean a run."""
+        if self.description.exists():
+            # `vtssl evaluate MODEL` makes a run of no steps, which holds results but no copy of the weights.
+            return None if read_versioned(self.description)["steps"] else self.read_config().init
+        name = self.path.as_posix()
+        if any((self.path / file).is_file() for file in ("config.json", "open_clip_config.json")):
+            return name
+        is_name = re.fullmatch(r"hf[-_]hub:.+|local-dir:.+|\w[\w.-]*/\w[\w.-]*", name)
+        return name if is_name and self.path.parts[0] != "runs" and not self.path.parent.is_dir() else None
 
     def cache(self, config: Config) -> Path:
         return Path(config.data.cache or self.path / "cache")
@@ -69,6 +85,10 @@ class Run:
         for name in [] if self.description.exists() else _WRITTEN.split():
             if os.path.lexists(self.path / name) and not (name == "cache" and config.data.cache):
                 raise not_ours(self.path / name)
+        if self.untrained.path.exists() and not self.description.exists():
+            self.untrained.check_free(config)
+            if self.untrained.description.exists() and read_versioned(self.untrained.description)["steps"]:
+                raise not_ours(self.untrained.path)
 
     def read_results(self) -> dict[str, dict[str, Any]]:
         return {name: read_versioned(self.result(name)) for name in EVALUATIONS if self.result(name).exists()}

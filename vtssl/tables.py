@@ -98,13 +98,22 @@ TERMS = {
 TOWERS = {
     "image": [
         "towers.conv4:Conv4Tower",
+        "towers.open_clip_halves:OpenClipImageTower",
+        "towers.naflex:NaFlexTower",
+        "towers.vision:VisionTower",
         "towers.timm_model:TimmTower",
     ],
     "text": [
+        "towers.open_clip_halves:OpenClipTextTower",
         "towers.word_vectors:WordVectorTower",
+        "towers.clip_text:ClipTextTower",
+        "towers.sentence:SentenceTower",
         "towers.text:TextTower",
     ],
 }
+
+# The libraries whose image-text models `init` takes whole. Each is a module with recognises, read and write.
+ALIGNED = {"open_clip": "aligned.from_open_clip", "transformers": "aligned.from_transformers"}
 
 # Each writes eval/<name>.json. They run, and the report shows them, in this order.
 EVALUATIONS = {

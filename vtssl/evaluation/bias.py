@@ -27,16 +27,17 @@ def score_bias(model: Model, probe: Probe) -> Result:
 
     Both are taken from the direction's midpoint, since all of a tower's features share an offset that is no bias.
     """
+    knows = model.needed_text_tower().tokenizer.knows
     words, pairs = _listed(probe.words or ""), [_ends(pair) for pair in _listed(probe.direction)]
     if not words or not pairs:
         raise InputError("probe.words and probe.direction each need words, such as 'nurse, pilot' and 'she - he'.")
-    if unknown := [word for pair in pairs for word in pair if not _knows(model, word)]:
+    if unknown := [word for pair in pairs for word in pair if not knows(word)]:
         raise InputError(f"probe.direction has {unknown[0]!r}, which the tower's vocabulary lacks.")
     first, second = (model.encode_texts(end).mean(dim=0) for end in zip(*pairs, strict=True))
     if first.allclose(second):
         raise InputError(f"The two ends of probe.direction, {probe.direction}, have the same features.")
     leans = F.cosine_similarity(model.encode_texts(words) - (first + second) / 2, (first - second)[None]).tolist()
-    figures = {f"lean/{word}": lean if _knows(model, word) else None for word, lean in zip(words, leans, strict=True)}
+    figures = {f"lean/{word}": lean if knows(word) else None for word, lean in zip(words, leans, strict=True)}
     return {"towards": [pair[0] for pair in pairs], "away_from": [pair[1] for pair in pairs]} | figures
 
 
@@ -50,9 +51,3 @@ def _ends(pair: str) -> list[str]:
         if len(ends := re.split(dash, pair)) == 2 and all(ends):
             return ends
     raise InputError(f"probe.direction has {pair!r}, where it needs two words with a minus between, such as she - he.")
-
-
-def _knows(model: Model, word: str) -> bool:
-    vocabulary = model.needed_text_tower().tokenizer.inner
-    ids = vocabulary(word, add_special_tokens=False)["input_ids"]
-    return bool(ids) and vocabulary.unk_token_id not in ids

@@ -57,7 +57,7 @@ def _views(model: Model, config: Config, records: Records, share: range, side: i
     """Yields Z_X joined with the downscaled pixels of S. Both are augmented as in training, or X would be S."""
     tower, seed = model.needed_image_tower(), stable_hash(config.seed, "information")
     views = ViewAugmentation(config.augment, config.views, tower.resize.size)
-    resized = ResizedImageCache(tower.resize._replace(size=views.source_size), config.data.reduced_decoding)
+    resized = ResizedImageCache(tower.resize.squared(views.source_size), config.data.reduced_decoding)
     draws = torch.rand(len(records), 2, DRAWS, generator=torch.Generator().manual_seed(seed))
     partners = task_of(config).partners(records)
 

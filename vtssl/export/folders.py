@@ -19,7 +19,8 @@ def save_for_library(model: Model, library: str, folder: Path) -> None:
     if tower.library != library:
         raise InputError(f"{library} cannot build this run's {side} tower. Use --format {tower.library or 'onnx'}.")
     if isinstance(model.task, LanguageModel):
-        model.task.export_whole(model.needed_text_tower(), folder)
+        text = model.needed_text_tower()
+        text.export(folder, model.task.head.with_backbone(text))
     else:
         tower.export(folder)
     _save_maps(model.projection(side), folder, model.text_map.state_dict(prefix="text_map.") if side == "text" else {})

@@ -1,19 +1,23 @@
 """A tower whose weights no longer change, and which therefore sees each input once."""
 
+from __future__ import annotations
+
 import hashlib
 from collections.abc import Sequence
 from importlib.metadata import version
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from vtssl.data.feature_cache import Entry, FeatureCache
-from vtssl.model import AT_ONCE, Model
 from vtssl.threads import batched
-from vtssl.towers.base import Tower
+from vtssl.towers.base import AT_ONCE, Tower
+
+if TYPE_CHECKING:
+    from vtssl.model import Model
 
 # Raise it when vtssl's decoding or pooling changes, or the layout of the file.
 _CACHE_VERSION = 1

@@ -1,7 +1,9 @@
 """The features of a whole split. Each process encodes its share, and all get every row once."""
 
+from __future__ import annotations
+
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 import torch
@@ -13,8 +15,11 @@ from vtssl.data.records import Records
 from vtssl.distributed import Processes
 from vtssl.errors import InputError
 from vtssl.features.cached_tower import CachedTower
-from vtssl.model import AT_ONCE, Model
 from vtssl.threads import batched, in_threads
+from vtssl.towers.base import AT_ONCE
+
+if TYPE_CHECKING:
+    from vtssl.model import Model
 
 
 class Features(NamedTuple):

@@ -13,7 +13,8 @@ from torch import Tensor, nn
 
 from vtssl.console import log
 from vtssl.errors import InputError
-from vtssl.towers.text import TextTower, quiet
+from vtssl.towers.networks import quiet
+from vtssl.towers.text import TextTower
 
 
 class LanguageHead(nn.Module):

@@ -2,7 +2,6 @@
 
 from abc import abstractmethod
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any, ClassVar, Self
 
 from torch import Tensor
@@ -13,7 +12,7 @@ from vtssl.heads.language import LanguageHead
 from vtssl.heads.predictor import Predictor, Targets, at_targets
 from vtssl.settings.config import Config, is_run
 from vtssl.towers.hub import explained
-from vtssl.towers.text import TextTower, quiet
+from vtssl.towers.text import TextTower
 
 
 class LanguageModel(Predictor):
@@ -31,7 +30,7 @@ class LanguageModel(Predictor):
     @classmethod
     def build(cls, tower: TextTower, config: Config, records: Records | None, earlier: Predictor | None) -> Self:
         name = config.text.name
-        if tower.library is None or tower.network_config.is_encoder_decoder or not cls.can_learn(tower):
+        if tower.library != "transformers" or tower.network_config.is_encoder_decoder or not cls.can_learn(tower):
             raise InputError(f"text.name is {name}, but data.pairs {config.data.pairs} needs {cls.suits}.")
         with explained("text.name", name, "vtssl cannot use the head of this architecture. Choose another."):
             built = cls(tower, name if config.text.pretrained and not is_run(name) else None)
@@ -42,12 +41,6 @@ class LanguageModel(Predictor):
 
     def arguments(self) -> dict[str, Any]:
         return {"pretrained": self.pretrained} if self.pretrained else {}
-
-    def export_whole(self, tower: TextTower, folder: Path) -> None:
-        """Saves the tower together with this head, as one transformers model."""
-        with quiet():
-            self.head.with_backbone(tower).save_pretrained(folder)
-            tower.tokenizer.inner.save_pretrained(folder)
 
     @staticmethod
     @abstractmethod

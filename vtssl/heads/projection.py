@@ -16,3 +16,8 @@ HEADS: dict[str, Callable[[int, int], nn.Module]] = {
     "linear": lambda width, dim: nn.Linear(width, dim, bias=False),
     "mlp": _mlp,
 }
+
+
+def published_head(width: int, dim: int, projection: dict[str, bool] | None) -> nn.Module:
+    """One side's projection in a CLIP or a SigLIP. Some have none, such as SigLIP's image side."""
+    return nn.Identity() if projection is None else nn.Linear(width, dim, bias=projection["bias"])

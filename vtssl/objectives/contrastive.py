@@ -9,7 +9,7 @@ from torch.nn import functional as F
 
 from vtssl.distributed import ALONE, Processes
 from vtssl.objectives.inputs import check_pairs, widen
-from vtssl.objectives.tiles import logsumexp_of_scores, mean_softplus_of_negatives
+from vtssl.objectives.tiles import logsumexp_of_scores, softplus_of_negatives
 
 
 def cpc(
@@ -76,11 +76,20 @@ def js_sum(zx: Tensor, zs: Tensor, negatives: Negatives) -> Tensor:
     against = [(zx, all_s), (zs, all_x)] if negatives.symmetric else [(zx, all_s)]
     if negatives.both_views:
         against += [(zx, all_x), (zs, all_s)] if negatives.symmetric else [(zx, all_x)]
-    others = torch.stack([mean_softplus_of_negatives(z, whole, *place) for z, whole in against]).mean(dim=0)
+    others = torch.stack([softplus_of_negatives(z, whole, *place, mean=True) for z, whole in against]).mean(dim=0)
     return (F.softplus(-(zx * zs).sum(dim=1)) + others).sum()
 
 
-BOUNDS = {"cpc": cpc_sum, "js": js_sum}
+def sigmoid_sum(zx: Tensor, zs: Tensor, negatives: Negatives) -> Tensor:
+    """SigLIP's loss (Zhai et al., 2023) at temperature 1, summed over this process's share.
+
+    Each score is a binary classification of its own: -log sigmoid(score) for a true pair, and of -score for the others.
+    """
+    others = softplus_of_negatives(zx, negatives.gather(zs), *negatives.place(), mean=False)
+    return (F.softplus(-(zx * zs).sum(dim=1)) + others).sum()
+
+
+BOUNDS = {"cpc": cpc_sum, "js": js_sum, "sigmoid": sigmoid_sum}
 
 
 def _scaled(zx: Tensor, zs: Tensor, temperature: float | Tensor) -> tuple[Tensor, Tensor]:

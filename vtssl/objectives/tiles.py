@@ -24,9 +24,9 @@ def logsumexp_of_scores(
     return _LogSumExp.apply(queries, candidates, keys, offset, with_pair)
 
 
-def mean_softplus_of_negatives(queries: Tensor, candidates: Tensor, offset: int, keys: Tensor | None) -> Tensor:
-    """The mean softplus of each query's scores with its negatives, or 0 for a query that has none."""
-    return _MeanSoftplus.apply(queries, candidates, keys, offset)
+def softplus_of_negatives(queries: Tensor, candidates: Tensor, offset: int, keys: Tensor | None, mean: bool) -> Tensor:
+    """The sum, or the `mean`, of the softplus of each query's scores with its negatives. It is 0 if there are none."""
+    return _Softplus.apply(queries, candidates, keys, offset, mean)
 
 
 def _tiles(
@@ -74,14 +74,15 @@ class _LogSumExp(torch.autograd.Function):
         return *_pass_back(softmaxes, queries, candidates, keys, *ctx.place), None, None, None
 
 
-class _MeanSoftplus(torch.autograd.Function):
+class _Softplus(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, queries: Tensor, candidates: Tensor, keys: Tensor | None, offset: int) -> Tensor:
+    def forward(ctx: Any, queries: Tensor, candidates: Tensor, keys: Tensor | None, offset: int, mean: bool) -> Tensor:
         totals, counts = queries.new_zeros(len(queries)), queries.new_zeros(len(queries))
         with torch.autocast(queries.device.type, enabled=False):
             for rows, _, scores in _tiles(queries, candidates, keys, offset, with_pair=False):
                 totals[rows] += F.softplus(scores).sum(dim=1)
-                counts[rows] += (scores != torch.finfo(scores.dtype).min).sum(dim=1)
+                if mean:
+                    counts[rows] += (scores != torch.finfo(scores.dtype).min).sum(dim=1)
         ctx.save_for_backward(queries, candidates, keys, counts.clamp_(min=1))
         ctx.offset = offset
         return totals / counts
@@ -94,7 +95,7 @@ class _MeanSoftplus(torch.autograd.Function):
         def sigmoids(rows: slice, _: slice, scores: Tensor) -> Tensor:
             return scores.sigmoid_().mul_((gradient[rows] / counts[rows])[:, None])
 
-        return *_pass_back(sigmoids, queries, candidates, keys, ctx.offset, False), None, None
+        return *_pass_back(sigmoids, queries, candidates, keys, ctx.offset, False), None, None, None
 
 
 def _pass_back(

@@ -11,7 +11,7 @@ from vtssl.reporting import estimates
 from vtssl.reporting.figures import class_precisions, classes_note, counts, figures, lean_note, leans, unit
 from vtssl.reporting.pages import write_page
 from vtssl.reporting.plots import COLOURS, information_curve, loss_curve
-from vtssl.runs import EXAMPLES, INFORMATION, UNTRAINED, Run, is_term
+from vtssl.runs import EXAMPLES, INFORMATION, Run, is_term
 from vtssl.tables import TERMS
 
 _WHAT_WAS_MEASURED = ("data", "images", "labelled_images", "estimator")
@@ -22,7 +22,7 @@ _MOST_MISSED = 20
 def write_report(run: Run) -> Path:
     config, results, rows = run.read_config(), run.read_results(), run.read_metrics()
     examples = read_versioned(run.result(EXAMPLES)) if run.result(EXAMPLES).exists() else {}
-    untrained = Run(run.path / UNTRAINED).read_results()
+    untrained = run.untrained.read_results()
     return write_page(
         run.report,
         "report.html.jinja",

@@ -40,6 +40,8 @@ class Config:
     probe: Probe = field(default_factory=Probe)
     information: Information = field(default_factory=Information)
     log: Log = field(default_factory=Log)
+    init: str | None = setting(None, path="if_exists", common=True)
+    """A model to start from, with its heads: a CLIP, SigLIP or open_clip model by hub name or folder, or a run."""
 
     # The keys that the user gave, even if with the preset's own value. See `presets.on_preset`.
     _typed: ClassVar[frozenset[str]] = frozenset()
@@ -54,6 +56,8 @@ class Config:
         if "{}" not in self.probe.prompt:
             raise InputError("probe.prompt needs {} where the name of a class goes.")
         self.task.check(self)
+        if self.objective.bound == "sigmoid" and self.objective.negatives == "both_views":
+            raise InputError("objective.bound sigmoid scores each X against each S. Set objective.negatives both_ways.")
         if self.head.kind == "mlp" and self.train.micro_batch_size == 1 and not self.image.frozen_batch_norm:
             raise InputError("The BatchNorm of head.kind mlp needs more than one pair. Raise train.micro_batch_size.")
         if self.image.small_stem and self.image.pretrained and not _brings_weights(self.image.name):

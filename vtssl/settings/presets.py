@@ -28,7 +28,9 @@ def on_preset(config: Config, earlier: Layer) -> Config:
     if earlier["preset"] != config.preset or leaves(earlier) == now:
         return config
     own = {k: v for k, v in leaves(config.flat()).items() if k in config._typed or k not in now or now[k] != v}
-    return SCHEMA.instantiate(SCHEMA.merge(earlier, SCHEMA.check(own)))
+    merged = SCHEMA.instantiate(SCHEMA.merge(earlier, SCHEMA.check(own)))
+    object.__setattr__(merged, "_typed", frozenset(own))
+    return merged
 
 
 def changed(config: Config, changes: Layer) -> Config:

@@ -110,7 +110,7 @@ class Image:
     """The image tower"""
 
     name: str = setting("resnet50.a1_in1k", path="if_exists", common=True)
-    """The image model: a timm name, hub repository or folder; a vtssl run; or conv4, the paper's Omniglot network."""
+    """The image model: a timm or transformers name or folder, a CLIP for its image half, a vtssl run, or conv4."""
     pretrained: bool = True
     """Start from the model's pretrained weights instead of random ones."""
     frozen: bool = setting(False, common=True)
@@ -123,6 +123,8 @@ class Image:
     """The learning rate of pretrained image weights, as a multiple of train.lr."""
     options: dict[str, Any] = field(default_factory=dict)
     """Keyword arguments for the architecture, such as drop_path_rate."""
+    pooling: Literal["model", "class_and_mean"] = "model"
+    """An image's features are the model's own pooled output, or its class token joined with the mean of its patches."""
 
 
 @dataclass(frozen=True)
@@ -130,7 +132,7 @@ class Text:
     """The text tower"""
 
     name: str = setting("google-bert/bert-base-uncased", path="if_exists", common=True)
-    """The text model: a transformers name or folder, a vtssl run, word vectors, or from scratch a type such as bert."""
+    """The text model: a transformers or sentence-transformers name or folder, a CLIP, a vtssl run, or word vectors."""
     pretrained: bool = True
     """Start from the model's pretrained weights instead of random ones."""
     frozen: bool = setting(False, common=True)
@@ -138,11 +140,11 @@ class Text:
     lr_scale: float = setting(0.03, at_least=0)
     """The learning rate of pretrained text weights, as a multiple of train.lr."""
     vocabulary_size: int | None = setting(None, at_least=300)
-    """Train a new tokenizer with at most this many tokens on the captions. The tower must not be pretrained."""
+    """Train a new tokenizer with at most this many tokens for a tower from scratch, such as text.name bert."""
     max_length: int = setting(128, at_least=3)
     """Longer texts are truncated to this many tokens, or to the model's own limit if that is lower."""
     pooling: Literal["mean", "first"] = "mean"
-    """A text's features are the mean over its tokens, or those of its first token ([CLS])."""
+    """A text's features are the mean over its tokens, or its first token's. A model with its own pooling keeps it."""
     dropout: float | None = setting(None, within=(0, 0.99))
     """If set, this replaces every dropout rate of the text model."""
     options: dict[str, Any] = field(default_factory=dict)
@@ -169,16 +171,16 @@ class Objective:
     """The weight of the contrastive term L_CL. 0 turns it off."""
     forward: float = setting(0.0, at_least=0)
     """The weight of the forward-predictive term L_FP, in which a decoder or a head predicts the signal S from X."""
-    inverse: float | None = setting(None, at_least=0, common=True)
+    inverse: float | None = setting(None, at_least=0)
     """The weight of the inverse-predictive term L_IP. If unset it is 0.1, or 0 with one tower or frozen images."""
-    bound: Literal["cpc", "js"] = "cpc"
-    """The form of the contrastive term: cpc is InfoNCE, and js is the Jensen-Shannon bound."""
+    bound: Literal["cpc", "js", "sigmoid"] = "cpc"
+    """The form of the contrastive term: cpc is InfoNCE, js the Jensen-Shannon bound, and sigmoid SigLIP's loss."""
     negatives: Literal["one_way", "both_ways", "both_views"] = "both_ways"
     """one_way picks each X's S from the batch, both_ways also each S's X, and both_views is SimCLR's NT-Xent."""
-    temperature: float = setting(0.07, at_least=MIN_TEMPERATURE)
+    temperature: float = setting(0.07, at_least=1e-4)
     """The temperature that divides the contrastive scores, or its starting value if it is learned."""
     learn_temperature: bool = True
-    """Train the temperature. It never falls below 0.01."""
+    """Train the temperature. It never falls below 0.01, or below its starting value if that is lower."""
     normalize: bool = True
     """Scale the embeddings to unit length in the contrastive term, so that scores are cosines."""
     inverse_on: Literal["features", "projections"] = "features"

@@ -20,6 +20,7 @@ from vtssl.heads.predictor import Predictor
 from vtssl.model import Model, load
 from vtssl.settings.config import Config, is_run
 from vtssl.tables import TERMS, resolve
+from vtssl.tasks.initial import check_fits, keeps_heads
 from vtssl.terms.base import BaseTerm
 from vtssl.towers.base import Tower, tower_type
 
@@ -65,14 +66,26 @@ class Task(ABC):
         """For each record, the one that its signal comes from when information is estimated."""
         return np.arange(len(records))
 
-    def build_model(self, captions: Iterable[str] = (), records: Records | None = None) -> Model:
-        """The starting weights. `captions` are read only to train a tokenizer, and `records` for their classes."""
-        config = self.config
-        runs = {side: load(settings.name) for side, settings in config.towers.items() if is_run(settings.name)}
+    def build_model(
+        self, captions: Iterable[str] = (), records: Records | None = None, start: Model | None = None
+    ) -> Model:
+        """The starting weights. `captions` are read only to train a tokenizer, and `records` for their classes.
+
+        `start` is the model that `init` names, if it is loaded already.
+        """
+        config, origin = self.config, None
+        if config.init:
+            start = start or load(config.init)
+            check_fits(start, config)
+            runs, origin = dict.fromkeys(config.towers, start), start.origin if keeps_heads(start, config) else None
+        else:
+            runs = {side: load(settings.name) for side, settings in config.towers.items() if is_run(settings.name)}
         torch.manual_seed(config.seed)
         towers = {side: _starting_tower(side, config, runs.get(side), captions) for side in config.towers}
-        model = Model(towers, config.head, config.objective.temperature)
+        model = Model(towers, config.head, config.objective.temperature, origin)
         self.add_heads(model, records, next((run.task for run in runs.values()), None))
+        if start:
+            model.take_heads(start)
         return model
 
     def add_heads(self, model: Model, records: Records | None, earlier: Predictor | None) -> None:  # noqa: B027
@@ -95,7 +108,7 @@ class Task(ABC):
 def _starting_tower(side: str, config: Config, run: Model | None, captions: Iterable[str]) -> Tower:
     name = config.towers[side].name
     if run is None:
-        return tower_type(side, name).build(config, captions)
+        return tower_type(side, config).build(config, captions)
     if side not in run.towers():
         raise InputError(f"{side}.name is {name}, a run that has no {side} tower.")
     return run.tower(side).restarted(config)

@@ -65,9 +65,7 @@ class ImageCollator(Collator):
         config, resize = task.config, model.needed_image_tower().resize
         self._views = views = ViewAugmentation(config.augment, config.views, resize.size)
         reduced, transform = (config.data.reduced_decoding, task.transform) if training else (False, None)
-        self._decode = ResizedImageCache(
-            resize._replace(size=views.source_size) if training else resize, reduced, transform
-        )
+        self._decode = ResizedImageCache(resize.squared(views.source_size) if training else resize, reduced, transform)
         self._cache = None if training and (views.is_random or transform) else cache
         self._training, self._target, self._way = training, target, f"{views.source_size} {reduced}" if training else ""
         self.resized = None if self._cache else self._decode

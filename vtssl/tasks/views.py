@@ -29,7 +29,7 @@ class TwoViews(Task):
     def collator(self, model: Model, training: bool, caches: Caches) -> Collator:
         """Validation is augmented too, the same way each time. Otherwise X would equal S."""
         config, resize = self.config, model.needed_image_tower().resize
-        resize = resize._replace(size=ViewAugmentation(config.augment, config.views, resize.size).source_size)
+        resize = resize.squared(ViewAugmentation(config.augment, config.views, resize.size).source_size)
         return _ViewCollator(ResizedImageCache(resize, config.data.reduced_decoding, self.transform), self.two_images)
 
 

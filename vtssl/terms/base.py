@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from vtssl.data.batching.batch import Batch
 from vtssl.distributed import Processes
+from vtssl.errors import InputError
 from vtssl.kernels.precision import computing_in
 from vtssl.model import Model
 from vtssl.objectives.inputs import widen
@@ -22,21 +23,30 @@ class Encoded:
         self.autocast = computing_in(precision, model.device)
 
     @cached_property
-    def features(self) -> Tensor:
-        """Z_X and Z_S as (rows, 2, width), in float32 at least. Z_S is left out if no term `compares`."""
+    def _towers(self) -> list[Tensor]:
         with self.autocast:
             # X last, so that its backward pass frees the image's activations before S's gradients take room.
             z = [self.model.represent(*side) for side in list(zip(self._sides, self.batch, strict=False))[::-1]]
-        return torch.stack([widen(side) for side in z[::-1]], dim=1)
+        return [widen(side) for side in z[::-1]]
+
+    @cached_property
+    def features(self) -> Tensor:
+        """Z_X and Z_S as (rows, 2, width), in float32 at least. Z_S is left out if no term `compares`."""
+        if len({side.shape for side in self._towers}) > 1:
+            raise InputError(
+                "This model's image and text features differ in width, so a term cannot compare them. "
+                'Set --objective.inverse_on projections, or give a Term on="projections".'
+            )
+        return torch.stack(self._towers, dim=1)
 
     @cached_property
     def projections(self) -> Tensor:
         """G(Z_X) and G(Z_S) as (rows, 2, dim)."""
-        z, heads = self.features, [self.model.projection(side) for side in self._sides]
+        heads = [self.model.projection(side) for side in self._sides]
         if heads[0] is heads[-1]:
             # In one call, so that a BatchNorm in G sees both sides together.
-            return heads[0](z.flatten(0, 1)).unflatten(0, z.shape[:2])
-        return torch.stack([head(side) for head, side in zip(heads, z.unbind(dim=1), strict=True)], dim=1)
+            return heads[0](self.features.flatten(0, 1)).unflatten(0, self.features.shape[:2])
+        return torch.stack([head(side) for head, side in zip(heads, self._towers, strict=True)], dim=1)
 
     @cached_property
     def logits(self) -> dict[str, Tensor]:

@@ -12,6 +12,9 @@ from vtssl.console import log
 from vtssl.settings.config import Config
 from vtssl.tables import TOWERS, resolve
 
+# How many inputs pass through a tower at once, outside training.
+AT_ONCE = {"image": 32, "text": 128}
+
 
 class Tower(nn.Module, ABC):
     """A backbone and its pooling: inputs in, one row of `width` features out for each."""
@@ -20,10 +23,10 @@ class Tower(nn.Module, ABC):
     width: int
     frozen = False
     library: str | None = None
-    """The export format whose library can load this backbone. Without one, the tower exports only as ONNX."""
+    """The export format that can hold this tower alone, if there is one."""
 
     @classmethod
-    def recognises(cls, name: str) -> bool:
+    def recognises(cls, config: Config) -> bool:
         """Whether this class builds the model that image.name or text.name gives."""
         return True
 
@@ -86,8 +89,8 @@ class Tower(nn.Module, ABC):
             _, self.width = self.eval()(self.example()).shape
 
 
-def tower_type(side: str, name: str) -> Any:
-    return next(kind for kind in map(resolve, TOWERS[side]) if kind.recognises(name))
+def tower_type(side: str, config: Config) -> Any:
+    return next(kind for kind in map(resolve, TOWERS[side]) if kind.recognises(config))
 
 
 def restore_tower(side: str, description: dict[str, Any], folder: Path) -> Any:

@@ -19,8 +19,8 @@ _PREPROCESSING = {"mean": [0.0], "std": [1.0], "interpolation": "bilinear", "ink
 
 class Conv4Tower(ImageTower):
     @classmethod
-    def recognises(cls, name: str) -> bool:
-        return name == "conv4"
+    def recognises(cls, config: Config) -> bool:
+        return config.image.name == "conv4"
 
     @classmethod
     def stored_as(cls, description: dict[str, Any], folder: Path) -> bool:
@@ -32,7 +32,8 @@ class Conv4Tower(ImageTower):
             raise InputError("conv4 has no weights and no stem. Set image.pretrained and image.small_stem to false.")
         about = {"architecture": "conv4", "options": without_nulls(config.image.options), "small_stem": False}
         with explained("image.name", "conv4", "Check image.options and data.image_size."):
-            return cls.restore(about | {"size": config.data.image_size} | _PREPROCESSING, Path())
+            tower = cls.restore(about | {"size": config.data.image_size} | _PREPROCESSING, Path())
+        return tower._at(config.data.image_size, config.image.pooling, {}, "conv4")
 
     @classmethod
     def restore(cls, description: dict[str, Any], folder: Path) -> Self:

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from vtssl.console import log
 from vtssl.data.images.decoding import Resize
+from vtssl.errors import InputError
 from vtssl.settings.config import Config
 from vtssl.towers.base import Tower, dropout_options
 from vtssl.towers.hub import explained
@@ -24,25 +25,27 @@ class ImageTower(Tower):
         super().__init__()
         self.backbone = backbone.to(memory_format=torch.channels_last)
         self.description = description
-        self.resize = Resize(description["size"], description["interpolation"])
+        self.resize = Resize(**{key: description[key] for key in Resize._fields if key in description})
         for name in ("mean", "std"):
             self.register_buffer(name, torch.tensor(description[name]).view(-1, 1, 1), persistent=False)
         self._measure()
 
+    @property
+    def pooling(self) -> str:
+        return self.description.get("pooling", "model")
+
+    @property
+    def prefix_tokens(self) -> int:
+        """The number of tokens before the patches, of which the first is the class token. 0 if it has none."""
+        return 0
+
     def restarted(self, config: Config) -> Self:
-        settings, size, own, before = (
-            config.image,
-            config.data.image_size,
-            self.description["options"],
-            self.resize.size,
-        )
-        options = own | dropout_options(settings.options, own, "image.options")
-        with explained("image.name", settings.name, f"It was trained with data.image_size {before}."):
-            tower = self.restore(self.description | {"options": options, "size": size}, Path())
-            tower.load_state_dict(self.state_dict())
-        if size != before:
-            log.warning(f"{settings.name} was trained on {before} pixels, and data.image_size is {size}.")
-        return tower
+        settings, size, own = config.image, config.data.image_size, self.description["options"]
+        if size != self.resize.size:
+            log.warning(f"{settings.name} was trained on {self.resize.size} pixels, and data.image_size is {size}.")
+        # A tower that joins its class token and its mean goes on doing so.
+        pooling = self.pooling if settings.pooling == "model" else settings.pooling
+        return self._at(size, pooling, dropout_options(settings.options, own, "image.options"), settings.name)
 
     def describe(self, folder: Path) -> dict[str, Any]:
         return self.description
@@ -67,4 +70,38 @@ class ImageTower(Tower):
 
     def forward(self, pixels: Tensor) -> Tensor:
         pixels = pixels.contiguous(memory_format=torch.channels_last)
-        return self.backbone(self.normalize(pixels) if pixels.dtype == torch.uint8 else pixels)
+        return self.pooled(self.normalize(pixels) if pixels.dtype == torch.uint8 else pixels)
+
+    def pooled(self, pixels: Tensor) -> Tensor:
+        """The features of normalised pixels."""
+        return self.backbone(pixels)
+
+    def _at(self, size: int, pooling: str, options: dict[str, Any], name: str) -> Self:
+        """This tower's weights, at another size or with another pooling or dropout."""
+        if pooling == "class_and_mean" and not self.prefix_tokens:
+            raise InputError(f"image.pooling is class_and_mean, but {name} has no class token. Set it to model.")
+        if (size, pooling, options) == (self.resize.size, self.pooling, {}):
+            return self
+        changes = {"size": size, "pooling": pooling, "options": self.description["options"] | options}
+        with explained("image.name", name, f"Its own data.image_size is {self.resize.size}."):
+            return self._resized(self.description | changes)
+
+    def _resized(self, description: dict[str, Any]) -> Self:
+        tower = self.restore(description, Path())
+        tower.load_state_dict(self.state_dict())
+        return tower
+
+
+def class_and_mean(tokens: Tensor, prefix_tokens: int) -> Tensor:
+    """The class token, joined with the mean of the patches."""
+    return torch.cat([tokens[:, 0], tokens[:, prefix_tokens:].mean(dim=1)], dim=1)
+
+
+def check_patches(size: int, patch: Any) -> None:
+    """Refuses a size at which a vision transformer would never see the last rows and columns."""
+    if (patch := max(patch) if isinstance(patch, list | tuple) else patch) and size % patch:
+        nearest = " or ".join(str(fit) for fit in (size - size % patch, size - size % patch + patch) if fit)
+        raise InputError(
+            f"data.image_size is {size}, but this tower sees patches of {patch} pixels, and would miss the last "
+            f"{size % patch} rows and columns. Set --data.image_size {nearest}."
+        )

@@ -2,31 +2,28 @@
 
 import json
 import re
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, Self
 
 import torch
-import transformers
 from torch import Tensor
-from transformers import CONFIG_MAPPING, AutoConfig, AutoModel
+from transformers import CONFIG_MAPPING, AutoConfig
 
 from vtssl.console import log
-from vtssl.errors import InputError, did_you_mean
+from vtssl.errors import InputError
 from vtssl.kernels.unpadded import Packing, allow_packing, encode_packed
 from vtssl.settings import sections
 from vtssl.settings.config import Config
 from vtssl.towers.base import Tower, dropout_options, without_nulls
 from vtssl.towers.hub import check_reachable, explained
+from vtssl.towers.networks import pretrained, quiet, stored_config, untrained, with_options
 from vtssl.towers.tokenizer import Tokenizer, learn_tokenizer, load_tokenizer
 
 _REMEDY = "Name a transformers text model or its folder, and check text.options."
 _PROVENANCE = ("_name_or_path", "architectures", "dtype")
 _DROPOUT = re.compile(r"dropout|pdrop|layerdrop")
-# Through these keys a configuration can name code to download and run.
-_NAMES_CODE = re.compile(r"implementation|auto_map|quantization|kernel_config|use_kernels")
 
 
 class TextTower(Tower):
@@ -34,11 +31,11 @@ class TextTower(Tower):
 
     library: str | None = "transformers"
 
-    def __init__(self, network: Any, tokenizer: Any, max_length: int, pooling: str) -> None:
+    def __init__(self, network: Any, tokenizer: Any, max_length: int, pooling: str, fixed_length: bool = False) -> None:
         super().__init__()
         self.network_config = network.config
-        self.backbone = network.get_encoder() if network.config.is_encoder_decoder else network
-        self.tokenizer = Tokenizer(tokenizer, min(max_length, _positions(network)))
+        self.backbone = network.get_encoder() if getattr(network.config, "is_encoder_decoder", False) else network
+        self.tokenizer = Tokenizer(tokenizer, min(max_length, _positions(network)), fixed_length)
         self.pooling = pooling
         self.packs = allow_packing(self.backbone)
         self._measure()
@@ -48,8 +45,10 @@ class TextTower(Tower):
         settings = config.text
         with explained("text.name", settings.name, _REMEDY), quiet():
             architecture, tokenizer = _config_and_tokenizer(settings, captions)
-            network = _pretrained(settings.name, architecture) if settings.pretrained else untrained(architecture)
-            return cls(network, tokenizer, settings.max_length, settings.pooling)._with_usable_pooling(config)
+            network = (
+                pretrained(settings.name, architecture, "text")[0] if settings.pretrained else untrained(architecture)
+            )
+            return cls(network, tokenizer, settings.max_length, settings.pooling).checked(settings.name)
 
     @classmethod
     def build_tokenizer(cls, config: Config, captions: Iterable[str]) -> Tokenizer:
@@ -63,7 +62,7 @@ class TextTower(Tower):
     def restore(cls, description: dict[str, Any], folder: Path) -> Self:
         stored = json.loads((folder / "config.json").read_bytes())
         with quiet():
-            config = AutoConfig.for_model(**{k: v for k, v in stored.items() if not _NAMES_CODE.search(k)})
+            config = stored_config(stored)
             tokenizer = load_tokenizer(str(folder), local_files_only=True)
             return cls(untrained(config), tokenizer, description["max_length"], description["pooling"])
 
@@ -72,16 +71,17 @@ class TextTower(Tower):
         options = dropout_options(config.text.options, architecture.to_dict(), "text.options")
         with explained("text.name", name, "Check text.options."), quiet():
             network = untrained(_with_options(architecture, replace(config.text, options=options)))
-            tower = type(self)(network, self.tokenizer.inner, config.text.max_length, config.text.pooling)
+            tower = self._like(network, config)
             tower.load_state_dict(self.state_dict())
         if tower.pooling != self.pooling:
             log.warning(f"{name} was trained with text.pooling {self.pooling}, and it is now {tower.pooling}.")
-        return tower._with_usable_pooling(config)
+        return tower.checked(name)
 
-    def export(self, folder: Path) -> None:
-        network = self.backbone
+    def export(self, folder: Path, network: Any = None) -> None:
+        """`network` is saved in the backbone's place, such as the backbone with a language model's head."""
+        network = network or self.backbone
         with quiet():
-            if self.network_config.is_encoder_decoder:
+            if getattr(self.network_config, "is_encoder_decoder", False):
                 # AutoModel builds the decoder too, which a run does not keep.
                 network = untrained(self.network_config)
                 network.get_encoder().load_state_dict(self.backbone.state_dict())
@@ -96,13 +96,24 @@ class TextTower(Tower):
         first, second = self.eval().states(tokens).detach()[:, :-1]
         return not first.allclose(second, rtol=0, atol=1e-6 * first.abs().max().item())
 
-    def _with_usable_pooling(self, config: Config) -> Self:
+    def checked(self, name: str) -> Self:
+        """Refuses, before the first step, a new tower that would fail or give every text the same features."""
+        inner, rows = self.tokenizer.inner, self.backbone.get_input_embeddings().num_embeddings
+        unused = set(inner.all_special_ids) - {inner.unk_token_id}
+        if beyond := [token for token, number in inner.get_vocab().items() if number >= rows and number not in unused]:
+            raise InputError(
+                f"The tokenizer of {name} has {len(beyond)} tokens, such as {min(beyond)!r}, beyond the model's {rows} "
+                "embeddings. Call resize_token_embeddings on the model and save it again, or use its own tokenizer."
+            )
         if self.pooling == "first" and not self.looks_ahead():
             raise InputError(
-                f"text.pooling is first, but in {config.text.name} the first token cannot see the rest of the text. "
+                f"text.pooling is first, but in {name} the first token cannot see the rest of the text. "
                 "Set --text.pooling mean."
             )
         return self
+
+    def _like(self, network: Any, config: Config) -> Self:
+        return type(self)(network, self.tokenizer.inner, config.text.max_length, config.text.pooling)
 
     def plain_config(self) -> Any:
         """A copy of the transformers configuration, without vtssl's unpadded attention."""
@@ -161,6 +172,8 @@ def _config_and_tokenizer(settings: sections.Text, captions: Iterable[str]) -> t
         if not is_folder:
             check_reachable("text.name", name)
         config = AutoConfig.from_pretrained(name, trust_remote_code=False)
+        if any(kind.endswith("T5EncoderModel") for kind in config.architectures or ()):
+            config.is_encoder_decoder = False
     config = _with_options(config, settings)
     if not settings.vocabulary_size:
         return config, load_tokenizer(name)
@@ -171,42 +184,20 @@ def _config_and_tokenizer(settings: sections.Text, captions: Iterable[str]) -> t
 
 
 def _with_options(config: Any, settings: sections.Text) -> Any:
-    options = without_nulls(settings.options)
-    for name in options:
-        if not hasattr(config, name):
-            hint = did_you_mean(name, config.to_dict())
-            raise InputError(f"text.options sets {name}, which {config.model_type} does not have.{hint}")
+    """Of a CLIP's configuration, it changes that of the text half."""
+    own, options = getattr(config, "text_config", config), without_nulls(settings.options)
     if settings.dropout is not None:
-        rates = [k for k, v in config.to_dict().items() if _DROPOUT.search(k) and type(v) in (int, float)]
+        rates = [k for k, v in own.to_dict().items() if _DROPOUT.search(k) and type(v) in (int, float)]
         options = dict.fromkeys(rates, settings.dropout) | options
-    # Built anew, so that what follows from an option is derived again and checked now, not at the first save.
-    kept = {
-        key: value
-        for key, value in config.to_dict().items()
-        if key != "layer_types" or "num_hidden_layers" not in options
-    }
-    return type(config).from_dict(kept | options) if options else config
-
-
-def untrained(config: Any) -> Any:
-    return AutoModel.from_config(config, dtype=torch.float32, trust_remote_code=False)
-
-
-def _pretrained(name: str, config: Any) -> Any:
-    # The stored dtype, often half precision, would be the default.
-    network, loading = AutoModel.from_pretrained(
-        name, config=config, dtype=torch.float32, trust_remote_code=False, output_loading_info=True
-    )
-    if missing := sorted(key for key in loading["missing_keys"] if "pooler" not in key):
-        raise InputError(
-            f"{name} has no weights for {missing[0]} and {len(missing) - 1} more. "
-            "Check text.options, or set --text.pretrained false."
-        )
-    return network
+    if own is config:
+        return with_options(config, options, "text.options")
+    config.text_config = with_options(own, options, "text.options")
+    return config
 
 
 def _positions(network: Any) -> int:
-    declared = getattr(network.config, "max_position_embeddings", None) or -1
+    config = getattr(network.config, "text_config", network.config)
+    declared = getattr(config, "max_position_embeddings", None) or -1
     return 2**31 if declared < 0 else declared - _first_position(network)
 
 
@@ -215,17 +206,3 @@ def _first_position(network: Any) -> int:
     table = getattr(getattr(network, "embeddings", None), "position_embeddings", None)
     padding = getattr(table, "padding_idx", None)
     return 0 if padding is None else padding + 1
-
-
-@contextmanager
-def quiet() -> Iterator[None]:
-    """Silences transformers' progress bar, and its table of the pretraining heads that an encoder does not load."""
-    logging = transformers.utils.logging
-    verbosity = logging.get_verbosity()
-    logging.set_verbosity_error()
-    hook = logging.set_tqdm_hook(lambda bar, args, kwargs: bar(*args, **kwargs | {"disable": True}))
-    try:
-        yield
-    finally:
-        logging.set_verbosity(verbosity)
-        logging.set_tqdm_hook(hook)

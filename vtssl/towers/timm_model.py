@@ -8,14 +8,14 @@ import safetensors.torch
 import timm
 from timm.models import load_model_config_from_hf, parse_model_name
 from timm.models._hub import load_model_config_from_path
-from torch import nn
+from torch import Tensor, nn
 
 from vtssl.errors import InputError, did_you_mean
 from vtssl.files import write_json
 from vtssl.settings.config import Config
 from vtssl.towers.base import without_nulls
 from vtssl.towers.hub import check_reachable, explained
-from vtssl.towers.image import ImageTower
+from vtssl.towers.image import ImageTower, check_patches, class_and_mean
 
 # Arguments of timm's factory, not of an architecture. Some of them name files to load.
 _NOT_OPTIONS = ("pretrained", "checkpoint_path", "cache_dir", "features_only", "num_classes", "in_chans")
@@ -26,7 +26,9 @@ class TimmTower(ImageTower):
         if description["small_stem"]:
             _shrink_stem(backbone)
         super().__init__(backbone, description)
-        self.library = None if description["small_stem"] else "timm"
+        self.library = (
+            None if description["small_stem"] else "timm" if self.pooling == "model" else "sentence-transformers"
+        )
 
     @classmethod
     def build(cls, config: Config, captions: Iterable[str] = ()) -> Self:
@@ -45,7 +47,11 @@ class TimmTower(ImageTower):
             backbone = timm.create_model(name, pretrained=settings.pretrained, num_classes=0, **options)
         preprocessing = {key: backbone.pretrained_cfg[key] for key in ("mean", "std", "interpolation")}
         with explained("image.name", settings.name, f"It may not take data.image_size {size}."):
-            return cls(backbone, {"architecture": architecture, "options": options, **shape, **preprocessing})
+            patches = getattr(backbone, "patch_embed", None)
+            if size != backbone.pretrained_cfg["input_size"][-1] and not getattr(patches, "dynamic_img_pad", False):
+                check_patches(size, getattr(patches, "patch_size", None))
+            tower = cls(backbone, {"architecture": architecture, "options": options, **shape, **preprocessing})
+        return tower._at(size, settings.pooling, {}, settings.name)
 
     @classmethod
     def restore(cls, description: dict[str, Any], folder: Path) -> Self:
@@ -53,6 +59,19 @@ class TimmTower(ImageTower):
             raise InputError(f"This timm does not know {description['architecture']}. Upgrade timm.")
         options = _checked(description["options"])
         return cls(timm.create_model(description["architecture"], num_classes=0, **options), description)
+
+    @property
+    def prefix_tokens(self) -> int:
+        return (
+            getattr(self.backbone, "num_prefix_tokens", 1)
+            if getattr(self.backbone, "cls_token", None) is not None
+            else 0
+        )
+
+    def pooled(self, pixels: Tensor) -> Tensor:
+        if self.pooling == "class_and_mean":
+            return class_and_mean(self.backbone.forward_features(pixels), self.prefix_tokens)
+        return self.backbone(pixels)
 
     def export(self, folder: Path) -> None:
         about, size = self.description, self.resize.size

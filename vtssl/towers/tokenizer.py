@@ -14,11 +14,12 @@ _SPECIAL = {"pad_token": "[PAD]", "cls_token": "[CLS]", "sep_token": "[SEP]", "m
 
 
 class Tokenizer:
-    """A transformers tokenizer that pads to the longest text. It is light enough to send to a worker process."""
+    """A transformers tokenizer that pads, by default to the longest text. `prompt` goes before each text."""
 
-    def __init__(self, inner: Any, max_length: int) -> None:
-        self.inner = inner
-        self.max_length = max_length
+    prompt = ""
+
+    def __init__(self, inner: Any, max_length: int, fixed_length: bool = False) -> None:
+        self.inner, self.max_length, self._padding = inner, max_length, "max_length" if fixed_length else "longest"
         inner.model_max_length = max_length
         # Padding on the left would shift a text's positions with its batch.
         inner.padding_side = "right"
@@ -28,13 +29,18 @@ class Tokenizer:
             inner.pad_token = inner.eos_token or inner.unk_token
 
     def __call__(self, texts: Sequence[str]) -> dict[str, Tensor]:
-        return inputs(self.encode(texts))
+        return inputs(self.encode([self.prompt + text for text in texts]))
 
     def encode(self, texts: Sequence[str], seconds: Sequence[str] = (), **more: bool) -> Any:
         """The tokenizer's whole output. `seconds` makes pairs of the texts, and `more` has its return_* arguments."""
         # An empty text would have no token to pool, for a model that adds none of its own.
         firsts, seconds = ([encodable(text) or " " for text in side] for side in (texts, seconds))
-        return self.inner(firsts, seconds or None, padding=True, truncation=True, return_tensors="pt", **more)
+        options = {"truncation": True, "return_tensors": "pt", "return_attention_mask": True}
+        return self.inner(firsts, seconds or None, padding=self._padding, **options, **more)
+
+    def knows(self, word: str) -> bool:
+        ids = self.inner(word, add_special_tokens=False)["input_ids"]
+        return bool(ids) and self.inner.unk_token_id not in ids
 
     def count_cut(self, texts: Sequence[str]) -> int:
         rows = self.inner(list(map(encodable, texts)), truncation=True, max_length=self.max_length + 1)["input_ids"]

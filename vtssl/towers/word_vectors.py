@@ -37,6 +37,9 @@ class WordVectors(PreTrainedModel):
         self.vectors = nn.Embedding(config.vocab_size, config.hidden_size, padding_idx=0)
         self.post_init()
 
+    def get_input_embeddings(self) -> nn.Module:
+        return self.vectors
+
     def forward(self, input_ids: Tensor, attention_mask: Tensor) -> Any:
         """The vectors, scaled so that the mean over a text's tokens is the mean of its known words."""
         known = (input_ids != 0).sum(dim=1).clamp(min=1)
@@ -57,8 +60,8 @@ class WordVectorTower(TextTower):
         super().__init__(network, tokenizer, max_length, "mean")
 
     @classmethod
-    def recognises(cls, name: str) -> bool:
-        return Path(name).is_file()
+    def recognises(cls, config: Config) -> bool:
+        return Path(config.text.name).is_file()
 
     @classmethod
     def stored_as(cls, description: dict[str, Any], folder: Path) -> bool:

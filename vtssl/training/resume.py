@@ -7,7 +7,7 @@ from typing import Any
 
 from vtssl.console import log
 from vtssl.errors import InputError
-from vtssl.files import read_versioned, write_versioned
+from vtssl.files import RUN_FORMAT, read_versioned, write_versioned
 from vtssl.runs import Run
 from vtssl.settings.config import SCHEMA, Config
 from vtssl.settings.presets import deciding_settings, preset_values, version_1_values
@@ -76,7 +76,7 @@ def find_start(run: Run, config: Config, launch: Launch) -> Start:
 
 
 def record_launch(run: Run, config: Config, launch: Launch) -> None:
-    write_versioned(run.description, asdict(launch))
+    write_versioned(run.description, asdict(launch), RUN_FORMAT)
     run.write_config(config)
 
 

@@ -31,10 +31,12 @@ def check_data(config: Config) -> dict[str, Any]:
 def _cut(inspection: Inspection, config: Config) -> dict[str, int | None]:
     tokenizer = None
     try:
-        if "text" in config.towers and is_run(config.text.name):
+        if "text" in config.towers and config.init:
+            tokenizer = load(config.init).needed_text_tower().tokenizer
+        elif "text" in config.towers and is_run(config.text.name):
             tokenizer = load(config.text.name).needed_text_tower().restarted(config).tokenizer
         elif "text" in config.towers:
-            tokenizer = tower_type("text", config.text.name).build_tokenizer(config, inspection.captions)
+            tokenizer = tower_type("text", config).build_tokenizer(config, inspection.captions)
     except InputError as error:
         log.warning(f"Cut captions are not counted: {error}")
     if tokenizer is None:

@@ -4,7 +4,7 @@ from pathlib import Path
 
 from vtssl.demo.scenes import draw_scenes
 from vtssl.distributed import join_launch
-from vtssl.runs import UNTRAINED, Result, Run
+from vtssl.runs import Result, Run
 from vtssl.settings.config import Config
 from vtssl.settings.presets import changed
 from vtssl.workflows.evaluate import evaluate
@@ -19,5 +19,5 @@ def demo(config: Config, train: int = 4000, val: int = 1000) -> dict[str, dict[s
     processes.on_main(lambda: Run(out).check_free(config))
     processes.on_main(lambda: None if scenes.exists() else draw_scenes(scenes, train, val))
     trained = pretrain(changed(config, {"data.root": str(scenes)}))
-    untrained = pretrain(changed(config, {"data.root": str(scenes), "out": str(out / UNTRAINED), "train.steps": 0}))
+    untrained = Run(trained).untrained.path
     return {"untrained": evaluate(untrained, report=False), "trained": evaluate(trained)}

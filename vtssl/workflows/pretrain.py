@@ -19,11 +19,12 @@ from vtssl.evaluation.information import InformationEstimator
 from vtssl.features.cached_tower import CachedTower
 from vtssl.files import locked
 from vtssl.kernels.precision import choose_precision, gpu_kernels
-from vtssl.model import Model
+from vtssl.model import Model, load
 from vtssl.runs import Run
 from vtssl.settings.config import Config
-from vtssl.settings.presets import on_preset
+from vtssl.settings.presets import changed, on_preset
 from vtssl.tasks.base import Task, task_of
+from vtssl.tasks.initial import implied_settings
 from vtssl.terms.user import Term
 from vtssl.training import checkpoints, resume, trackers
 from vtssl.training.guards import explaining_failures
@@ -60,6 +61,10 @@ def pretrain(
     accelerator, processes = join_launch()
     run = Run(Path(str(config.resolved().out)))
     preset = processes.on_main(lambda: resume.check_folder(run, config, own.describe()))
+    # A run that has started has these among its preset's values already.
+    init = config.resolved().init
+    initial = load(init) if init and preset.get("init") != init else None
+    preset = preset | implied_settings(initial, config.resolved()) if initial else preset
     config = on_preset(config, preset).resolved()
     config = config if dataset is None else replace(config, data=replace(config.data, root=None))
 
@@ -78,13 +83,16 @@ def pretrain(
             length = "train.epochs" if config.train.steps is None else "train.steps"
             log.info(f"The run in {run.path} is finished. A greater {length} would extend it.")
             return run.path
-        model = _starting_model(task, start.checkpoint, sampler).to(accelerator.device)
+        model = _starting_model(task, start.checkpoint, sampler, initial).to(accelerator.device)
+        del initial
         if processes.count > 1 and model.device.type != "cpu" and not config.image.frozen_batch_norm:
             convert_sync_batchnorm(model)
         module = TrainingModule(model, config, precision, own.terms).prepare()
         step = Step(module, accelerator.prepare(module), config, processes)
         progress = checkpoints.restore(start.checkpoint, step.stateful) if start.checkpoint else checkpoints.Progress()
         processes.on_main(lambda: resume.record_launch(run, config, launch))
+        if steps and not start.checkpoint:
+            processes.on_main(lambda: _keep_untrained(run, model, config, launch))
         log.info(
             f"{run.path}: {steps - progress.step} steps of {sampler.batch_size} pairs to take, "
             f"{sampler.epoch_size} an epoch, on {processes.count} x {model.device.type} in {precision}."
@@ -129,13 +137,20 @@ def _steps(config: Config, sampler: Sampler, processes: Processes) -> int:
     return steps
 
 
-def _starting_model(task: Task, checkpoint: Path | None, sampler: Sampler) -> Model:
+def _starting_model(task: Task, checkpoint: Path | None, sampler: Sampler, initial: Model | None) -> Model:
     if checkpoint is None:
-        return task.build_model(sampler.captions(), sampler.records)
+        return task.build_model(sampler.captions(), sampler.records, initial)
     if not checkpoint.exists():
         raise InputError(f"This machine cannot see {checkpoint}. To resume, all machines must share the run folder.")
     log.info(f"Resuming from {checkpoint}")
     return Model.restore(checkpoint)
+
+
+def _keep_untrained(run: Run, model: Model, config: Config, launch: resume.Launch) -> None:
+    """Saves the starting weights as a run of no steps, which evaluations set beside the trained ones."""
+    kept = run.untrained
+    resume.record_launch(kept, changed(config, {"out": str(kept.path), "train.steps": 0}), replace(launch, steps=0))
+    checkpoints.save_model(kept, model, 0)
 
 
 def _frozen_towers(model: Model, run: Run, config: Config, precision: str) -> dict[str, CachedTower]:

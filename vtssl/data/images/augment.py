@@ -48,10 +48,16 @@ class Augmentation:
         size = self.resize.size
         minimum = MinimumSize(size**2 / (width * height), _SHORTEST * size / min(width, height))
         image = transformed(source, self._transform, minimum if self._reduced_decoding else None)
+        if self.resize.crop:
+            # This tower has never seen a squashed image, so its crops are squares of the shorter side.
+            width, height = width * min(image.size) / image.width, height * min(image.size) / image.height
+            left, top = draws[2] * (1 - width), draws[3] * (1 - height)
         right, bottom = min(1, left + width), min(1, top + height)
-        pixels = self.resize(
-            image, (left * image.width, top * image.height, right * image.width, bottom * image.height)
-        )
+        box = left * image.width, top * image.height, right * image.width, bottom * image.height
+        if self._settings.min_crop < 1:
+            pixels = self.resize(image, box)
+        else:
+            pixels = (self.resize.squared(size) if is_random(self._settings) else self.resize)(image)
         if self._settings.flip and mirror < 0.5 and may_flip:
             pixels = pixels.flip(-1)
         return self._jitter(pixels) if self._settings.color_jitter else pixels

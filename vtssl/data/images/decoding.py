@@ -8,12 +8,13 @@ import unicodedata
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import torch
 from PIL import ExifTags, Image, ImageCms, UnidentifiedImageError
 from torch import Tensor
+from torchvision.transforms.v2 import functional as tv
 
 from vtssl.errors import InputError, first_line
 
@@ -173,14 +174,36 @@ def _to_eight_bits(image: Image.Image) -> Image.Image:
 
 
 class Resize(NamedTuple):
-    """Resizes to the uint8 square that a tower takes. Without a `box` the whole image is kept, squashed."""
+    """Resizes an image, or the `box` of it, to the uint8 square that a tower takes."""
 
     size: int
     interpolation: str
+    crop: float | None = None
+    """The share of the shorter side that a centre crop keeps. With None the whole image is kept, squashed."""
+    resizer: str = "pillow"
+    """Whose arithmetic to follow. transformers' image processors round some pixels another way than Pillow does."""
+
+    @property
+    def short_side(self) -> int:
+        return round(self.size / (self.crop or 1))
 
     def __call__(self, image: Image.Image, box: tuple[float, float, float, float] | None = None) -> Tensor:
-        square = image.resize((self.size, self.size), Image.Resampling[self.interpolation.upper()], box)
-        return torch.from_numpy(np.array(square)).permute(2, 0, 1)
+        if box or not self.crop:
+            return self.scaled(image, self.size, self.size, box)
+        width, height = (int(self.short_side * side / min(image.size)) for side in image.size)
+        # torchvision's CenterCrop rounds the margin, and transformers cuts it off.
+        left, top = ((round if self.resizer == "pillow" else int)((side - self.size) / 2) for side in (width, height))
+        return tv.crop(self.scaled(image, width, height), top, left, self.size, self.size)
+
+    def scaled(self, image: Image.Image, width: int, height: int, box: Any = None) -> Tensor:
+        if box or self.resizer == "pillow":
+            image = image.resize((width, height), Image.Resampling[self.interpolation.upper()], box)
+        pixels = torch.from_numpy(np.array(image)).permute(2, 0, 1)
+        return tv.resize(pixels, [height, width], Image.Resampling[self.interpolation.upper()].value)
+
+    def squared(self, size: int) -> "Resize":
+        """The same at another size, as a plain square of three channels."""
+        return Resize(size, *self[1:])
 
     def whole(self, source: ImageInput) -> Tensor:
         return self(decode(source))

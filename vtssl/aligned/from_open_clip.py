@@ -1,0 +1,35 @@
+"""open_clip's models, as it saves them in a folder or on the Hugging Face hub."""
+
+from pathlib import Path
+
+import safetensors.torch
+import torch
+
+from vtssl.aligned import Parts
+from vtssl.towers import open_clip_halves as halves
+
+recognises = halves.is_open_clip
+
+
+def read(key: str, name: str) -> Parts:
+    model, tokenizer, published = halves.load_whole(key, name)
+    projections = {side: halves.take_projection(model, side) for side in ("image", "text")}
+    scale, bias = model.logit_scale.item(), None if model.logit_bias is None else model.logit_bias.item()
+    image = halves.OpenClipImageTower.of(model, published)
+    towers = {"image": image, "text": halves.OpenClipTextTower(model, tokenizer, published)}
+    return Parts(towers, projections, scale, bias, {"library": "open_clip", "config": published})
+
+
+def write(parts: Parts, folder: Path) -> None:
+    model, text = halves.untrained_whole(parts.origin["config"]), parts.towers["text"]
+    weights = parts.towers["image"].backbone.state_dict(prefix="visual.") | text.backbone.state_dict()
+    for side, projection in parts.projections.items():
+        if (path := halves.projection_path(model, side)) in dict(model.named_parameters()):
+            weights[path] = projection["weight"].T
+        else:
+            weights |= {f"{path}.{name}": value for name, value in projection.items()}
+    scalars = {"logit_scale": parts.logit_scale, "logit_bias": parts.logit_bias}
+    weights |= {k: torch.full_like(getattr(model, k), v) for k, v in scalars.items() if v is not None}
+    model.load_state_dict(weights)
+    safetensors.torch.save_model(model, str(folder / "open_clip_model.safetensors"))
+    text.describe(folder)

@@ -1,0 +1,1 @@
+"""Using a model: searching images, and classifying them."""

@@ -1,0 +1,48 @@
+"""The text half of a CLIP or a SigLIP from transformers, without its projection."""
+
+import json
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor, nn
+
+from vtssl.errors import InputError
+from vtssl.settings.config import Config
+from vtssl.towers.hub import read_config
+from vtssl.towers.text import TextTower
+
+FAMILIES = ("clip", "siglip", "siglip2")
+
+
+class ClipTextTower(TextTower):
+    """It pools as it was trained to: CLIP at the end-of-text token, and SigLIP at the last of a fixed length."""
+
+    library = "sentence-transformers"
+
+    def __init__(self, network: Any, tokenizer: Any, max_length: int, pooling: str = "mean") -> None:
+        network = getattr(network, "text_model", network)
+        self.is_siglip = hasattr(network, "head")
+        if self.is_siglip:
+            # Its projection is G's job. Its last position is padding, so a shorter row would give other features.
+            network.head, max_length = nn.Identity(), network.config.max_position_embeddings
+        self._takes_mask = "attention_mask" in tokenizer.model_input_names
+        super().__init__(network, tokenizer, max_length, "mean", fixed_length=self.is_siglip)
+        if pooling != "mean":
+            raise InputError("The text half of a CLIP or a SigLIP has its own pooling. Leave text.pooling unset.")
+
+    @classmethod
+    def recognises(cls, config: Config) -> bool:
+        return _is_of_family(read_config("text.name", config.text.name, "config.json") or {})
+
+    @classmethod
+    def stored_as(cls, description: dict[str, Any], folder: Path) -> bool:
+        return _is_of_family(json.loads((folder / "config.json").read_bytes()))
+
+    def forward(self, tokens: Mapping[str, Tensor]) -> Tensor:
+        names = ("input_ids", "attention_mask") if self._takes_mask else ("input_ids",)
+        return self.backbone(**{name: self._on_device(tokens[name]) for name in names}).pooler_output
+
+
+def _is_of_family(config: dict[str, Any]) -> bool:
+    return config.get("model_type", "").removesuffix("_text_model") in FAMILIES
