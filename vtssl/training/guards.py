@@ -75,11 +75,10 @@ def check_finite(outcome: Outcome, progress: Progress, scaler: torch.amp.GradSca
     if outcome.applied:
         progress.skipped_in_a_row = 0
         return
-    bad_terms = [name for name, value in outcome.terms.items() if not math.isfinite(value)]
-    if not bad_terms and scaler.is_enabled() and scaler.get_scale() >= 1:
+    if not outcome.bad_terms and scaler.is_enabled() and scaler.get_scale() >= 1:
         return  # fp16 finds its loss scale by overflowing.
     cause = "the gradient" if not math.isfinite(outcome.gradient_norm) else "a BatchNorm statistic"
-    cause = f"the {bad_terms[-1]} loss" if bad_terms else cause
+    cause = f"the {outcome.bad_terms[-1]} loss" if outcome.bad_terms else cause
     progress.skipped_in_a_row += 1
     if progress.skipped_in_a_row >= MAX_SKIPPED_IN_A_ROW:
         raise Error(

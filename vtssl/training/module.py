@@ -1,13 +1,16 @@
 """The module that DDP wraps: the model together with the terms of its loss."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import NamedTuple, Self
 
 import torch
 from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
 
 from vtssl.console import is_main_process, log
 from vtssl.data.batching.batch import Batch
+from vtssl.distributed import ALONE
 from vtssl.errors import InputError
 from vtssl.kernels.onednn import use_fastest_kernel
 from vtssl.model import Model
@@ -59,12 +62,26 @@ class TrainingModule(nn.Module):
         return self
 
     def train(self, mode: bool = True) -> Self:
-        super().train(mode)
+        """Leaves the terms' modes alone, since a user's loss may hold a teacher in eval mode."""
+        self.training = mode
+        self.model.train(mode)
         if self._config.image.frozen_batch_norm:
             for module in self.model.modules():
                 if isinstance(module, nn.modules.batchnorm._BatchNorm):
                     module.eval()
         return self
+
+    @contextmanager
+    def evaluating(self) -> Iterator[None]:
+        """Eval mode for the model and the terms. Afterwards the model trains, and each term has its own modes again."""
+        modes = {module: module.training for module in self.term_modules.modules()}
+        self.eval().term_modules.eval()
+        try:
+            yield
+        finally:
+            self.train().term_modules.train()
+            for module, mode in modes.items():
+                module.training = mode
 
     def forward(self, chunk: Batch, only_joint: bool = False) -> Outputs:
         encoded = Encoded(self.model, chunk, self._sides, self.precision)
@@ -88,11 +105,22 @@ class TrainingModule(nn.Module):
         """A zero that gives those weights a gradient in every backward pass, since DDP waits for each."""
         return sum(weight.flatten()[:0].sum() for weight in self._sometimes_used if weight.requires_grad)
 
+    @torch.no_grad()
+    def _build_lazy_layers(self, rows: dict[str, Tensor], share: Share) -> None:
+        """The optimiser and DDP need every shape, and a joint term's loss has not been called yet."""
+        for name, term in self.terms.items():
+            if term.joint and any(map(is_lazy, term.state_dict(keep_vars=True).values())):
+                term.total(rows[name], share)
+            if any(map(is_lazy, term.state_dict(keep_vars=True).values())):
+                raise InputError(f"The term {name} has a lazy layer that it does not use in eval mode. Give its size.")
+
     def _freeze_unused(self) -> None:
         """Freezes the weights that the loss never reaches, such as BERT's pooler, since DDP would wait for them."""
         # In fp32, since an emulated precision is slow.
         precision, self.precision = self.precision, "fp32"
-        rows, sums = self.eval()(task_of(self._config).example(self.model))
+        with self.evaluating():
+            rows, sums = self(example := task_of(self._config).example(self.model))
+            self._build_lazy_layers(rows, Share(len(example.keys), example.keys, ALONE))
         self.precision = precision
         outputs = [part.sum() for part in (*rows.values(), *sums.values()) if part.requires_grad]
         trainable = {name: weight for name, weight in self.model.named_parameters() if weight.requires_grad}

@@ -59,7 +59,8 @@ class OptimizerState:
     def load_state_dict(self, tensors: dict[str, Tensor]) -> None:
         for entry, value in tensors.items():
             name, _, key = entry.rpartition(":")
-            parameter = self._parameters[name]
+            if (parameter := self._parameters.get(name)) is None:
+                continue  # Older checkpoints hold moments for the terms of weight 0.
             # The fused kernel takes for granted that a moment is laid out as its channels-last weight is.
             like = parameter if value.shape == parameter.shape and key != "step" else value
             self._state[parameter][key] = torch.empty_like(like, device=parameter.device).copy_(value)

@@ -17,6 +17,7 @@ from vtssl.terms.base import Share
 from vtssl.training.batch_norm import BatchNormBuffers
 from vtssl.training.module import Outputs, TrainingModule
 from vtssl.training.optimizer import OptimizerState, build_optimizer
+from vtssl.training.terms_state import TermsState
 
 
 class Outcome(NamedTuple):
@@ -28,6 +29,8 @@ class Outcome(NamedTuple):
     temperature: float
     applied: bool
     counts: list[int]
+    bad_terms: list[str]
+    """The terms that were not finite, apart from those of weight 0."""
 
 
 class Step:
@@ -37,13 +40,15 @@ class Step:
         self, module: TrainingModule, wrapped: nn.Module, config: Config, processes: Processes = ALONE
     ) -> None:
         self.module = module
-        self.optimizer = build_optimizer(module.model, config, module.term_modules)
+        # Weight decay would shrink the parameters of a term that is only a metric.
+        trained = nn.ModuleDict({name: term for name, term in module.term_modules.items() if term.weight})
+        self.optimizer = build_optimizer(module.model, config, trained)
         self.scaler = torch.amp.GradScaler(module.model.device.type, enabled=module.precision == "fp16")
         # All that a checkpoint holds beside the model. Each has state_dict and load_state_dict.
         self.stateful = {
             "optimizer": OptimizerState(self.optimizer),
             "scaler": self.scaler,
-            "terms": module.term_modules,
+            "terms": TermsState(module.term_modules, module.model.device),
         }
         self.processes = processes
         self._wrapped = wrapped
@@ -62,7 +67,10 @@ class Step:
         report = [*shared, self._batch_norm.largest(), *terms.values(), *(norm.new_full((), count) for count in counts)]
         gradient_norm, temperature, largest, *rest = self.processes.sum(torch.stack(report)).tolist()
         means, totals = dict(zip(terms, rest, strict=False)), [round(count) for count in rest[len(terms) :]]
-        applied = all(map(math.isfinite, (gradient_norm, largest, *means.values())))
+        bad_terms = [
+            name for name, mean in means.items() if not math.isfinite(mean) and self.module.weights.get(name, 1)
+        ]
+        applied = not bad_terms and math.isfinite(gradient_norm) and math.isfinite(largest)
         if applied:
             if self._train.clip_norm and gradient_norm > self._train.clip_norm:
                 nn.utils.clip_grads_with_norm_(self._parameters, self._train.clip_norm, norm)
@@ -71,7 +79,7 @@ class Step:
             self._batch_norm.restore()
         self.scaler.update()
         self.optimizer.zero_grad()
-        return Outcome(means, gradient_norm, temperature, applied, totals)
+        return Outcome(means, gradient_norm, temperature, applied, totals, bad_terms)
 
     def backward(self, batch: Batch, step: int) -> dict[str, Tensor]:
         """Leaves the whole batch's gradient in the parameters, and returns this process's part of each term.
@@ -117,12 +125,11 @@ class Step:
         """The loss and its terms for a validation batch of `rows` pairs, in eval mode."""
         share = Share(rows, batch.keys, self.processes)
         self.share_batch_norm()
-        self.module.eval()
-        outputs = [self.module(chunk) for chunk in self._chunks(batch, rows)]
-        sums = {name: torch.stack([output.sums[name] for output in outputs]).sum() for name in outputs[0].sums}
-        self._seed_generators("validation")
-        sums |= self.module.joint_sums([output.rows for output in outputs], share)
-        self.module.train()
+        with self.module.evaluating():
+            outputs = [self.module(chunk) for chunk in self._chunks(batch, rows)]
+            sums = {name: torch.stack([output.sums[name] for output in outputs]).sum() for name in outputs[0].sums}
+            self._seed_generators("validation")
+            sums |= self.module.joint_sums([output.rows for output in outputs], share)
         means = self._means(sums, self.module.counts(batch, share))
         return dict(zip(means, self.processes.sum(torch.stack(list(means.values()))).tolist(), strict=True))
 
