@@ -2,6 +2,7 @@
 
 import io
 import random
+import re
 import shutil
 import sys
 from types import ModuleType
@@ -11,14 +12,18 @@ import numpy as np
 import pytest
 import torch
 from crashing import TEN, crash
+from launching import run_ranks
 from own_terms import Decorrelation, own_terms
 from PIL import Image, ImageEnhance, ImageOps
-from support import assert_same_weights, column, metrics, one_tower, stories, tiny, tiny_views
+from support import assert_same_weights, column, edit_json, metrics, one_tower, settings_file, stories, tiny, tiny_views
 
 import vtssl
 from vtssl.console import log
 from vtssl.data.sources.splits import Splits
+from vtssl.reporting.report import write_report
+from vtssl.runs import Run
 from vtssl.settings.sections import Data
+from vtssl.training.checkpoints import list_checkpoints
 
 
 @pytest.fixture(scope="module")
@@ -219,3 +224,70 @@ def test_a_notebook_shows_the_progress_that_a_script_leaves_to_logging(trained, 
     monkeypatch.setitem(sys.modules, "ipykernel", ModuleType("ipykernel"))
     vtssl.pretrain(config)
     assert "is finished" in capsys.readouterr().err
+
+
+def test_a_metric_that_is_not_finite_is_logged_as_null_and_reported(scenes, tmp_path):
+    terms = {"mine": vtssl.Term(lambda x, s: x.new_tensor(torch.nan), weight=0)}
+    run = vtssl.pretrain(tiny(scenes, tmp_path), terms=terms)
+    assert {(row["mine"], row["skipped"]) for row in metrics(run)} == {(None, False)}
+    assert (metrics(run)[-1]["val_mine"], metrics(run)[-1]["val_loss"] > 0) == (None, True)
+    assert "<b>mine</b>" in write_report(Run(run)).read_text()
+
+
+def with_bank(size=64):
+    from lightly.loss import NTXentLoss
+
+    torch.manual_seed(0)
+    return {"mine": vtssl.Term(NTXentLoss(memory_bank_size=(size, 8)), joint=True)}
+
+
+@pytest.mark.slow
+def test_a_memory_bank_resumes_and_a_checkpoint_without_it_still_loads(scenes, tmp_path):
+    whole = vtssl.pretrain(tiny(scenes, tmp_path / "whole", TEN), terms=with_bank())
+    config = tiny(scenes, tmp_path / "run", TEN)
+    crash(config, at=4, terms=with_bank())
+    with pytest.raises(vtssl.Error, match=r"bank is \[64, 8\] there, \[32, 8\] now"):
+        vtssl.pretrain(config, terms=with_bank(32))
+    assert column(vtssl.pretrain(config, terms=with_bank()), "mine") == column(whole, "mine")
+
+    (newest, *_) = list_checkpoints(Run(whole))
+    (newest / "terms.safetensors").unlink()
+    edit_json(newest / "state.json", lambda state: state["sha256"].pop("terms.safetensors"))
+    assert len(metrics(vtssl.pretrain(tiny(scenes, whole, TEN | {"train.steps": 11}), terms=with_bank()))) == 11
+
+
+@pytest.mark.parametrize("error", [StopIteration, KeyboardInterrupt])
+def test_a_callback_that_raises_leaves_a_checkpoint_of_its_step(error, trained, scenes, tmp_path):
+    def stop(row):
+        if row["step"] == 3:
+            raise error
+
+    config = tiny(scenes, tmp_path, {"train.steps": 10})
+    with pytest.raises(error):
+        vtssl.pretrain(config, callbacks=[stop])
+    assert vtssl.load(tmp_path / "checkpoints/step-00000003")
+    assert_same_weights(vtssl.pretrain(config), trained)
+
+
+STOPPING = """
+import sys, vtssl
+try:
+    vtssl.pretrain(vtssl.Config.load(sys.argv[1]), callbacks=[lambda row: 1 / (2 - row["step"])])
+except Exception as error:
+    print("Caught", repr(error))
+"""
+
+
+@pytest.mark.slow
+def test_a_callback_that_raises_stops_every_process(scenes, tmp_path):
+    outputs = run_ranks(2, "-c", STOPPING, settings_file(tiny(scenes, tmp_path / "run"), tmp_path / "tiny.yaml"))
+    assert ["ZeroDivisionError" in output.partition("Caught")[2] for output in outputs] == [True, True]
+    assert [path.name for path in tmp_path.glob("run/checkpoints/*")] == ["step-00000002"]
+
+
+def test_the_advice_for_continuing_a_run_on_a_data_set_works(splits, tmp_path):
+    crash(tiny(None, tmp_path), at=1, **splits)
+    with pytest.raises(vtssl.Error, match="holds another run") as refusal:
+        vtssl.pretrain(tiny(None, tmp_path, {"train.lr": 0.123}), **splits)
+    config = eval(re.search(r"vtssl\.Config\.load\(.*\)", str(refusal.value))[0])
+    assert vtssl.pretrain(config, **splits) == tmp_path

@@ -1,11 +1,13 @@
 """The training loop."""
 
+import json
 import math
 import time
 from collections import Counter
 from collections.abc import Callable, Sequence
 from contextlib import closing
 from dataclasses import dataclass
+from functools import partial
 
 from vtssl.console import Bar, log
 from vtssl.errors import Interrupted
@@ -15,7 +17,7 @@ from vtssl.settings.config import Config
 from vtssl.training import guards
 from vtssl.training.checkpoints import Progress, save_checkpoint
 from vtssl.training.information_log import InformationLog
-from vtssl.training.metrics_log import MetricsLog
+from vtssl.training.metrics_log import MetricsLog, json_line
 from vtssl.training.optimizer import learning_rate
 from vtssl.training.own_code import Callback
 from vtssl.training.pipeline import BatchPipeline
@@ -46,7 +48,8 @@ class Trainer:
             closing(self.train_data.batches(range(progress.step, self.steps))) as batches,
             Bar("Pretraining", self.steps, done=progress.step, show=is_main) as bar,
         ):
-            metrics = MetricsLog(self.run.metrics, progress.step, trackers, self.callbacks) if is_main else None
+            metrics = MetricsLog(self.run.metrics, progress.step, trackers) if is_main else None
+            has_callbacks = self.step.processes.on_main(lambda: bool(self.callbacks))
             information = InformationLog(self.run, self.estimator, self.step, progress.step, trackers)
             if self._is_due(self.config.information.every):
                 information.measure(progress.step, self._epoch())
@@ -68,8 +71,11 @@ class Trainer:
                 last, measuring = progress.step == self.steps, self._is_due(self.config.information.every)
                 validating = self._is_due(settings.validate_every) and (last or not stopping)
                 validation = self._validate(stop_requested) if validating else {}
+                row = self._row(outcome, lr, seconds, waited) | validation
                 if metrics:
-                    metrics.write(self._row(outcome, lr, seconds, waited) | validation)
+                    metrics.write(row)
+                if has_callbacks:
+                    self.step.processes.on_main(partial(self._call_back, row, metrics))
                 bar.advance(status=f"loss {outcome.terms['loss']:.3f}")
                 # Measuring can outlast what a launcher leaves after a signal, so the checkpoint comes first.
                 if last or stopping or measuring or progress.step % settings.checkpoint_every == 0:
@@ -84,6 +90,14 @@ class Trainer:
         row |= {"gradient_norm": outcome.gradient_norm, "skipped": not outcome.applied}
         row |= {"temperature": outcome.temperature, "pairs_per_second": self.config.train.batch_size / seconds}
         return row | {"data_seconds": waited}
+
+    def _call_back(self, row: dict[str, float], metrics: MetricsLog | None) -> None:
+        try:
+            for callback in self.callbacks:
+                callback(json.loads(json_line(row)))
+        except BaseException:  # Raising is how a callback stops a run, perhaps with sys.exit.
+            self._save(metrics)
+            raise
 
     def _epoch(self) -> float:
         return round(self.progress.step * self.config.train.batch_size / self.train_data.sampler.epoch_size, 4)

@@ -60,7 +60,10 @@ def find_start(run: Run, config: Config, launch: Launch) -> Start:
         differences.append("the training data: its images, texts or labels have changed, or the share that is used")
     if not differences and launch.steps < earlier.steps:
         differences.append(f"train.epochs or train.steps: {earlier.steps} steps there, only {launch.steps} now")
-    _refuse(run, differences, f"Continue that run with --config {run.config} --out {run.path}")
+    how = f"--config {run.config} --out {run.path}"
+    if earlier.own_code:
+        how = f"vtssl.Config.load({str(run.config)!r}, {{'out': {str(run.path)!r}}}) and the data that it had"
+    _refuse(run, differences, f"Continue that run with {how}")
     if saved_step == launch.steps:
         return Start(finished=True)
     checkpoint = newest_whole_checkpoint(run)
