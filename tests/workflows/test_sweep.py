@@ -11,6 +11,7 @@ from support import TINY_VIEWS, assert_same_weights, tiny_views
 
 import vtssl
 from vtssl.reporting.summary import Mean
+from vtssl.settings.presets import version_1_values
 from vtssl.settings.schema import presets
 from vtssl.settings.sweeps import read_sweep
 
@@ -143,3 +144,13 @@ def test_flags_shrink_every_shipped_sweep(name):
 def test_a_mistake_is_refused_before_any_cell_runs(command, write, tmp_path, content, flags, message):
     done = command("sweep", write(**content), "--out", "out", *flags)
     assert (done.code, message in done.err, (tmp_path / "out").exists()) == (2, True, False), done.err
+
+
+@pytest.mark.slow
+def test_a_version_1_sweep_keeps_the_presets_of_panels_that_are_not_chosen(command, write, tmp_path):
+    (out := tmp_path / "out").mkdir()
+    (out / "sweep.json").write_text('{"format_version": 1, "title": "mine", "rows": []}')
+    file = write(panels={"A": {}, "B": {"settings": {"preset": "cifar10"}}})
+    assert command("sweep", file, "--out", out, "--only", "A").code == 0
+    stored = json.loads((out / "sweep.json").read_text())["presets"]
+    assert all(stored[name] == version_1_values(name) for name in ("omniglot", "cifar10", "coco", "demo"))

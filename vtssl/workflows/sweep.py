@@ -18,6 +18,7 @@ from vtssl.runs import Run
 from vtssl.seeds import stable_hash
 from vtssl.settings.config import Config
 from vtssl.settings.presets import changed, deciding_settings, on_preset, preset_values, version_1_values
+from vtssl.settings.schema import presets as shipped_presets
 from vtssl.settings.sweeps import DESCRIPTION, Cell, Sweep
 from vtssl.workflows.evaluate import measure
 from vtssl.workflows.pretrain import pretrain
@@ -61,8 +62,12 @@ def sweep(plan: Sweep, out: Path) -> list[dict[str, Any]]:
 def _presets(plan: Sweep, out: Path) -> dict[str, Any]:
     """The values of each preset when the sweep first used it, so that seeds added later are comparable."""
     stored = read_versioned(out / DESCRIPTION) if (out / DESCRIPTION).exists() else {"presets": {}}
-    values = preset_values if "presets" in stored else version_1_values
-    return {name: values(name) for name in {cell.config.preset for cell in plan.cells}} | stored.get("presets", {})
+    if "presets" not in stored:
+        # All of version 1's, since the cells that are not chosen this time may have used any of them.
+        stored["presets"] = {
+            name: old for name in shipped_presets() if (old := version_1_values(name))["preset"] == name
+        }
+    return {name: preset_values(name) for name in {cell.config.preset for cell in plan.cells}} | stored["presets"]
 
 
 def _earlier_rows(plan: Sweep, out: Path) -> list[dict[str, Any]]:
