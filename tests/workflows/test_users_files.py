@@ -1,9 +1,13 @@
 """No command writes over a file that vtssl did not make."""
 
+import shutil
+
 import pytest
-from support import settings_file, tiny
+from support import draw_characters, settings_file, tiny, tiny_views
 
 import vtssl
+from vtssl.files import write_versioned
+from vtssl.reporting.sweep_report import write_sweep_report
 
 
 def contents(folder):
@@ -63,3 +67,40 @@ def test_a_download_does_not_replace_another_file_of_the_archives_name(command, 
     done = command("prepare", "omniglot", "--out", "out", "--mirror", "http://127.0.0.1:1")
     assert (done.code, "not the official archive" in done.err) == (2, True)
     assert (tmp_path / "out/archives/images_background.zip").read_text() == '{"my": "notes"}'
+
+
+def test_a_users_information_file_outlives_a_resume(own_run, scenes):
+    (own_run / "information.jsonl").write_text("my notes\n")
+    vtssl.pretrain(tiny(scenes, own_run, {"train.steps": 11}))
+    assert (own_run / "information.jsonl").read_text() == "my notes\n"
+
+
+def test_a_run_that_tracks_information_refuses_a_users_file_of_that_name(tmp_path):
+    draw_characters(tmp_path / "data/images_background", range(9))
+    draw_characters(tmp_path / "data/images_evaluation", range(9, 30))
+    run = vtssl.pretrain(tiny_views(tmp_path / "data", tmp_path / "run"))
+    mine(run, "information.jsonl")
+    with pytest.raises(vtssl.Error, match=r"information\.jsonl was not written by vtssl"):
+        vtssl.pretrain(tiny_views(tmp_path / "data", run, {"train.steps": 5, "information.every": 1}))
+
+
+@pytest.fixture
+def swept(tmp_path):
+    """A sweep of one measured cell, with its report."""
+    row = {"panel": "", "variant": "a", "point": {}, "seed": 0, "folder": "a/seed-0", "steps": None, "epochs": 1}
+    row |= {"measure": ["neighbours.top1"], "figures": {"neighbours.top1": 0.5}, "failure": None}
+    write_versioned(tmp_path / "out/sweep.json", {"title": "mine", "rows": [row]})
+    return write_sweep_report(tmp_path / "out").parent
+
+
+def test_a_sweep_deletes_only_its_own_stale_plots(swept):
+    shutil.copy(swept / "plots/1.svg", swept / "plots/2.svg")
+    mine(swept, "plots/3.svg", "plots/2024.svg")
+    write_sweep_report(swept)
+    assert {plot.stem for plot in swept.glob("plots/*")} == {"1", "3", "2024"}
+
+
+@pytest.mark.parametrize("name", ["results.csv", "plots/1.svg"])
+def test_a_users_file_in_a_sweep_is_not_replaced(name, swept, command):
+    before = mine(swept, name)
+    assert (command("report", swept).code, contents(swept)) == (2, before)

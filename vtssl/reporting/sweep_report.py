@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
-from vtssl.files import atomic, read_versioned
+from vtssl.files import atomic, check_ours, not_ours, read_versioned
 from vtssl.reporting.pages import write_page
 from vtssl.reporting.plots import sweep_plot
 from vtssl.reporting.summary import SweepRow, failures, summarise
@@ -19,12 +19,15 @@ def write_sweep_report(folder: Path) -> Path:
     _write_csv(folder / "results.csv", rows)
     for number, summary in enumerate(summarise(rows), start=1):
         svg = sweep_plot(summary)
-        with atomic(folder / "plots" / f"{number}.svg") as partial:
+        if (plot := folder / "plots" / f"{number}.svg").exists() and not _is_our_plot(plot):
+            raise not_ours(plot)
+        with atomic(plot) as partial:
             partial.write_bytes(svg)
         sections.append((summary, base64.b64encode(svg).decode()))
-    for stale in set(folder.glob("plots/[0-9]*.svg")) - {folder / f"plots/{n + 1}.svg" for n in range(len(sections))}:
-        if stale.stem.isdigit():
-            stale.unlink()
+    number = len(sections) + 1
+    while _is_our_plot(stale := folder / "plots" / f"{number}.svg"):
+        stale.unlink()
+        number += 1
     return write_page(
         folder / "report.html",
         "sweep.html.jinja",
@@ -37,7 +40,13 @@ def write_sweep_report(folder: Path) -> Path:
     )
 
 
+def _is_our_plot(path: Path) -> bool:
+    # The colour of the grid, which is the only mark that plots of every release have.
+    return path.is_file() and b"stroke: #e4e7ec" in path.read_bytes()
+
+
 def _write_csv(path: Path, rows: Sequence[SweepRow]) -> None:
+    check_ours(path, "\ufeffpanel,variant,")
     varied, figures = (dict.fromkeys(key for row in rows for key in row[part]) for part in ("point", "measure"))
     columns = ["panel", "variant", *varied, "seed", "epochs", *figures, "failure", "folder"]
     # With a byte-order mark, or Excel would misread any letter beyond ASCII.

@@ -5,7 +5,7 @@ from typing import Any
 
 from vtssl.console import log
 from vtssl.evaluation.information import InformationEstimator
-from vtssl.files import FORMAT_VERSION, read_rows
+from vtssl.files import FORMAT_VERSION, not_ours, read_rows
 from vtssl.runs import Run
 from vtssl.training.metrics_log import MetricsLog
 from vtssl.training.step import Step
@@ -17,8 +17,16 @@ class InformationLog:
     ) -> None:
         """Lines after step `done` are dropped even with no `estimator`: they may be of weights that a crash lost."""
         self._estimator, self._step, self._path = estimator, step, run.information
-        keeps = step.processes.is_main and (estimator or self._path.exists())
+        ours = step.processes.on_main(self._is_ours)
+        if estimator and not ours:
+            raise not_ours(self._path)
+        keeps = step.processes.is_main and ours and (estimator or self._path.exists())
         self._lines = MetricsLog(self._path, done, trackers) if keeps else None
+
+    def _is_ours(self) -> bool:
+        # A crash may have left the file empty, or cut its first line.
+        start = b'{"format_version"'
+        return not self._path.exists() or start.startswith(self._path.read_bytes()[: len(start)])
 
     def measure(self, step: int, epoch: float) -> None:
         processes = self._step.processes
