@@ -3,13 +3,17 @@
 import hashlib
 import io
 import os
+import shutil
 import tempfile
+import weakref
 from functools import cache
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import platformdirs
 from PIL import Image
+from torch import Tensor
 
 from vtssl.data.images.decoding import StoredImage, decode
 
@@ -23,11 +27,20 @@ def scratch_file(name: str) -> Path:
     return Path(tempfile.mkdtemp(dir=_scratch_folder().name), name)
 
 
+class StorePath(str):
+    """The path of an `ImageStore`'s file, which is deleted once no record or image refers to this object."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return str, (str(self),)
+
+
 class ImageStore:
     """A scratch file for images that cannot be read one at a time where they are, as in Parquet or a zip."""
 
     def __init__(self, name: str) -> None:
         self._path = scratch_file(name)
+        self._container = StorePath(self._path)
+        weakref.finalize(self._container, _delete, self._path, os.getpid())
         self._stored: dict[tuple[str | None, bytes], StoredImage] = {}
 
     def add(self, name: str | None, content: bytes) -> StoredImage:
@@ -35,16 +48,29 @@ class ImageStore:
         if (key := (name, hashlib.sha256(content).digest())) not in self._stored:
             with self._path.open("ab") as file:
                 place = file.tell(), file.write(content)
-            self._stored[key] = StoredImage(str(name or key[1].hex()[:16]), str(self._path), *place)
+            self._stored[key] = StoredImage(str(name or key[1].hex()[:16]), self._container, *place)
         return self._stored[key]
 
     def take(self, cell: Any) -> Any:
-        """Stores the image if a table's cell holds one: bytes, a PIL image, or Hugging Face's {"path", "bytes"}."""
+        """Stores the image if a table's cell holds one: bytes, a PIL image, an array, or Hugging Face's dictionary."""
         name, content = (cell.get("path"), cell.get("bytes")) if isinstance(cell, dict) else (None, cell)
+        if isinstance(content, np.ndarray | Tensor):
+            if not (isinstance(content, np.ndarray) and content.dtype == np.uint8 and content.shape[2:] in ((), (3,))):
+                raise TypeError(
+                    f"the image is a {type(content).__name__} of {content.dtype} and shape {tuple(content.shape)}. "
+                    "Pass a path, bytes, a PIL image, or a NumPy array of uint8 and shape (H, W, 3) or (H, W)"
+                )
+            content = Image.fromarray(content)
         if isinstance(content, Image.Image):
             decode(content).save(file := io.BytesIO(), "PNG", compress_level=1)
             content = file.getvalue()
         return self.add(name, content) if isinstance(content, bytes) else name or content
+
+
+def _delete(path: Path, owner: int) -> None:
+    # A forked worker may drop its copy of the records while its parent still reads the file.
+    if os.getpid() == owner:
+        shutil.rmtree(path.parent, ignore_errors=True)
 
 
 @cache

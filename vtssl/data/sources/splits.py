@@ -1,5 +1,6 @@
 """From the `data` settings to the records of each split."""
 
+import hashlib
 from collections.abc import Callable, Mapping
 from dataclasses import fields
 from functools import cached_property, partial
@@ -13,6 +14,7 @@ from vtssl.data.records import Records
 from vtssl.data.sources.formats import SUFFIXES, only_part, open_root, open_source
 from vtssl.data.sources.listing import Listing, Request, SplitReaders
 from vtssl.data.sources.readers import dataset
+from vtssl.data.sources.scratch import StorePath
 from vtssl.data.sources.shards.catalogue import Catalogue, catalogues, is_url
 from vtssl.errors import InputError
 from vtssl.seeds import stable_hash
@@ -167,5 +169,7 @@ def manifest_hint(source: str) -> str:
 
 def _identity(records: Records, row: int) -> object:
     image, captions, _ = records[row]
+    if isinstance(image.container, StorePath):
+        return hashlib.sha256(image.read()).digest()
     # Names repeat across shards.
     return Path(str(image)).resolve() if image.size < 0 else (image.name, image.size, *captions)

@@ -27,7 +27,8 @@ def _entries(rows: Any, name: str) -> Iterator[tuple[str, Any]]:
     features = dict(rows.features) if hasattr(rows, "cast_column") else {}
     for column, feature in features.items():
         # A Hugging Face Dataset then hands over each image's own bytes, which saves decoding and encoding it.
-        if type(feature).__name__ == "Image":
+        # One with a transform of its own must decode, since the transform expects PIL images.
+        if type(feature).__name__ == "Image" and getattr(rows, "format", {}).get("type") != "custom":
             rows = rows.cast_column(column, type(feature)(decode=False))
     classes = {column: getattr(getattr(own, "feature", own), "names", None) for column, own in features.items()}
     for index in track(range(len(rows)), f"Reading {name}", len(rows), show=is_main_process()):
