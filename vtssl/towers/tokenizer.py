@@ -21,8 +21,8 @@ class Tokenizer:
     def __init__(self, inner: Any, max_length: int, fixed_length: bool = False) -> None:
         self.inner, self.max_length, self._padding = inner, max_length, "max_length" if fixed_length else "longest"
         inner.model_max_length = max_length
-        # Padding on the left would shift a text's positions with its batch.
-        inner.padding_side = "right"
+        if not fixed_length:  # Padding on the left would shift a text's positions with its batch.
+            inner.padding_side = "right"
         # A caption that says "[SEP]" means those five characters.
         inner.split_special_tokens = True
         if inner.pad_token is None:
