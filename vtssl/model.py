@@ -298,11 +298,13 @@ def load(path: str | os.PathLike[str], device: str | torch.device = "cpu") -> Mo
             model = Model.restore(folder).to(device).eval()
             model.probe_file = run.probe
             return model
-    if published := run.published():
-        with torch.random.fork_rng(devices=[]):
-            model = Model.of(read_published(published)).to(device).eval()
-        model.probe_file = run.probe if run.description.exists() else None
+    if (published := run.published()) and run.description.exists():
+        model = load(published, device)
+        model.probe_file = run.probe
         return model
+    if published:
+        with torch.random.fork_rng(devices=[]):
+            return Model.of(read_published(published)).to(device).eval()
     if run.description.exists():
         raise InputError(
             f"The run in {path} has not finished, so it has no model yet. "

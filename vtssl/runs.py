@@ -2,6 +2,7 @@
 
 import os
 import re
+import shutil
 from collections.abc import Iterable
 from dataclasses import asdict
 from pathlib import Path
@@ -52,7 +53,8 @@ class Run:
         self.path, self.description, self.config = path, path / "run.json", path / "config.yaml"
         self.metrics, self.information = path / "metrics.jsonl", path / "information.jsonl"
         self.checkpoints, self.model, self.report = path / "checkpoints", path / "model", path / "report.html"
-        self.probe = path / "eval" / "probe.safetensors"
+        self.probe, self.other_data = path / "eval" / "probe.safetensors", path / "eval" / "other-data"
+        self.resamples = path / "eval" / "resamples"
 
     @classmethod
     def at(cls, path: str | os.PathLike[str]) -> "Run":
@@ -66,7 +68,7 @@ class Run:
         return Run(self.path / "untrained")
 
     def published(self) -> str | None:
-        """The published model that this path stands for, by its name or folder. None if it can only mean a run."""
+        """The name or folder of the model that this path stands for, if the path holds no weights of a run."""
         if self.description.exists():
             # `vtssl evaluate MODEL` makes a run of no steps, which holds results but no copy of the weights.
             return None if read_versioned(self.description)["steps"] else self.read_config().init
@@ -98,14 +100,15 @@ class Run:
 
     def set_results_aside(self) -> None:
         """Moves the results of model/ into a folder named for its step, before another model replaces it."""
-        if (step := self.model_step()) is not None:
-            self.move_results((*EVALUATIONS, EXAMPLES), f"step-{step:08d}")
+        folder = f"step-{self.model_step() or 0:08d}"
+        self.move_results((*EVALUATIONS, EXAMPLES), folder, self.probe, self.other_data, self.resamples)
 
-    def move_results(self, names: Iterable[str], folder: str) -> None:
+    def move_results(self, names: Iterable[str], folder: str, *others: Path) -> None:
         """Moves results into a subfolder of eval/, together with the report that shows them."""
         files = [file for file in map(self.result, names) if file.exists()]
-        for file in filter(Path.exists, [*files, self.report] if files else []):
+        for file in filter(Path.exists, [*files, self.report, *others] if files else []):
             (aside := self.path / "eval" / folder).mkdir(exist_ok=True)
+            shutil.rmtree(aside / file.name, ignore_errors=True)  # A folder cannot replace one that has files.
             file.replace(aside / file.name)
 
     def model_step(self) -> int | None:

@@ -37,7 +37,8 @@ def test_the_interval_of_a_share_is_the_binomial_one_and_an_images_captions_coun
         "images": bootstrap.mean(right),
         "captions": bootstrap.mean(right.repeat(5), np.arange(400).repeat(5)),
     }
-    assert list(bootstrap.intervals(statistics, 400, seed=0).values()) == pytest.approx([0.451, 0.549] * 2, abs=0.008)
+    ends = [value for key, value in bootstrap.intervals(statistics, 400).items() if not key.endswith("resamples")]
+    assert ends == pytest.approx([0.451, 0.549] * 2, abs=0.008)
 
 
 def test_neighbours_equal_scikit_learns_by_cosine():
@@ -46,12 +47,12 @@ def test_neighbours_equal_scikit_learns_by_cosine():
     z = torch.tensor((np.eye(3)[classes] + rng.normal(size=(200, 3))) * rng.uniform(0.1, 9, (200, 1)))
     train, val = (Labelled(z[rows], np.eye(3, dtype=bool)[classes[rows]]) for rows in (slice(120), slice(120, None)))
     expected = KNeighborsClassifier(1, metric="cosine").fit(z[:120], classes[:120]).score(z[120:], classes[120:])
-    assert score_neighbours(train, val, seed=0)["top1"] == pytest.approx(expected)
+    assert score_neighbours(train, val)["top1"] == pytest.approx(expected)
 
 
 def test_zero_shot_on_a_case_worked_by_hand():
     images = Labelled(torch.tensor([[1, 0.1], [1, 0.5], [0.2, 1]]), np.array([[1, 0], [0, 1], [1, 1]], dtype=bool))
-    found = score_zero_shot(images, torch.eye(2), exclusive=False, seed=0)
+    found = score_zero_shot(images, torch.eye(2), exclusive=False)
     # The second image is wrong. Class 0 ranks its images first and third, class 1 first and second.
     assert (found["top1"], found["mean_average_precision"]) == pytest.approx((2 / 3, ((1 + 2 / 3) / 2 + 1) / 2))
 
@@ -68,7 +69,7 @@ def test_zero_shot_asks_the_text_tower_for_each_class_by_its_prompt(own_run, sce
 def test_chance_in_retrieval_on_a_case_worked_by_hand():
     pairs, images, texts = torch.tensor([[row // 2, row] for row in range(12)]), torch.eye(6), torch.rand(12, 6)
     found = score_retrieval(
-        Gallery([*range(6)], images, [*"abcdefghijkl"], texts, pairs, retrieval_ranks(images, texts, pairs)), 0
+        Gallery([*range(6)], images, [*"abcdefghijkl"], texts, pairs, retrieval_ranks(images, texts, pairs))
     )
     chance = [found[f"baseline_{key}"] for key in ("text_to_image_r5", "text_to_image_r10", "image_to_text_r5")]
     assert chance == pytest.approx([5 / 6, 1, 1 - 7 * 6 / (12 * 11)])

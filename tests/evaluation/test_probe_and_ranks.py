@@ -41,13 +41,13 @@ def test_ranks_match_a_case_worked_by_hand_in_any_chunks(monkeypatch, scores_at_
     ranks = gallery.retrieval_ranks(torch.eye(3), texts, pairs)
     assert ranks["text_to_image"].tolist() == [0, 2, 0, 1]
     assert ranks["image_to_text"].tolist() == [0, 2, 0]
-    found = retrieval.recalls(ranks)
+    found = recalls(ranks)
     assert (found["text_to_image_r1"], found["image_to_text_r1"], found["image_to_text_r5"]) == (0.5, 2 / 3, 1)
 
 
 def test_a_collapsed_model_retrieves_nothing():
     ranks = gallery.retrieval_ranks(torch.ones(20, 2), torch.ones(20, 2), torch.arange(20)[:, None].repeat(1, 2))
-    assert set(retrieval.recalls(ranks).values()) == {0}
+    assert set(recalls(ranks).values()) == {0}
 
 
 def test_a_caption_that_two_images_share_is_right_for_both():
@@ -93,3 +93,9 @@ def test_constant_features_and_constant_classes_give_the_class_frequencies():
 def test_too_few_images_to_choose_a_penalty_are_refused():
     with pytest.raises(vtssl.Error, match=r"Set --probe\.penalty"):
         fit_probe(torch.eye(3), torch.eye(3, dtype=torch.bool), True, None, seed=0)
+
+
+def recalls(ranks):
+    return {
+        f"{way}_r{k}": (found < k).double().mean().item() for way, found in ranks.items() for k in retrieval.RECALL_AT
+    }

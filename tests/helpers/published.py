@@ -56,7 +56,9 @@ def _save_transformers(kind, folder):
         images = transformers.CLIPImageProcessor(size={"shortest_edge": 32}, crop_size=_SQUARE)
     elif kind == "siglip":
         config = transformers.SiglipConfig(text_config=text | {"projection_size": 16}, vision_config=vision)
-        images, tokenizer.model_input_names = transformers.SiglipImageProcessor(size=_SQUARE), ["input_ids"]
+        images = transformers.SiglipImageProcessor(size=_SQUARE)
+        # As in the published one, which was trained with no attention mask.
+        tokenizer.model_input_names = tokenizer.init_kwargs["model_input_names"] = ["input_ids"]
     else:
         vision = BERT | {"num_patches": 16, "patch_size": 8}
         config = transformers.Siglip2Config(text_config=text | {"projection_size": 16}, vision_config=vision)

@@ -32,6 +32,7 @@ ALONE_AS = {"objective.contrastive": 0, "objective.inverse": 0, "objective.forwa
 OBJECTIVES = {
     "nt-xent with an mlp": VIEWS | {"head.kind": "mlp"},
     "js": {"objective.bound": "js", "objective.negatives": "one_way"},
+    "sigmoid": {"objective.bound": "sigmoid"},
     "all three": VIEWS | {"objective.bound": "js", "objective.forward": 0.01, "objective.reconstruction": "revbce"},
     "mse alone": VIEWS | ALONE_AS,
     "bce alone": VIEWS | ALONE_AS | {"objective.reconstruction": "bce"},

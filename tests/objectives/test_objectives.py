@@ -75,6 +75,7 @@ def by_anchor(zx, zs, keys, symmetric, both_views):
 TRANSCRIBED = {
     "cpc": lambda true, false: -(true.exp() / (true.exp() + false.exp().sum())).log(),
     "js": lambda true, false: (1 + (-true).exp()).log() + (1 + false.exp()).log().sum() / max(1, len(false)),
+    "sigmoid": lambda true, false: -true.sigmoid().log() - (-false).sigmoid().log().sum(),
 }
 
 
@@ -87,6 +88,7 @@ TRANSCRIBED = {
 )
 def test_each_bound_is_its_definition_with_any_negatives(bound, keys, tile, symmetric, both_views):
     zx, zs = pair(len(keys))
+    both_views &= bound != "sigmoid"  # The settings refuse the two together.
     expected = torch.stack([TRANSCRIBED[bound](*row) for row in by_anchor(zx, zs, keys, symmetric, both_views)]).mean()
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(tiles, "CPU_TILE", tile)

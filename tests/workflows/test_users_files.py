@@ -36,7 +36,7 @@ def test_a_new_run_refuses_a_folder_with_a_name_that_it_may_write(name, scenes, 
 def test_all_that_a_run_writes_is_among_those_names_and_other_files_stay(scenes, tmp_path):
     before = mine(tmp_path, "notes.txt")
     vtssl.evaluate(vtssl.pretrain(tiny(scenes, tmp_path, {"log.tensorboard": True})))
-    assert {path.name for path in tmp_path.iterdir()} <= {"notes.txt", *NAMES.split(), *FOLDERS.split()}
+    assert {path.name for path in tmp_path.iterdir()} <= {"notes.txt", "untrained", *NAMES.split(), *FOLDERS.split()}
     assert before.items() < contents(tmp_path).items()
 
 

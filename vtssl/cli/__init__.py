@@ -16,6 +16,7 @@ COMMANDS = {
     "pretrain": "train the towers, or resume a run",
     "linear-eval": "fit a linear probe on a run's features",
     "evaluate": "run every evaluation that the data allows, and write the run's report",
+    "compare": "set the results of runs side by side, with intervals for their differences",
     "information": "estimate the mutual information between a run's features, captions and labels",
     "sweep": "train and evaluate a grid of settings over several seeds",
     "report": "write the report.html of a run or a sweep again, from its stored results",

@@ -6,7 +6,7 @@ from vtssl.settings.config import for_probes
 
 
 def run(parser: ArgumentParser, argv: list[str]) -> None:
-    parser.add_argument("run", metavar="RUN", help="the run folder")
+    parser.add_argument("run", metavar="RUN", help="a run folder, or a CLIP or SigLIP model by name or folder")
     arguments, given = settings.parse(parser, argv, offered=for_probes)
     settings.refuse_others(given, lambda key: not key.startswith("information."), "evaluate")
     from vtssl.reporting.tables import print_results

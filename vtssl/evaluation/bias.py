@@ -14,6 +14,7 @@ from vtssl.settings.sections import Probe
 
 class BiasDirection(Evaluation):
     title, needs_data = "Bias of words", False
+    metrics = {"lean": "Bias"}
 
     def applies(self, context: Context) -> bool:
         return bool(context.config.probe.words)

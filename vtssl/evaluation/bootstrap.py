@@ -1,10 +1,12 @@
 """Bootstrap 95% intervals, from resampling the validation images with replacement.
 
 A statistic takes how often each image was drawn. The ranking ones sort once, where scikit-learn's would
-sort for every draw.
+sort for every draw. The draws depend on the number of images alone, so two models that are scored on the same images
+get the same ones, and the difference between them has a paired interval.
 """
 
 from collections.abc import Callable, Mapping
+from typing import Any
 
 import numpy as np
 
@@ -13,9 +15,9 @@ RESAMPLES = 500
 Statistic = Callable[[np.ndarray], float]
 
 
-def intervals(statistics: Mapping[str, Statistic], images: int, seed: int, most: float = 1) -> dict[str, float]:
-    """The interval of each statistic, as `<name>_low` and `<name>_high`, between 0 and `most`."""
-    rng = np.random.default_rng(seed)
+def intervals(statistics: Mapping[str, Statistic], images: int, most: float = 1) -> dict[str, Any]:
+    """Each statistic's `<name>_resamples`, and its interval within 0 and `most`, as `<name>_low` and `_high`."""
+    rng = np.random.default_rng(0)
     draws = (np.bincount(rng.integers(images, size=images), minlength=images) for _ in range(RESAMPLES))
     # A draw with no positive at all has no ranking figure.
     with np.errstate(invalid="ignore", divide="ignore"):
@@ -26,12 +28,25 @@ def intervals(statistics: Mapping[str, Statistic], images: int, seed: int, most:
     ends = {"low": (low + shift).clip(0, most), "high": (high + shift).clip(0, most)}
     # Where every draw agrees, as when all of five images are right, the bootstrap knows nothing.
     varying = [(column, name) for column, name in enumerate(statistics) if low[column] < high[column]]
-    return {f"{name}_{end}": float(ends[end][column]) for column, name in varying for end in ends}
+    resamples = {f"{name}_resamples": column for name, column in zip(statistics, values.T, strict=True)}
+    return {f"{name}_{end}": float(ends[end][column]) for column, name in varying for end in ends} | resamples
 
 
-def with_intervals(statistics: Mapping[str, Statistic], images: int, seed: int, most: float = 1) -> dict[str, float]:
+def difference(
+    result: Mapping[str, Any], other: Mapping[str, Any], key: str
+) -> tuple[float, float | None, float | None]:
+    """How much higher a figure is in `result` than in `other`, and the paired interval of that if there is one."""
+    name, slash, group = key.partition("/")
+    gap, drawn = result[key] - other[key], f"{name}_resamples{slash}{group}"
+    if drawn not in result or drawn not in other:
+        return gap, None, None
+    low, middle, high = np.nanpercentile(result[drawn] - other[drawn], [2.5, 50, 97.5]).tolist()
+    return gap, gap + low - middle, gap + high - middle
+
+
+def with_intervals(statistics: Mapping[str, Statistic], images: int, most: float = 1) -> dict[str, Any]:
     figures = {name: float(statistic(np.ones(images))) for name, statistic in statistics.items()}
-    return figures | intervals(statistics, images, seed, most)
+    return figures | intervals(statistics, images, most)
 
 
 def mean(values: np.ndarray, image_of: np.ndarray | slice = slice(None)) -> Statistic:

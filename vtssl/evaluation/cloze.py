@@ -46,10 +46,10 @@ def score_cloze(model: Model, config: Config, show: bool) -> Result:
             for blank in track(blanks, "Filling blanks", len(blanks), show=show)
         ]
     ranks, groups = np.array([rank for rank, _ in filled]), np.array([blank.group or "ungrouped" for blank in blanks])
-    result = {"data": str(path), "texts": len(blanks)} | _scores(ranks, blanks, config.seed)
+    result = {"data": str(path), "texts": len(blanks)} | _scores(ranks, blanks)
     for group in dict.fromkeys(groups.tolist() if any(blank.group for blank in blanks) else ()):
         rows = np.flatnonzero(groups == group)
-        own = _scores(ranks[rows], [blanks[row] for row in rows], config.seed) | {"texts": len(rows)}
+        own = _scores(ranks[rows], [blanks[row] for row in rows]) | {"texts": len(rows)}
         result |= {f"{key}/{group}": value for key, value in own.items()}
     rows_shown = [
         {
@@ -85,9 +85,9 @@ def _rank(model: Model, blank: Blank, answer: str) -> tuple[int, str]:
     return logits.shape[1] if unknown else int(ranks.max()), tower.tokenizer.inner.decode(logits.argmax(dim=1)).strip()
 
 
-def _scores(ranks: np.ndarray, blanks: Sequence[Blank], seed: int) -> dict[str, float]:
+def _scores(ranks: np.ndarray, blanks: Sequence[Blank]) -> dict[str, float]:
     """Top-k accuracies, beside a baseline that gives the commonest answers whatever the sentence."""
-    scores = bootstrap.with_intervals({f"top{k}": bootstrap.mean(ranks <= k) for k in _AMONG}, len(ranks), seed)
+    scores = bootstrap.with_intervals({f"top{k}": bootstrap.mean(ranks <= k) for k in _AMONG}, len(ranks))
     answers = Counter(answer for blank in blanks for answer in blank.answers)
     for k in _AMONG:
         commonest = {answer for answer, _ in answers.most_common(k)}

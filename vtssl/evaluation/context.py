@@ -1,7 +1,7 @@
 """What evaluations share: the model, the splits, and their features, each computed once."""
 
 import unicodedata
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple
 
@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from vtssl.console import log
 from vtssl.data.batching.samplers import labelled_share
 from vtssl.data.records import Records
 from vtssl.data.sources.splits import Shots, Splits
@@ -17,8 +18,9 @@ from vtssl.errors import InputError
 from vtssl.evaluation.gallery import Gallery
 from vtssl.features.cached_tower import CachedTower
 from vtssl.features.extraction import Features, image_features, record_text_features
-from vtssl.model import Model
+from vtssl.model import Model, load
 from vtssl.runs import Result, Run
+from vtssl.seeds import stable_hash
 from vtssl.settings.config import Config
 from vtssl.tasks.base import task_of
 
@@ -48,10 +50,29 @@ class Context:
         self.modality = self.config.probe.tower or self.config.task.sides[0]
         self.model.tower(self.modality)  # Says if the model has none.
         self.aligned = self.modality == "image" and self.model.text_tower is not None
+        self._cache = self.run.cache(self.config)
+
+    @cached_property
+    def untrained(self) -> "Context | None":
+        """The same data with the run's starting weights, if it kept them."""
+        if self.run.untrained.model_step() != 0:
+            if self.run.model_step() and self.processes.is_main:
+                log.info(f"The starting weights are not in {self.run.untrained.path}, so they are not scored.")
+            return None
+        other = replace(self, run=self.run.untrained, model=load(self.run.untrained.path, self.model.device))
+        # What does not depend on the weights is read, and warned of, once.
+        shared = vars(self).keys() & {"_cache", "held_out", "splits", "val", "classes", "exclusive", "train"}
+        vars(other).update({name: vars(self)[name] for name in shared})
+        return other
+
+    @cached_property
+    def rows(self) -> str:
+        """A hash of the validation examples, which tells whether two results can be compared."""
+        return f"{stable_hash(self.val.fingerprint(), self.val.label_fingerprint(), self.modality):x}"
 
     @cached_property
     def image_tower(self) -> CachedTower:
-        return CachedTower(self.model, "image", self.run.cache(self.config), self.config.data.cache_gigabytes)
+        return CachedTower(self.model, "image", self._cache, self.config.data.cache_gigabytes)
 
     @cached_property
     def held_out(self) -> Records:

@@ -48,7 +48,16 @@ def retrieval_ranks(images: Tensor, texts: Tensor, pairs: Tensor) -> dict[str, T
     }
 
 
-def _ranks(queries: Tensor, answers: Tensor, pairs: Tensor) -> Tensor:
+def standard_ranks(images: Tensor, texts: Tensor, pairs: Tensor) -> dict[str, Tensor]:
+    """The same as papers count it: each caption is a query and an answer of its own, and belongs to one image."""
+    captions, own = texts[pairs[:, 1]], torch.stack([pairs[:, 0], torch.arange(len(pairs))], dim=1)
+    return {
+        "text_to_image": _ranks(captions, images, own.flip(1), ties_in_order=True),
+        "image_to_text": _ranks(images, captions, own, ties_in_order=True),
+    }
+
+
+def _ranks(queries: Tensor, answers: Tensor, pairs: Tensor, ties_in_order: bool = False) -> Tensor:
     size = max(1, _SCORES_AT_ONCE // len(answers))
     ranks = []
     for start in range(0, len(queries), size):
@@ -56,7 +65,8 @@ def _ranks(queries: Tensor, answers: Tensor, pairs: Tensor) -> Tensor:
         query, answer = pairs[(pairs[:, 0] >= start) & (pairs[:, 0] < start + size)].T
         right = torch.zeros_like(scores, dtype=torch.bool)
         right[query - start, answer] = True
-        best = scores.masked_fill(~right, -torch.inf).amax(dim=1, keepdim=True)
-        # A tie counts against the query, or a collapsed model would score perfectly.
-        ranks.append(((scores >= best) & ~right).sum(dim=1))
+        best, place = scores.masked_fill(~right, -torch.inf).max(dim=1, keepdim=True)
+        # Ties must not all go to the query, or a collapsed model would score perfectly.
+        tied = (scores == best) & (torch.arange(len(answers)) < place if ties_in_order else ~right)
+        ranks.append(((scores > best) | tied).sum(dim=1))
     return torch.cat(ranks)

@@ -46,7 +46,7 @@ def score_logits(context: Context, logits: np.ndarray, train_labels: np.ndarray)
     return {
         **context.about(len(truth)),
         **measure(truth, logits),
-        **bootstrap.intervals(statistics, len(truth), context.config.seed),
+        **bootstrap.intervals(statistics, len(truth)),
         **{f"baseline_{name}": value for name, value in measure(truth, guess).items()},
         "classes": len(classes),
         "classes_without_positives": precisions.count(None),

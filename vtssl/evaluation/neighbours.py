@@ -20,15 +20,15 @@ class NearestNeighbour(Evaluation):
         return context.has_labels
 
     def run(self, context: Context) -> Result:
-        scores = score_neighbours(context.labelled_train, context.labelled_val, context.config.seed)
+        scores = score_neighbours(context.labelled_train, context.labelled_val)
         return context.about(len(context.labelled_val.z)) | context.about_train() | scores
 
 
-def score_neighbours(train: Labelled, val: Labelled, seed: int) -> Result:
+def score_neighbours(train: Labelled, val: Labelled) -> Result:
     """The share of images whose nearest training image, by cosine, has one of their labels."""
     lengths = train.z.norm(dim=1).clamp(min=1e-12)
     blocks = val.z.split(max(1, _SCORES_AT_ONCE // len(lengths)))
     nearest = torch.cat([(block @ train.z.T / lengths).argmax(dim=1) for block in blocks]).numpy()
     right = bootstrap.mean((train.labels[nearest] & val.labels).any(axis=1))
     commonest = val.labels[:, train.labels.sum(axis=0).argmax()]
-    return bootstrap.with_intervals({"top1": right}, len(nearest), seed) | {"baseline_top1": float(commonest.mean())}
+    return bootstrap.with_intervals({"top1": right}, len(nearest)) | {"baseline_top1": float(commonest.mean())}

@@ -64,9 +64,10 @@ def _score(context: Context, task: Task) -> Result:
         result["texts"] = sampler.epoch_size
     for term, own in zip(head.terms, sums, strict=True):
         name = "top1" if term == "forward" else f"{term}_top1"
-        result |= _figure(name, own, _RIGHT, _GUESSED, config.seed)
+        result |= _figure(name, own, _RIGHT, _GUESSED)
         if term in guesses:
-            nats = _figure("perplexity", own, _NATS, _GUESS_NATS, config.seed, math.inf)
+            nats = _figure("perplexity", own, _NATS, _GUESS_NATS, math.inf)
+            result["perplexity_resamples"] = np.exp(nats.pop("perplexity_resamples").clip(max=700))
             result |= {key: math.exp(min(value, 700)) for key, value in nats.items()}
     return result
 
@@ -132,9 +133,9 @@ def _unigrams(model: Model, head: LanguageModel, train: Records) -> Tensor:
     return (counts / counts.sum()).log()
 
 
-def _figure(name: str, sums: np.ndarray, own: int, guessed: int, seed: int, most: float = 1) -> dict[str, float]:
+def _figure(name: str, sums: np.ndarray, own: int, guessed: int, most: float = 1) -> Result:
     def statistic(drawn: np.ndarray) -> float:
         return drawn @ sums[:, own] / (drawn @ sums[:, _TARGETS])
 
     baseline = float(sums[:, guessed].sum() / sums[:, _TARGETS].sum())
-    return bootstrap.with_intervals({name: statistic}, len(sums), seed, most) | {f"baseline_{name}": baseline}
+    return bootstrap.with_intervals({name: statistic}, len(sums), most) | {f"baseline_{name}": baseline}

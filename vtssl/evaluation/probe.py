@@ -11,6 +11,7 @@ from vtssl.evaluation.base import CannotScore, Evaluation
 from vtssl.evaluation.context import Context
 from vtssl.evaluation.logistic import Logistic
 from vtssl.evaluation.metrics import CLASSIFICATION, scorable, score_logits
+from vtssl.heads.stored_probe import StoredProbe
 from vtssl.objectives.predictive import frequency_logits
 from vtssl.runs import Result
 
@@ -37,6 +38,9 @@ class LinearProbe(Evaluation):
         z, labels = train.z.to(context.model.device), torch.from_numpy(train.labels)
         probe = fit_probe(z, labels, context.exclusive, config.probe.penalty, config.seed, context.processes.is_main)
         scores = score_logits(context, probe(val.z).numpy(), train.labels)
+        bias = probe.biases - probe.mean @ probe.weights
+        kept = StoredProbe(probe.weights.T, bias, context.classes, context.exclusive, context.modality)
+        context.processes.on_main(lambda: kept.write(context.run.probe))
         return scores | context.about_train() | {"penalty": probe.penalty}
 
 

@@ -24,11 +24,11 @@ class ZeroShot(Evaluation):
         model, prompt, (z, labels) = context.model, context.config.probe.prompt, context.labelled_val
         texts = model.encode_texts([prompt.replace("{}", name) for name in as_captions(context.classes)], True)
         images = Labelled(model.project(z, "image"), labels)
-        scores = score_zero_shot(images, texts, context.exclusive, context.config.seed)
+        scores = score_zero_shot(images, texts, context.exclusive)
         return context.about(len(z)) | {"prompt": prompt} | scores
 
 
-def score_zero_shot(images: Labelled, prompts: Tensor, exclusive: bool, seed: int) -> Result:
+def score_zero_shot(images: Labelled, prompts: Tensor, exclusive: bool) -> Result:
     """Scores projected images against projected prompts. An image is right if it has the nearest class's label."""
     truth, scores = images.labels, (F.normalize(images.z) @ F.normalize(prompts).T).numpy()
     statistics = {"top1": bootstrap.mean(best_is_right(truth, scores))}
@@ -37,4 +37,4 @@ def score_zero_shot(images: Labelled, prompts: Tensor, exclusive: bool, seed: in
     if not exclusive:
         statistics["mean_average_precision"] = bootstrap.mean_average_precision(truth, scores)
         baselines["baseline_mean_average_precision"] = float(truth[:, truth.any(axis=0)].mean())
-    return bootstrap.with_intervals(statistics, len(truth), seed) | baselines | {"classes": len(prompts)}
+    return bootstrap.with_intervals(statistics, len(truth)) | baselines | {"classes": len(prompts)}

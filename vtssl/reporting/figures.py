@@ -13,6 +13,10 @@ class Figure(NamedTuple):
     low: float | None
     high: float | None
     baseline: float | None
+    start: float | None
+    """The figure of the starting weights."""
+    change: str
+    """The paired interval of what training added to it."""
 
 
 def figures(name: str, result: Result) -> list[Figure]:
@@ -26,11 +30,17 @@ def figures(name: str, result: Result) -> list[Figure]:
             result.get(f"{key}_low{group}"),
             result.get(f"{key}_high{group}"),
             result.get(f"baseline_{key}{group}"),
+            result.get(f"start_{key}{group}"),
+            signed_interval(result.get(f"change_{key}_low{group}"), result.get(f"change_{key}_high{group}")),
         )
         for group, of_group in ({"": ""} | groups).items()
         for key, title in evaluation(name).metrics.items()
         if key + group in result
     ]
+
+
+def signed_interval(low: float | None, high: float | None) -> str:
+    return "" if low is None else f"{low:+.3f} to {high:+.3f}"
 
 
 def unit(result: Result) -> str:

@@ -6,23 +6,26 @@ from pathlib import Path
 from typing import Any
 
 from vtssl.evaluation.base import evaluation
+from vtssl.evaluation.stored import other_results, same_test
 from vtssl.files import read_rows, read_versioned
 from vtssl.reporting import estimates
 from vtssl.reporting.figures import class_precisions, classes_note, counts, figures, lean_note, leans, unit
 from vtssl.reporting.pages import write_page
 from vtssl.reporting.plots import COLOURS, information_curve, loss_curve
 from vtssl.runs import EXAMPLES, INFORMATION, Run, is_term
-from vtssl.tables import TERMS
+from vtssl.tables import EVALUATIONS, TERMS
 
 _WHAT_WAS_MEASURED = ("data", "images", "labelled_images", "estimator")
-_SAME_TEST = ("data", "train_images", "train_texts", "targets", "prompt")
 _MOST_MISSED = 20
 
 
 def write_report(run: Run) -> Path:
     config, results, rows = run.read_config(), run.read_results(), run.read_metrics()
     examples = read_versioned(run.result(EXAMPLES)) if run.result(EXAMPLES).exists() else {}
-    untrained = run.untrained.read_results()
+    # Version 1 kept the starting weights' results in their own folder alone.
+    for name, start in run.untrained.read_results().items():
+        if name in results and same_test(start, results[name]):
+            results[name] = {f"start_{key}": value for key, value in start.items()} | results[name]
     return write_page(
         run.report,
         "report.html.jinja",
@@ -35,12 +38,20 @@ def write_report(run: Run) -> Path:
             for figure in figures(name, result)
             if (words := evaluation(name).headlines.get(figure.key))
         ],
-        tables=[_table(name, result, untrained.get(name)) for name, result in results.items() if figures(name, result)],
+        tables=[_table(name, result) for name, result in results.items() if figures(name, result)],
+        other_tables=[
+            _table(name, other) for name in EVALUATIONS for other in other_results(run, name) if figures(name, other)
+        ],
         curves=[_curve(rows, key) for key in (rows[0] if rows else ()) if key == "loss" or is_term(key)],
         information=_information(results.get(INFORMATION), read_rows(run.information)),
         classes_note=classes_note(results["linear"]) if "linear" in results else "",
         precisions=class_precisions(results.get("linear", {})),
         leans=leans(results.get("lean", {})),
+        start_leans={
+            key.removeprefix("start_lean/"): value
+            for key, value in results.get("lean", {}).items()
+            if key.startswith("start_lean/")
+        },
         lean_note=lean_note(results["lean"]) if "lean" in results else "",
         missed=[row for row in results.get("blanks", {}).get("filled", ()) if row["rank"] > 1][:_MOST_MISSED],
         unused=tuple(f"{section}." for section in config.task.unused_sections),
@@ -56,15 +67,14 @@ def _curve(rows: list[dict[str, Any]], key: str) -> tuple[str, str, str]:
     return title, meaning, _embedded(loss_curve(rows, key))
 
 
-def _table(name: str, result: dict[str, Any], untrained: dict[str, Any] | None) -> dict[str, Any]:
-    same_test = untrained and all(untrained.get(key) == result.get(key) for key in _SAME_TEST)
+def _table(name: str, result: dict[str, Any]) -> dict[str, Any]:
     return {
         "name": name,
         "kind": evaluation(name),
         "figures": figures(name, result),
         "counts": counts(name, result),
         "data": Path(result["data"]).name,
-        "untrained": untrained if same_test else None,
+        "has_start": any(figure.start is not None for figure in figures(name, result)),
     }
 
 

@@ -1,6 +1,8 @@
 """Results as tables for a terminal."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
+from itertools import groupby
+from typing import Any
 
 from rich import box
 from rich.columns import Columns
@@ -10,7 +12,7 @@ from rich.text import Text
 
 from vtssl.evaluation.base import evaluation
 from vtssl.reporting import estimates
-from vtssl.reporting.figures import class_precisions, classes_note, counts, figures, lean_note, leans
+from vtssl.reporting.figures import class_precisions, classes_note, counts, figures, lean_note, leans, signed_interval
 from vtssl.reporting.summary import Mean
 from vtssl.runs import Result
 
@@ -28,12 +30,38 @@ def print_results(results: Mapping[str, Result]) -> None:
         if name == "lean":
             console.print(_leans(result), lean_note(result), sep="")
             continue
-        table = _table(evaluation(name).title, "Model", "95% interval", evaluation(name).baseline)
-        for figure in figures(name, result):
+        shown = figures(name, result)
+        start = ["Start", "Change, 95% interval"] if any(figure.start is not None for figure in shown) else []
+        table = _table(evaluation(name).title, "Model", "95% interval", *start, evaluation(name).baseline)
+        for figure in shown:
             interval = "" if figure.low is None else f"{figure.low:.3f} to {figure.high:.3f}"
-            baseline = "" if figure.baseline is None else f"{figure.baseline:.4f}"
-            table.add_row(figure.title, f"{figure.value:.4f}", interval, baseline)
+            change = [_number(figure.start), figure.change] if start else []
+            table.add_row(figure.title, _number(figure.value), interval, *change, _number(figure.baseline))
         console.print(table, counts(name, result), sep="")
+
+
+def print_comparison(rows: Sequence[Mapping[str, Any]]) -> None:
+    console, names = _console(), [cell["run"] for cell in rows[0]["runs"]]
+    for (name, data), own in groupby(rows, lambda row: (row["evaluation"], row["data"])):
+        table = _table(evaluation(name).title, *names)
+        for row in own:
+            table.add_row(row["title"], *map(_compared, row["runs"]))
+        console.print(table, f"On {data}.", sep="")
+    console.print(
+        f"\nIn brackets is the difference from {names[0]}, as a paired 95% interval, with * if it excludes 0. "
+        "It does not cover training with another seed."
+    )
+
+
+def _compared(cell: Mapping[str, Any]) -> str:
+    if cell.get("low") is None:
+        return _number(cell["value"])
+    clear = " " if cell["low"] <= 0 <= cell["high"] else "*"
+    return f"{_number(cell['value'])} ({signed_interval(cell['low'], cell['high'])}){clear}"
+
+
+def _number(value: float | None) -> str:
+    return "" if value is None else f"{value:.4f}"
 
 
 def print_information(result: Result) -> None:
@@ -71,14 +99,17 @@ def print_means(title: str, means: Iterable[Mean], in_steps: bool) -> None:
 
 
 def _leans(result: Result) -> Table:
-    table = _table("Word", "Bias")
+    has_start = any(key.startswith("start_") for key in result)
+    table = _table("Word", "Bias", *["Start"] * has_start)
     for word, lean in leans(result).items():
-        table.add_row(word, "unknown" if lean is None else f"{lean:+.3f}")
+        both = [lean, result.get(f"start_lean/{word}")][: 1 + has_start]
+        table.add_row(word, *("unknown" if value is None else f"{value:+.3f}" for value in both))
     return table
 
 
 def _table(title: str, *columns: str) -> Table:
-    return Table(title, *(Column(name, justify="right") for name in columns), box=box.SIMPLE_HEAD)
+    right = (Column(name, justify="right", overflow="fold") for name in columns)
+    return Table(title, *right, box=box.SIMPLE_HEAD, collapse_padding=True, pad_edge=False)
 
 
 def _console() -> Console:

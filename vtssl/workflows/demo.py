@@ -19,5 +19,6 @@ def demo(config: Config, train: int = 4000, val: int = 1000) -> dict[str, dict[s
     processes.on_main(lambda: Run(out).check_free(config))
     processes.on_main(lambda: None if scenes.exists() else draw_scenes(scenes, train, val))
     trained = pretrain(changed(config, {"data.root": str(scenes)}))
-    untrained = Run(trained).untrained.path
-    return {"untrained": evaluate(untrained, report=False), "trained": evaluate(trained)}
+    results = evaluate(trained)
+    start = Run(trained).untrained.read_results()
+    return ({"untrained": start} if start else {}) | {"trained": results}

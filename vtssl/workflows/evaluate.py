@@ -9,9 +9,11 @@ from vtssl.data.sources.splits import Splits
 from vtssl.distributed import join_launch
 from vtssl.errors import InputError, checks_arguments
 from vtssl.evaluation.base import CannotScore, applicable, evaluation
+from vtssl.evaluation.bootstrap import difference
 from vtssl.evaluation.context import Context
 from vtssl.evaluation.examples import examples
-from vtssl.files import FORMAT_VERSION, check_ours, write_json
+from vtssl.evaluation.stored import keep_as_other, without_resamples, write_result
+from vtssl.files import check_ours, write_json
 from vtssl.model import load
 from vtssl.reporting.pages import check_page
 from vtssl.reporting.report import write_report
@@ -19,6 +21,7 @@ from vtssl.runs import EXAMPLES, INFORMATION, Result, Results, Run
 from vtssl.tables import EVALUATIONS, Needs
 from vtssl.training.own_code import given_datasets
 from vtssl.training.resume import Launch
+from vtssl.workflows.borrowed_run import run_for
 
 Rows = Sequence[Mapping[str, Any]] | None
 
@@ -35,7 +38,7 @@ def linear_eval(
     val_dataset: Rows = None,
 ) -> Result:
     """Fits the linear probe, and writes and returns eval/linear.json. The arguments are those of `evaluate`."""
-    context = _context(Run.at(run), overrides, dataset, val_dataset)
+    context = _context(run_for(Run.at(run), overrides or {}), overrides, dataset, val_dataset)
     if not context.has_labels:
         raise InputError(
             f"The probe needs labels for {context.val.source} and for the training set. COCO's are in "
@@ -56,9 +59,11 @@ def evaluate(
 ) -> dict[str, Result]:
     """Runs every evaluation that the data allows, and writes report.html. Returns the results by their names.
 
-    `overrides` may set data.* and probe.*. A run that was trained on `dataset` or `val_dataset` needs them again.
+    `run` may also be anything that `init` takes, and its results then go to runs/<its name>. `overrides` may set
+    data.* and probe.*. A run that was trained on `dataset` or `val_dataset` needs them again. Each metric has
+    `start_<metric>` beside it, for the run's starting weights.
     """
-    folder, results = Run.at(run), Results()
+    folder, results = run_for(Run.at(run), overrides or {}), Results()
     context = _context(folder, overrides, dataset, val_dataset, report)
     if not (names := applicable(context)):
         lacks = "neither captions nor labels" if context.aligned else "no labels"
@@ -71,9 +76,11 @@ def evaluate(
     if any(evaluation(name).needs_data for name in names):
         # Earlier results that this data does not allow are of other data, and must not be shown beside these.
         outdated = {name for name in EVALUATIONS if evaluation(name).needs_data} - {*results, INFORMATION}
-        context.processes.on_main(lambda: folder.move_results(outdated, "earlier"))
+        context.processes.on_main(lambda: _set_aside(folder, outdated))
         if report:
-            _store(EXAMPLES, examples(context, with_searches="retrieval" in results), context)
+            shown = without_resamples(examples(context, "retrieval" in results), folder.model_step() or 0)
+            check_ours(folder.result(EXAMPLES))
+            context.processes.on_main(lambda: write_json(folder.result(EXAMPLES), shown))
     if report:
         _report(context)
     return results
@@ -81,7 +88,7 @@ def evaluate(
 
 def information(run: str | os.PathLike[str], overrides: Mapping[str, Any]) -> Result:
     context = _context(Run.at(run), overrides, report=True)
-    result = _run_and_store(INFORMATION, context)
+    result = _store(INFORMATION, evaluation(INFORMATION).run(context), context)
     _report(context)
     return result
 
@@ -92,7 +99,7 @@ def measure(run: Run, names: Collection[str], overrides: Mapping[str, Any]) -> d
     possible = [*applicable(context), INFORMATION]
     if lacking := set(names) - set(possible):
         raise InputError(f"{run.path} has no {min(lacking)} on {context.val.source}, only {', '.join(possible)}.")
-    return {name: _run_and_store(name, context) for name in names}
+    return {name: _store(name, evaluation(name).run(context), context) for name in names}
 
 
 def _context(
@@ -121,14 +128,30 @@ def _context(
 
 
 def _run_and_store(name: str, context: Context) -> Result:
-    return _store(name, evaluation(name).run(context), context)
+    """Scores the trained weights and the starting ones."""
+    kind = evaluation(name)
+    result = kind.run(context)
+    if context.untrained:
+        start = kind.run(context.untrained)
+        _store(name, start, context.untrained)
+        for key in [key for key in result if key.partition("/")[0] in kind.metrics and start.get(key) is not None]:
+            (metric, slash, group), (_, low, high) = key.partition("/"), difference(result, start, key)
+            change = {f"change_{metric}_low{slash}{group}": low, f"change_{metric}_high{slash}{group}": high}
+            result |= {f"start_{key}": start[key]} | ({} if low is None else change)
+    return _store(name, result, context)
 
 
 def _store(name: str, result: Result, context: Context) -> Result:
-    result = Results({"format_version": FORMAT_VERSION, "step": context.run.model_step(), **result})
-    check_ours(path := context.run.result(name))
-    context.processes.on_main(lambda: write_json(path, result))
-    return result
+    result = result | {"rows": context.rows} if evaluation(name).needs_data else result
+    step = context.run.model_step() or 0
+    context.processes.on_main(lambda: write_result(context.run, name, result, step))
+    return without_resamples(result, step)
+
+
+def _set_aside(run: Run, names: Collection[str]) -> None:
+    for name in names:
+        keep_as_other(run, name)
+    run.move_results(names, "earlier")
 
 
 def _report(context: Context) -> None:

@@ -49,9 +49,9 @@ def pretrain(
     """Trains, resumes or extends the run that `config` describes, and returns its folder.
 
     `dataset` and `val_dataset` are sequences of mappings, such as Hugging Face Datasets. A row has an `image` (a path,
-    bytes or a PIL image), a `caption` or `captions`, and perhaps a `label`. `transform` maps a PIL image to a PIL
-    image before vtssl's own augmentation. `terms` are added to the loss, and logged under their names. Each of the
-    `callbacks` gets each row of metrics.jsonl. To resume, pass the same data sets, transform and terms again.
+    bytes, a PIL image or a uint8 array), a `caption` or `captions`, and perhaps a `label`. `transform` maps a PIL image
+    to a PIL image before vtssl's own augmentation. `terms` are added to the loss, and logged under their names. Each of
+    the `callbacks` gets each row of metrics.jsonl. To resume, pass the same data sets, transform and terms again.
     """
     if not isinstance(config, Config):
         raise InputError('vtssl.pretrain takes a Config, such as vtssl.Config.load("coco", {"train.epochs": 3}).')

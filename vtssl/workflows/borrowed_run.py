@@ -1,0 +1,41 @@
+"""A run of no steps for a model that has no run, so that its results have a place. It holds no weights."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from vtssl.console import log
+from vtssl.distributed import join_launch
+from vtssl.model import load
+from vtssl.runs import MODEL_DESCRIPTION, Run
+from vtssl.seeds import stable_hash
+from vtssl.settings.config import Config
+from vtssl.settings.presets import changed
+from vtssl.tasks.initial import implied_settings
+from vtssl.training.resume import Launch, record_launch
+
+_PRESETS = {("image", "text"): "coco", ("image",): "finetune", ("text",): "finetune-text"}
+
+
+def needs_run(given: Run) -> bool:
+    return not given.description.exists() and bool(given.published() or (given.path / MODEL_DESCRIPTION).exists())
+
+
+def run_for(given: Run, overrides: Mapping[str, Any]) -> Run:
+    """`given` itself if it is a run, and otherwise runs/<the model's name>, on the data that `overrides` name."""
+    if not needs_run(given):
+        return given
+    model = load(given.path)
+    config = Config.load(_PRESETS[tuple(model.towers())], {"init": given.path.as_posix(), "train.steps": 0}).resolved()
+    run = Run(Path("runs", Path(str(config.init)).name))
+    if run.path.exists() and (not run.description.exists() or run.published() != config.init or run.model.exists()):
+        run = Run(run.path.with_name(f"{run.path.name}-{stable_hash(config.init) % 16**6:06x}"))
+    config = changed(config, implied_settings(model, config) | {"out": str(run.path)}).for_evaluation(overrides)
+
+    def write() -> None:
+        run.check_free(config)
+        record_launch(run, config, Launch(0, 1, "fp32", ""))
+        log.info(f"The results of {config.init} go to {run.path}.")
+
+    join_launch()[1].on_main(write)
+    return run

@@ -1,0 +1,66 @@
+"""`vtssl compare`: the results of several runs on the same validation data, and how each differs from the first."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from vtssl.console import log
+from vtssl.errors import InputError
+from vtssl.evaluation.bootstrap import difference
+from vtssl.evaluation.stored import other_results, with_resamples
+from vtssl.reporting.figures import figures
+from vtssl.runs import Result, Run
+from vtssl.settings.config import for_probes
+from vtssl.workflows.borrowed_run import needs_run, run_for
+from vtssl.workflows.evaluate import evaluate
+
+
+def compare(names: Sequence[str], overrides: Mapping[str, Any]) -> list[dict[str, Any]]:
+    """A row for each metric that the first run and another have. Runs that lack results are evaluated first."""
+    runs = _evaluated([Run.at(name) for name in names], overrides)
+    rows, lacking = [], set[str]()
+    for kind, latest in runs[0].read_results().items():
+        first = with_resamples(runs[0], kind, latest)
+        others = {name: _on_same_rows(run, kind, first) for name, run in zip(names[1:], runs[1:], strict=True)}
+        for figure in figures(kind, first):
+            cells = [_cell(name, result, first, figure.key) for name, result in others.items()]
+            lacking.update(cell["run"] for cell in cells if cell["value"] is None)
+            if any(cell["value"] is not None for cell in cells):
+                about = {"evaluation": kind, "metric": figure.key, "title": figure.title, "data": first["data"]}
+                rows.append(about | {"runs": [{"run": names[0], "value": figure.value}, *cells]})
+    remedy = "To score all on the same data, name it with --data.val or --data.root."
+    if not rows:
+        raise InputError(f"No other run has a result on the validation data of {names[0]}. {remedy}")
+    if lacking:
+        log.warning(f"Some of these results are not there for {', '.join(sorted(lacking))}. {remedy}")
+    return rows
+
+
+def _evaluated(given: list[Run], overrides: Mapping[str, Any]) -> list[Run]:
+    # A model that has no run is scored as the first run is.
+    own = next((run.read_config().flat() for run in given if not needs_run(run)), {})
+    borrowed = overrides or {key: value for key, value in own.items() if for_probes(key)}
+    runs = []
+    for model in given:
+        runs.append(run := run_for(model, borrowed))
+        if overrides or run is not model or not any("rows" in result for result in run.read_results().values()):
+            evaluate(run.path, overrides)
+    return runs
+
+
+def _on_same_rows(run: Run, kind: str, first: Result) -> Result:
+    """The run's result on the examples that `first` was scored on, or an empty one."""
+    found = [*filter(None, [run.read_results().get(kind)]), *other_results(run, kind)]
+    same = [result for result in found if all(result.get(key) == first.get(key) for key in ("rows", "images", "texts"))]
+    if not same:
+        return {}
+    best = max(same, key=lambda result: result["data"] == first["data"])
+    if best["data"] != first["data"]:
+        log.warning(f"{run.path} was scored on {best['data']}, which is taken for a copy of {first['data']}.")
+    return with_resamples(run, kind, best)
+
+
+def _cell(name: str, result: Result, first: Result, key: str) -> dict[str, Any]:
+    if key not in result:
+        return {"run": name, "value": None}
+    gap, low, high = difference(result, first, key)
+    return {"run": name, "value": result[key], "difference": gap, "low": low, "high": high}
