@@ -94,10 +94,7 @@ def test_the_stored_probe_makes_the_predictions_that_were_scored(drawings, tmp_p
     result, probe = vtssl.linear_eval(run, data | {"probe.penalty": 1.0}), StoredProbe.read(Run(run).probe)
     files = sorted((drawings / "images_evaluation").rglob("*.png"))
     best = (vtssl.load(run).encode_images(files) @ probe.weight.T + probe.bias).argmax(dim=1)
-    right = [
-        probe.classes[column] == file.parent.relative_to(file.parents[2]).as_posix()
-        for column, file in zip(best, files, strict=True)
-    ]
+    right = [probe.classes[column] == file.parents[1].name for column, file in zip(best, files, strict=True)]
     assert np.mean(right) == pytest.approx(result["top1"]) != 1 / len(probe.classes)
 
 
