@@ -47,17 +47,18 @@ class StoredImage(NamedTuple):
         return str(Path(self.container, self.name)) if self.size < 0 else f"{self.name} in {self.container}"
 
     def read(self) -> bytes:
-        with (self._file() if self.size < 0 else Path(self.container)).open("rb") as file:
+        with (self.file() if self.size < 0 else Path(self.container)).open("rb") as file:
             file.seek(self.offset)
             return file.read(self.size)
 
     def exists(self) -> bool:
         try:
-            return self.size >= 0 or bool(self._file())
+            return self.size >= 0 or bool(self.file())
         except (OSError, ValueError):
             return False
 
-    def _file(self) -> Path:
+    def file(self) -> Path:
+        """The path of an image that is a file of its own, as this disk spells it."""
         path = Path(self.container, self.name)
         if path.is_file():
             return path

@@ -27,6 +27,11 @@ def scratch_file(name: str) -> Path:
     return Path(tempfile.mkdtemp(dir=_scratch_folder().name), name)
 
 
+def is_scratch(path: str) -> bool:
+    """Whether a path came from `scratch_file`, and so means nothing to a later process."""
+    return path.startswith(_scratch_folder().name + os.sep)
+
+
 class StorePath(str):
     """The path of an `ImageStore`'s file, which is deleted once no record or image refers to this object."""
 
