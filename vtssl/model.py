@@ -22,6 +22,9 @@ from vtssl.heads.classifier import Classifier
 from vtssl.heads.image_decoder import ImageDecoder
 from vtssl.heads.predictor import Predictor
 from vtssl.heads.projection import HEADS, published_head
+from vtssl.inference.classification import classify_images
+from vtssl.inference.gallery import Images, open_gallery
+from vtssl.inference.search import search_images
 from vtssl.kernels.onednn import fastest_kernel
 from vtssl.kernels.precision import computing_in, gpu_kernels
 from vtssl.runs import MODEL_DESCRIPTION, Run
@@ -222,6 +225,27 @@ class Model(nn.Module):
         with self.inferring():
             logits = head.linear(z.to(self.log_temperature)).float().cpu()
         return logits.softmax(dim=1) if head.exclusive else logits.sigmoid()
+
+    @checks_arguments
+    def search(
+        self, query: str | None = None, images: Images | None = None, top: int = 10, *, like: ImageInput | None = None
+    ) -> list[dict[str, Any]]:
+        """The `top` images that best match the text `query` or the image `like`: each `image` and `score`, best first.
+
+        `images` is a folder, a manifest or another source, or a list of paths and PIL images. Their embeddings are
+        cached on disk, so a later search encodes only those that are new or changed.
+        """
+        gallery = open_gallery(images)
+        return gallery.results(search_images(self, gallery, query, like, top))
+
+    @checks_arguments
+    def predict(self, images: Images, classes: Iterable[str] | None = None) -> list[dict[str, Any]]:
+        """Each `image` with its best `label`, that label's `score`, and the `scores` of all classes.
+
+        It goes by the names in `classes`, or else by the fine-tuned layer, or else by the run's linear probe. If an
+        image may have several labels, `labels` lists those above 0.5. `images` is as in `search`.
+        """
+        return list(classify_images(self, open_gallery(images), classes))
 
     def encode(self, modality: str, batches: Iterable[Any], projected: bool = False) -> Tensor:
         """The features of batches of a tower's inputs, as one float32 matrix on the CPU."""

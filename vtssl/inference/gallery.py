@@ -1,0 +1,74 @@
+"""The images that a search or a classification is about, and what results call them."""
+
+import os
+from collections.abc import Iterable
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from PIL import Image
+
+from vtssl.console import log
+from vtssl.data.images.decoding import BadImage, StoredImage, decode
+from vtssl.data.sources.all_images import all_images
+from vtssl.data.sources.scratch import is_scratch
+from vtssl.errors import InputError
+from vtssl.settings.sections import Source
+
+Images = str | os.PathLike[str] | Image.Image | Iterable[str | os.PathLike[str] | Image.Image]
+GalleryImage = StoredImage | Image.Image
+
+
+class Hit(NamedTuple):
+    row: int
+    score: float
+
+
+class Gallery(NamedTuple):
+    source: str
+    images: list[GalleryImage]
+
+    def name(self, row: int) -> str | Image.Image:
+        """A file's path, or where an image lies in a shard or table. A PIL image stands for itself."""
+        image = self.images[row]
+        if isinstance(image, Image.Image):
+            return image
+        if image.size >= 0:
+            return f"{image.name} in {self.source}" if is_scratch(image.container) else str(image)
+        return str(image.file() if image.exists() else image)
+
+    def results(self, hits: Iterable[Hit]) -> list[dict[str, Any]]:
+        return [{"image": self.name(row), "score": score} for row, score in hits]
+
+    def warn_unreadable(self, row: int, error: BadImage) -> None:
+        name = self.name(row)
+        log.warning(f"{BadImage(name if isinstance(name, str) else f'at index {row}', error.reason)} It is left out.")
+
+    def none_readable(self) -> InputError:
+        is_manifest = Path(self.source).is_file() and self.name(0) != str(Path(self.source))
+        remedy = " If its paths start from another folder, set data.images." if is_manifest else ""
+        return InputError(f"No image of {self.source} can be read.{remedy}")
+
+
+def open_gallery(images: Images | None, data: Source | None = None, key: str = "images") -> Gallery:
+    """Lists a source, or takes a list of paths and PIL images. `key` is the argument's name, for messages."""
+    if isinstance(images, str | os.PathLike):
+        if not (source := os.path.expanduser(images)):  # noqa: PTH111, as Path would spoil a URL.
+            raise InputError(f"{key} is empty. Name a folder, an image, a manifest or shards.")
+        if not (found := list[GalleryImage](all_images(source, data or Source(), key))):
+            raise InputError(f"{source} holds no image. Name a folder of images, an image, a manifest or shards.")
+        return Gallery(source, found)
+    if not isinstance(images, Image.Image | Iterable):
+        raise InputError(f"{key} is {images!r}. Pass the path of a source, or a list of paths and PIL images.")
+    return Gallery("the list", [_taken(image) for image in ([images] if isinstance(images, Image.Image) else images)])
+
+
+def _taken(image: object) -> GalleryImage:
+    if isinstance(image, str | os.PathLike):
+        return StoredImage(os.path.expanduser(image), "")  # noqa: PTH111
+    if not isinstance(image, Image.Image):
+        raise InputError(f"An image must be a path or a PIL image, not {type(image).__name__}.")
+    # Pillow reads an opened file lazily, which is not safe from two threads. A bad one is reported when it is used.
+    with suppress(BadImage):
+        decode(image)
+    return image

@@ -1,0 +1,80 @@
+"""The names under which embeddings are cached: one for the model, and one for each image."""
+
+import hashlib
+import os
+from collections.abc import Callable, Iterable, Sequence
+from functools import cache
+from importlib.metadata import version
+
+import numpy as np
+import torch
+from PIL import Image
+from torch import Tensor, nn
+
+from vtssl.data.images.decoding import BadImage, decode, held
+from vtssl.data.sources.scratch import is_scratch
+from vtssl.inference.gallery import GalleryImage
+from vtssl.towers.image import ImageTower
+
+KEY = np.dtype("S16")
+
+# Raise it when vtssl's decoding or pooling changes, or the layout of the index.
+_INDEX_VERSION = 1
+_LIBRARIES = ("pillow", "timm", "transformers")
+# A prime, so that the rows of the checksum do not line up with those of a weight matrix.
+_WORDS_IN_A_ROW = 1021
+
+
+def model_key(tower: ImageTower, head: nn.Module | None) -> str:
+    """Changes with the preprocessing and with any weight, even one that was changed in memory."""
+    about = [_INDEX_VERSION, *map(version, _LIBRARIES), tower.identity(), tuple(tower.resize), repr(head)]
+    digest = hashlib.sha256(ascii(about).encode())
+    for part in [tower] if head is None else [tower, head]:
+        for name, weights in (*part.named_parameters(), *part.named_buffers()):
+            digest.update(f"{name} {weights.dtype} {tuple(weights.shape)}".encode())
+            for sums in _checksums(weights):
+                digest.update(sums)
+    return digest.hexdigest()[:32]
+
+
+def _checksums(weights: Tensor) -> Iterable[bytes]:
+    """Lays the bytes out as a table of integers, and sums each row and column. What does not fill a row is kept whole.
+
+    It reads every bit at the speed of memory, several times faster than a hash. Integer sums lose nothing to rounding,
+    and weights that move change the sums of their row or their column.
+    """
+    content = weights.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy()
+    whole = len(content) - len(content) % (8 * _WORDS_IN_A_ROW)
+    table = content[:whole].view(np.uint64).reshape(-1, _WORDS_IN_A_ROW)
+    sums = [table.sum(axis=0), table.sum(axis=1)] if whole else []
+    return [part.tobytes() for part in (*sums, content[whole:])]
+
+
+def image_keys(images: Sequence[GalleryImage]) -> np.ndarray:
+    """A key for each image, which changes when the image does. Files are not opened."""
+    real_path = cache(os.path.realpath)
+
+    def key(image: GalleryImage) -> bytes:
+        try:
+            return hashlib.sha256(_identity(image, real_path)).digest()[: KEY.itemsize]
+        except (OSError, ValueError, BadImage):
+            # No index holds the empty key, so the image is tried, and reported then.
+            return b""
+
+    return np.fromiter(map(key, images), KEY, len(images))
+
+
+def _identity(image: GalleryImage, real_path: Callable[[str], str]) -> bytes:
+    if isinstance(image, Image.Image):
+        pixels = decode(image)
+        return f"pixels {pixels.size}".encode() + pixels.tobytes()
+    if image.size >= 0 and is_scratch(image.container):
+        return b"bytes " + held(image).data
+    path = real_path(image.container)
+    # os.path, since pathlib would take most of the time of a search.
+    path = os.path.join(path, image.name) if image.size < 0 else path  # noqa: PTH118
+    try:
+        status = os.stat(path)  # noqa: PTH116
+    except FileNotFoundError:
+        status = image.file().stat()
+    return os.fsencode(f"file {status.st_size} {status.st_mtime_ns} {image.offset} {path}")
