@@ -6,7 +6,7 @@ from vtssl.settings.config import SCHEMA
 
 
 def run(parser: ArgumentParser, argv: list[str]) -> None:
-    parser.add_argument("run", type=Path, metavar="RUN", help="the run folder")
+    add_model(parser)
     inputs = parser.add_mutually_exclusive_group(required=True)
     inputs.add_argument("--images", type=Path, metavar="PATH", help="an image, or a folder with its subfolders")
     inputs.add_argument("--texts", type=Path, metavar="FILE", help="a file with one text on each line")
@@ -25,3 +25,12 @@ def run(parser: ArgumentParser, argv: list[str]) -> None:
         embed_images(arguments.run, arguments.images.expanduser(), out, arguments.projected)
     else:
         embed_texts(arguments.run, arguments.texts.expanduser(), encoding, out, arguments.projected)
+
+
+def add_model(parser: ArgumentParser) -> None:
+    parser.add_argument(
+        "run",
+        metavar="RUN",
+        help="a run's folder, or a CLIP, SigLIP or open_clip model: its folder, or a hub name such as "
+        "google/siglip-base-patch16-224 or hf-hub:ORG/NAME",
+    )

@@ -21,15 +21,16 @@ from vtssl.data.sources.readers.text import read_lines
 from vtssl.errors import InputError
 from vtssl.features.extraction import encode_readable
 from vtssl.files import atomic
-from vtssl.model import Model, load
+from vtssl.model import Model
 from vtssl.threads import batched
+from vtssl.workflows.loading import load_on_best_device
 
 _ROWS_AT_ONCE = 1024
 
 Rows = Iterable[tuple[str, Tensor | BadImage]]
 
 
-def embed_images(run: Path, images: Path, out: Path, projected: bool) -> None:
+def embed_images(run: str, images: Path, out: Path, projected: bool) -> None:
     """Writes the features of one image, or of all that are in a folder and its subfolders."""
     if not images.exists():
         raise InputError(f"--images is {images}, which does not exist.")
@@ -50,7 +51,7 @@ def embed_images(run: Path, images: Path, out: Path, projected: bool) -> None:
     )
 
 
-def embed_texts(run: Path, texts: Path, encoding: str, out: Path, projected: bool) -> None:
+def embed_texts(run: str, texts: Path, encoding: str, out: Path, projected: bool) -> None:
     """Writes the features of each line of `texts` that is not empty."""
     model = _model(run, out)
     lines = filter(None, map(str.strip, read_lines(texts, encoding)))
@@ -61,10 +62,10 @@ def embed_texts(run: Path, texts: Path, encoding: str, out: Path, projected: boo
     _write(track(rows, "Encoding texts", None), project, out, f"{texts} holds no text.")
 
 
-def _model(run: Path, out: Path) -> Model:
+def _model(run: str, out: Path) -> Model:
     if out.exists():
         raise InputError(f"{out} exists. Delete it, or choose another --out.")
-    return load(run, torch.accelerator.current_accelerator(check_available=True) or "cpu")
+    return load_on_best_device(run)
 
 
 def _write(rows: Rows, project: Callable[[Tensor], Tensor] | None, out: Path, if_empty: str) -> None:
