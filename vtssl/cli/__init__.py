@@ -19,13 +19,15 @@ COMMANDS = {
     "information": "estimate the mutual information between a run's features, captions and labels",
     "sweep": "train and evaluate a grid of settings over several seeds",
     "report": "write the report.html of a run or a sweep again, from its stored results",
+    "search": "find the images that best match a text, or that are most like an image",
+    "classify": "label images by class names alone, by a fine-tuned model or by a run's linear probe",
     "embed": "write the features of images or texts to an .npz file",
     "word2vec": "train word vectors on text, and score them on analogies",
     "export": "save a tower for use without vtssl",
 }
 
 
-_RUN_TOWERS = ("demo", "pretrain", "linear-eval", "evaluate", "information", "embed", "sweep")
+_RUN_TOWERS = ("demo", "pretrain", "linear-eval", "evaluate", "information", "embed", "sweep", "search", "classify")
 
 
 def program(*words: str) -> int:
