@@ -55,6 +55,20 @@ def write(parts: Parts, folder: Path) -> None:
         save_processor(config.model_type, image.processor(), text.tokenizer.inner, folder)
 
 
+def save_siglip_text(text: Any, folder: Path) -> None:
+    """Saves a SigLIP's text tower beside a tiny, unused image half, since AutoModel cannot build it alone."""
+    family, width = text.network_config.model_type.removesuffix("_text_model"), text.width
+    unused = {"hidden_size": 4, "intermediate_size": 4, "num_hidden_layers": 1, "num_attention_heads": 1}
+    own = text.network_config.to_dict() | {"projection_size": width, "_name_or_path": ""}
+    network = untrained(stored_config({"model_type": family, "text_config": own, "vision_config": unused}))
+    # The tower's features are those before this head.
+    head = {"head.weight": torch.eye(width), "head.bias": torch.zeros(width)}
+    network.text_model.load_state_dict(text.backbone.state_dict() | head)
+    network.save_pretrained(folder)
+    images = getattr(transformers, _PROCESSORS[family].replace("Processor", "ImageProcessor"))()
+    save_processor(family, images, text.tokenizer.inner, folder)
+
+
 def save_processor(family: str, image_processor: Any, tokenizer: Any, folder: Path) -> None:
     getattr(transformers, _PROCESSORS[family])(image_processor, tokenizer).save_pretrained(folder)
     # For readers that look for it in a file of its own.

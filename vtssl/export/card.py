@@ -5,8 +5,10 @@ from pathlib import Path
 
 import jinja2
 
+from vtssl.export.original import lost_bias
 from vtssl.model import Model
 from vtssl.settings.config import Config
+from vtssl.towers.timm_model import TimmTower
 
 _PROJECTIONS = {
     "identity": "features",
@@ -29,9 +31,20 @@ def write_card(model: Model, config: Config | None, kind: str, folder: Path) -> 
         text=model.text_tower,
         width=model.width,
         task=model.task,
+        origin=model.origin,
+        has_bias=model.logit_bias is not None,
+        lost_bias=lost_bias(model),
+        is_timm=isinstance(model.image_tower, TimmTower),
+        loader=_loader(model),
         projection=_PROJECTIONS[model.head_settings.kind],
     )
     (folder / "README.md").write_text(card, encoding="utf-8")
+
+
+def _loader(model: Model) -> str:
+    """The class that loads the text tower. AutoModel would give a T5 encoder a decoder, and ask for its input."""
+    name = type(model.text_tower.backbone).__name__ if model.text_tower else ""
+    return name if name.endswith("T5EncoderModel") else "AutoModel"
 
 
 def _name(name: str) -> str:

@@ -1,34 +1,33 @@
 """A tower as a folder that its own library loads, with the maps that follow it."""
 
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
 import safetensors.torch
-from torch import Tensor, nn
+from torch import nn
 
-from vtssl.errors import InputError
+from vtssl.export.formats import ONE_TOWER
 from vtssl.heads.language_model import LanguageModel
 from vtssl.model import Model
 
-LIBRARIES = {"timm": "image", "transformers": "text"}
 
-
-def save_for_library(model: Model, library: str, folder: Path) -> None:
-    side = LIBRARIES[library]
-    tower = model.tower(side)
-    if tower.library != library:
-        raise InputError(f"{library} cannot build this run's {side} tower. Use --format {tower.library or 'onnx'}.")
+def save_for_library(model: Model, folder: Path, library: str) -> None:
+    side = ONE_TOWER[library]
     if isinstance(model.task, LanguageModel):
         text = model.needed_text_tower()
         text.export(folder, model.task.head.with_backbone(text))
     else:
-        tower.export(folder)
-    _save_maps(model.projection(side), folder, model.text_map.state_dict(prefix="text_map.") if side == "text" else {})
-
-
-def _save_maps(head: Any, folder: Path, maps: dict[str, Tensor]) -> None:
-    if isinstance(head, nn.Sequential):
-        hidden = nn.utils.fuse_linear_bn_eval(cast(nn.Linear, head.hidden), cast(nn.BatchNorm1d, head.norm))
-        maps, head = maps | hidden.state_dict(prefix="hidden."), head.out
-    maps = maps | head.state_dict(prefix="head.")
+        model.tower(side).export(folder)
+    maps = model.text_map.state_dict(prefix="text_map.") if side == "text" else {}
+    for name, layer in linear_layers(model.projection(side)).items():
+        maps |= layer.state_dict(prefix=f"{name}.")
     safetensors.torch.save_file(maps, folder / "maps.safetensors")
+
+
+def linear_layers(head: Any) -> dict[str, nn.Linear]:
+    """The layers of G in order. An MLP's "hidden" has its BatchNorm fused in, and a ReLU follows it."""
+    if isinstance(head, nn.Identity):
+        return {}
+    if isinstance(head, nn.Linear):
+        return {"head": head}
+    return {"hidden": nn.utils.fuse_linear_bn_eval(head.hidden, head.norm), "head": head.out}

@@ -30,7 +30,7 @@ class _Side(nn.Module):
 class _Images(_Side):
     def forward(self, pixels: Tensor) -> tuple[Tensor, Tensor]:
         tower = self.model.needed_image_tower()
-        return self.outputs("image", tower.backbone(tower.normalize(pixels)))
+        return self.outputs("image", tower.pooled(tower.normalize(pixels)))
 
 
 class _Texts(_Side):
@@ -50,10 +50,16 @@ def save_as_onnx(model: Model, folder: Path) -> None:
         resize, rng = model.image_tower.resize, torch.Generator().manual_seed(0)
         pixels = torch.randint(256, (3, 3, resize.size, resize.size), dtype=torch.uint8, generator=rng)
         _export(_Images(model), {"pixels": pixels[:2]}, {"pixels": pixels}, {0: _FREE}, folder / "image.onnx")
-        preprocessing |= resize._asdict()
+        preprocessing |= {"size": resize.size, "interpolation": resize.interpolation}
+        if resize.crop:
+            preprocessing |= {"crop": "centre", "short_side": resize.short_side}
+        if resize.resizer != "pillow":
+            preprocessing["resizer"] = resize.resizer
     if model.text_tower:
         _save_text_side(model, model.text_tower, folder)
         preprocessing["max_length"] = model.text_tower.tokenizer.max_length
+        if prompt := model.text_tower.tokenizer.prompt:
+            preprocessing["prompt"] = prompt
     write_json(folder / "preprocessing.json", preprocessing)
 
 
@@ -99,4 +105,4 @@ def _export(side: _Side, example: dict[str, Tensor], other: dict[str, Tensor], f
         raise Error(f"{path.name} does not reproduce the tower's features. {_OTHERWISE}")
 
 
-_OTHERWISE = "Use --format timm or transformers."
+_OTHERWISE = "Use another --format."

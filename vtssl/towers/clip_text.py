@@ -26,7 +26,7 @@ class ClipTextTower(TextTower):
         if self.is_siglip:
             # Its projection is G's job. Its last position is padding, so a shorter row would give other features.
             network.head, max_length = nn.Identity(), network.config.max_position_embeddings
-        self._takes_mask = "attention_mask" in tokenizer.model_input_names
+        self.takes_mask = "attention_mask" in tokenizer.model_input_names
         super().__init__(network, tokenizer, max_length, "mean", fixed_length=self.is_siglip)
         if pooling != "mean":
             raise InputError("The text half of a CLIP or a SigLIP has its own pooling. Leave text.pooling unset.")
@@ -40,7 +40,7 @@ class ClipTextTower(TextTower):
         return _is_of_family(json.loads((folder / "config.json").read_bytes()))
 
     def forward(self, tokens: Mapping[str, Tensor]) -> Tensor:
-        names = ("input_ids", "attention_mask") if self._takes_mask else ("input_ids",)
+        names = ("input_ids", "attention_mask") if self.takes_mask else ("input_ids",)
         return self.backbone(**{name: self._on_device(tokens[name]) for name in names}).pooler_output
 
 

@@ -143,10 +143,10 @@ class SentenceTower(TextTower):
         states, mask = self.states(tokens), self._on_device(tokens["attention_mask"])
         states = states.to(torch.promote_types(states.dtype, torch.float32))
         positions = torch.arange(1, mask.shape[1] + 1, device=mask.device)
-        mask = (mask * (positions > self._skipped))[..., None].to(states.dtype)
+        mask = (mask * (positions > self.skipped))[..., None].to(states.dtype)
         total, count, weights = (states * mask).sum(dim=1), mask.sum(dim=1).clamp(min=1), mask * positions[:, None]
         modes = {
-            "cls": lambda: states[:, self._skipped],
+            "cls": lambda: states[:, self.skipped],
             "max": lambda: states.masked_fill(mask == 0, -torch.inf).amax(dim=1),
             "mean": lambda: total / count,
             "mean_sqrt_len_tokens": lambda: total / count.sqrt(),
@@ -165,7 +165,7 @@ class SentenceTower(TextTower):
         self.layers = nn.Sequential(*(_Dense(**layer) if layer else _Normalize() for layer in modules["layers"]))
         ids = self.tokenizer.inner(modules["prompt"])["input_ids"] if modules["prompt"] else []
         prompt_tokens = len(ids) - (ids[-1] in self.tokenizer.inner.all_special_ids) if ids else 0
-        self._skipped = 0 if modules["include_prompt"] else prompt_tokens
+        self.skipped = 0 if modules["include_prompt"] else prompt_tokens
         self._measure()
         return self
 

@@ -78,6 +78,9 @@ class TimmTower(ImageTower):
         preprocessing = {key: about[key] for key in ("mean", "std", "interpolation")}
         # "squash" with no crop is how timm says that the whole image is resized.
         preprocessing |= {"input_size": [3, size, size], "crop_pct": 1.0, "crop_mode": "squash"}
+        if self.resize.crop:
+            # timm rounds size / crop_pct down, so the exact share could lose a pixel.
+            preprocessing |= {"crop_pct": size / (self.resize.short_side + 1e-6), "crop_mode": "center"}
         inherited = {key: self.backbone.pretrained_cfg.get(key) for key in ("first_conv", "classifier")}
         config = {
             "architecture": about["architecture"].partition(".")[0],

@@ -1,26 +1,37 @@
-"""`vtssl export`: saves a run's towers for use without vtssl."""
+"""`vtssl export`: saves a run's model for use without vtssl."""
 
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 from vtssl.console import log
 from vtssl.export.card import write_card
-from vtssl.export.folders import LIBRARIES, save_for_library
+from vtssl.export.folders import save_for_library
+from vtssl.export.formats import check_holds
 from vtssl.export.graphs import save_as_onnx
+from vtssl.export.original import save_as_original
+from vtssl.export.router import save_as_router
 from vtssl.files import new_folder
-from vtssl.model import load
+from vtssl.model import Model, load
 from vtssl.runs import Run
+
+_WRITERS: dict[str, Callable[[Model, Path], None]] = {
+    "original": save_as_original,
+    "sentence-transformers": save_as_router,
+    "onnx": save_as_onnx,
+    "timm": partial(save_for_library, library="timm"),
+    "transformers": partial(save_for_library, library="transformers"),
+}
 
 
 def export(run: Path, kind: str, out: Path) -> None:
     model, folder = load(run), Run(run.expanduser())
     # A model/ or a checkpoint that is given alone has no settings beside it.
     config = folder.read_config() if folder.description.exists() else None
-    with new_folder(out) as partial:
-        if kind in LIBRARIES:
-            save_for_library(model, kind, partial)
-        else:
-            save_as_onnx(model, partial)
+    check_holds(model, kind)
+    with new_folder(out) as unfinished:
+        _WRITERS[kind](model, unfinished)
         if model.task:
-            model.task.export(partial)
-        write_card(model, config, kind, partial)
-    log.info(f"Exported. Next: run the code in {out / 'README.md'}, which reproduces vtssl's features.")
+            model.task.export(unfinished)
+        write_card(model, config, kind, unfinished)
+    log.info(f"Exported. Next: run the code in {out / 'README.md'}, which reproduces vtssl's results.")
