@@ -109,3 +109,8 @@ class _Messages(logging.Handler):
                 print(f"Warning: {record.getMessage()}", file=sys.stderr)
             elif is_main_process():
                 print(record.getMessage(), file=sys.stderr)
+
+
+def printable(line: str) -> str:
+    """Escapes what cannot be printed, since a file name can hold a terminal's control codes."""
+    return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in line)

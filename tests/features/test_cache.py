@@ -119,7 +119,7 @@ def test_a_cache_of_no_size_writes_nothing(scenes, tmp_path):
 def test_evaluations_share_one_extraction(own_run, encoded):
     shutil.rmtree(own_run / "cache", ignore_errors=True)
     first = vtssl.linear_eval(own_run)
-    assert encoded()[0] == IMAGES
+    assert encoded()[0] == 2 * IMAGES  # By the trained tower and by the starting one.
     assert vtssl.evaluate(own_run, report=False)["linear"] == first
     assert encoded()[0] == 0
 

@@ -119,7 +119,8 @@ def test_without_labels_there_is_retrieval_and_no_probe(command, own_run, own_sc
         path.unlink()
     vtssl.linear_eval(own_run)
     assert list(vtssl.evaluate(own_run, {"data.root": own_scenes})) == ["retrieval"]
-    assert [path.parent.name for path in own_run.rglob("linear.json")] == ["earlier"]
+    assert [path.parent.name for path in own_run.glob("eval/*/linear.json")] == ["earlier"]
+    assert not (own_run / "eval/linear.json").exists()
     done = command("linear-eval", own_run, "--data.root", own_scenes)
     assert (done.code, "instances_" in done.err) == (2, True)
 

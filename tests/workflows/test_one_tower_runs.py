@@ -98,7 +98,8 @@ def test_a_language_run_goes_on_with_its_head(masked_run, corpus, tmp_path):
     again = {"text.name": masked_run, "data.train": corpus, "train.steps": 0, "objective.mask_share": 0.3}
     run = vtssl.pretrain(vtssl.Config.load("mlm-small", again | {"out": tmp_path / "again"}))
     before = vtssl.evaluate(shutil.copytree(masked_run, tmp_path / "before"), report=False)["pretext"]
-    assert vtssl.evaluate(run, report=False)["pretext"] == before | {"step": 0}
+    own = {key: value for key, value in before.items() if not key.startswith(("start_", "change_"))}
+    assert vtssl.evaluate(run, report=False)["pretext"] == own | {"step": 0}
     assert before["perplexity_high"] < before["baseline_perplexity"] / 2
 
 

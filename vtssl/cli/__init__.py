@@ -24,7 +24,7 @@ COMMANDS = {
     "classify": "label images by class names alone, by a fine-tuned model or by a run's linear probe",
     "embed": "write the features of images or texts to an .npz file",
     "word2vec": "train word vectors on text, and score them on analogies",
-    "export": "save a tower for use without vtssl",
+    "export": "save a model or a tower for use without vtssl",
 }
 
 

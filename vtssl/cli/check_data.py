@@ -4,7 +4,7 @@ from collections import Counter
 from typing import Any
 
 from vtssl.cli import settings
-from vtssl.console import log, say_next
+from vtssl.console import log, printable, say_next
 from vtssl.settings.config import SCHEMA, names_data
 from vtssl.settings.schema import DEFAULT_PRESET
 
@@ -23,7 +23,7 @@ def run(parser: ArgumentParser, argv: list[str]) -> int:
     from vtssl.workflows.check_data import check_data
 
     found = check_data(config)
-    print(json.dumps(found, indent=2) if arguments.json else "\n".join(map(_printable, _lines(found))))
+    print(json.dumps(found, indent=2) if arguments.json else "\n".join(map(printable, _lines(found))))
     if found["problems"]:
         log.info("Mend the problems that matter first. Training skips a few bad images.")
     say_next("pretrain", *(word for word in argv if word != "--json"))
@@ -44,8 +44,3 @@ def _lines(found: dict[str, Any]) -> list[str]:
         lines.append(f"{found['cut_captions']:,} {list(counts)[-1]} will be cut to {found['max_tokens']} tokens.")
     summary = ", ".join(f"{count:,} {kind.replace('_', ' ')}" for kind, count in kinds.items())
     return [*lines, f"Problems: {summary or 'none'}."]
-
-
-def _printable(line: str) -> str:
-    """Escapes what cannot be printed, since a file name can hold a terminal's control codes."""
-    return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in line)

@@ -4,6 +4,7 @@ from pathlib import Path
 
 from vtssl.cli import settings
 from vtssl.cli.embed import add_model
+from vtssl.console import printable
 from vtssl.errors import InputError
 from vtssl.settings.config import SCHEMA
 
@@ -46,8 +47,3 @@ def add_images(parser: ArgumentParser) -> None:
 def for_reading(key: str) -> bool:
     """Whether a setting says how to read the source that --images names."""
     return key in [f"data.{name}" for name in _READING.split()]
-
-
-def printable(line: str) -> str:
-    """Escapes what cannot be printed, since a file name can hold a terminal's control codes."""
-    return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in line)

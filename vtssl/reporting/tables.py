@@ -1,5 +1,6 @@
 """Results as tables for a terminal."""
 
+import sys
 from collections.abc import Iterable, Mapping, Sequence
 from itertools import groupby
 from typing import Any
@@ -114,4 +115,4 @@ def _table(title: str, *columns: str) -> Table:
 
 def _console() -> Console:
     """A console that reads no markup, so that users' names and labels stay text."""
-    return Console(markup=False, highlight=False, emoji=False)
+    return Console(markup=False, highlight=False, emoji=False, width=None if sys.stdout.isatty() else 120)

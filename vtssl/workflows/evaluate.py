@@ -142,7 +142,7 @@ def _run_and_store(name: str, context: Context) -> Result:
 
 
 def _store(name: str, result: Result, context: Context) -> Result:
-    result = result | {"rows": context.rows} if evaluation(name).needs_data else result
+    result = result | {"rows": context.rows} if evaluation(name).needs_data and name != INFORMATION else result
     step = context.run.model_step() or 0
     context.processes.on_main(lambda: write_result(context.run, name, result, step))
     return without_resamples(result, step)
