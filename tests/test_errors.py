@@ -48,3 +48,10 @@ def test_results_and_models_still_behave_as_python_expects(own_run):
     )
     assert yaml.safe_load(yaml.safe_dump(results)) == json.loads(json.dumps(results)) == results
     assert type(pickle.loads(pickle.dumps(results))["linear"]) is dict
+
+
+def test_a_mistyped_setting_attribute_gets_the_nearest_name():
+    with pytest.raises(vtssl.Error, match="Did you mean epochs"):
+        _ = vtssl.Config().train.epoch
+    with pytest.raises(vtssl.Error, match="Did you mean train"):
+        _ = vtssl.Config().trian

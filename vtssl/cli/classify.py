@@ -4,7 +4,8 @@ from typing import Any
 
 from vtssl.cli import settings
 from vtssl.cli.embed import add_model
-from vtssl.cli.search import add_images, for_reading, printable
+from vtssl.cli.search import add_images, for_reading
+from vtssl.console import printable
 from vtssl.errors import InputError
 from vtssl.settings.config import SCHEMA
 

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, ClassVar, Self
 
 from vtssl.errors import InputError, checks_arguments
-from vtssl.settings.rules import setting
+from vtssl.settings.rules import Section, setting
 from vtssl.settings.schema import DEFAULT_PRESET, Schema, leaves
 from vtssl.settings.sections import Augment, Data, Head, Image, Information, Log, Objective, Probe, Text, Train, Views
 from vtssl.tables import TASKS, TERMS, TaskEntry
@@ -20,7 +20,7 @@ _BROUGHT: dict[str, dict[str, Any]] = {
 
 
 @dataclass(frozen=True)
-class Config:
+class Config(Section):
     """The run"""
 
     preset: str = setting(DEFAULT_PRESET, resume="free")

@@ -3,9 +3,18 @@
 import math
 from collections.abc import Collection
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
-from vtssl.errors import InputError, did_you_mean
+from vtssl.errors import InputError, did_you_mean, unknown
+
+
+class Section:
+    """A group of settings, which answers a mistyped attribute with the nearest name."""
+
+    if not TYPE_CHECKING:  # Or mypy would accept any attribute.
+
+        def __getattr__(self, name: str) -> Any:
+            raise unknown("There is no setting", name, vars(self))
 
 
 @dataclass(frozen=True)

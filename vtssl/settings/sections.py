@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, Literal
 
-from vtssl.settings.rules import setting
+from vtssl.settings.rules import Section, setting
 from vtssl.tables import TASKS
 
 MIN_TEMPERATURE = 0.01
@@ -18,7 +18,7 @@ free = partial(setting, resume="free", evaluation="free")
 
 
 @dataclass(frozen=True)
-class Source:
+class Source(Section):
     """The `data` settings that say where records are and how to read them. Readers see only these."""
 
     root: str | None = of_source(None, path="always", common=True)
@@ -72,7 +72,7 @@ class Data(Source):
 
 
 @dataclass(frozen=True)
-class Augment:
+class Augment(Section):
     """Image augmentation"""
 
     min_crop: float = setting(0.5, within=(0.01, 1))
@@ -86,7 +86,7 @@ class Augment:
 
 
 @dataclass(frozen=True)
-class Views:
+class Views(Section):
     """Further augmentation, for tasks without captions"""
 
     source_size: int | None = setting(None, within=(8, 8192))
@@ -106,7 +106,7 @@ class Views:
 
 
 @dataclass(frozen=True)
-class Image:
+class Image(Section):
     """The image tower"""
 
     name: str = setting("resnet50.a1_in1k", path="if_exists", common=True)
@@ -128,7 +128,7 @@ class Image:
 
 
 @dataclass(frozen=True)
-class Text:
+class Text(Section):
     """The text tower"""
 
     name: str = setting("google-bert/bert-base-uncased", path="if_exists", common=True)
@@ -152,7 +152,7 @@ class Text:
 
 
 @dataclass(frozen=True)
-class Head:
+class Head(Section):
     """The projection head G"""
 
     kind: Literal["identity", "linear", "mlp"] = "linear"
@@ -164,7 +164,7 @@ class Head:
 
 
 @dataclass(frozen=True)
-class Objective:
+class Objective(Section):
     """The loss"""
 
     contrastive: float = setting(1.0, at_least=0)
@@ -194,7 +194,7 @@ class Objective:
 
 
 @dataclass(frozen=True)
-class Train:
+class Train(Section):
     """Optimisation"""
 
     batch_size: int = setting(128, at_least=2, common=True)
@@ -232,7 +232,7 @@ class Train:
 
 
 @dataclass(frozen=True)
-class Probe:
+class Probe(Section):
     """Evaluation"""
 
     tower: Literal["image", "text"] | None = free(None)
@@ -254,7 +254,7 @@ class Probe:
 
 
 @dataclass(frozen=True)
-class Information:
+class Information(Section):
     """Estimates of mutual information"""
 
     every: int | None = free(None, at_least=1)
@@ -266,7 +266,7 @@ class Information:
 
 
 @dataclass(frozen=True)
-class Log:
+class Log(Section):
     """Experiment trackers"""
 
     tensorboard: bool = setting(False, resume="free")
