@@ -76,7 +76,8 @@ class Run:
         if any((self.path / file).is_file() for file in ("config.json", "open_clip_config.json")):
             return name
         is_name = re.fullmatch(r"hf[-_]hub:.+|local-dir:.+|\w[\w.-]*/\w[\w.-]*", name)
-        return name if is_name and self.path.parts[0] != "runs" and not self.path.parent.is_dir() else None
+        among_runs = is_name and (self.path.parts[0] == "runs" or any(self.path.parent.glob("*/run.json")))
+        return name if is_name and not among_runs and not self.path.exists() else None
 
     def cache(self, config: Config) -> Path:
         return Path(config.data.cache or self.path / "cache")

@@ -69,8 +69,9 @@ def test_results_on_other_data_are_kept_and_compared_only_with_their_like(evalua
         json.loads(command("compare", start, run, "--json").out)[0]["runs"][1]["value"]
         == first["retrieval"]["text_to_image_r1"]
     )
-    refused = command("compare", run, start)
-    assert (refused.code, "--data.val" in refused.err) == (2, True)
+    compared = command("compare", run, start, "--json")
+    assert {row["data"] for row in json.loads(compared.out)} == {first["retrieval"]["data"]}
+    assert "--data.val" in compared.err
     vtssl.evaluate(run, report=False)
     assert [json.loads(file.read_text())["images"] for file in Run(run).other_data.glob("*/retrieval.json")] == [9]
 
@@ -82,6 +83,21 @@ def test_a_published_model_is_evaluated_and_compared_with_no_run(evaluated, alig
     rows = json.loads(command("compare", evaluated[0][0], aligned("siglip"), "--json").out)
     assert rows[0]["runs"][1]["value"] == Run(made).read_results()["retrieval"]["text_to_image_r1"]
     assert list((tmp_path / "runs").iterdir()) == [made]
+
+
+def test_a_published_model_needs_no_training_set_and_takes_that_of_the_run(
+    evaluated, aligned, scenes, command, tmp_path
+):
+    images = sorted((scenes / "val2017").iterdir())[:8]
+    rows = "".join(f"{image},scene {n},{['ring', 'star'][n % 2]}\n" for n, image in enumerate(images))
+    (tmp_path / "val.csv").write_text("image,caption,label\n" + rows)
+    assert list(vtssl.evaluate(aligned("clip"), {"data.val": "val.csv"})) == ["retrieval", "zero_shot"]
+    run = shutil.copytree(evaluated[0][0], tmp_path / "run")
+    probe = Run(run).probe.read_bytes()
+    done = command("compare", run, aligned("clip"), "--probe.label_share", 0.5, "--json")
+    assert "linear" in {row["evaluation"] for row in json.loads(done.out)}
+    assert "differ in label_share" in done.err, "The run's earlier result, with all labels, has no like."
+    assert Run(run).probe.read_bytes() == probe
 
 
 def test_the_stored_probe_makes_the_predictions_that_were_scored(drawings, tmp_path):

@@ -45,6 +45,8 @@ class Context:
     fingerprint: str | None
     """That of the data that the run was trained on, if `source` is meant to be the same."""
     processes: Processes
+    replaces_probe: bool = False
+    """Whether a new linear probe takes the place of one that the run has."""
 
     def __post_init__(self) -> None:
         self.modality = self.config.probe.tower or self.config.task.sides[0]
@@ -101,7 +103,11 @@ class Context:
 
     @property
     def has_labels(self) -> bool:
-        return bool(self.val.label_counts().any() and self.splits.train.label_counts().any())
+        return bool(self.val.label_counts().any() and self._can_fit and self.splits.train.label_counts().any())
+
+    @property
+    def _can_fit(self) -> bool:
+        return self.source.has_train or bool(self.config.probe.shots)
 
     @cached_property
     def val_features(self) -> Features:
@@ -113,7 +119,7 @@ class Context:
 
     @cached_property
     def classes(self) -> list[str]:
-        known, spellings = self.splits.train.classes, dict[str, str]()
+        known, spellings = self.splits.train.classes if self._can_fit else [], dict[str, str]()
         classes = list(dict.fromkeys([*known, *self.val.classes]))
         for name in classes:
             plain = unicodedata.normalize("NFKC", name).casefold().removesuffix(".0").rstrip(".")
@@ -127,7 +133,7 @@ class Context:
 
     @cached_property
     def exclusive(self) -> bool:
-        return not (self.splits.train.multi_label or self.val.multi_label)
+        return not ((self._can_fit and self.splits.train.multi_label) or self.val.multi_label)
 
     @cached_property
     def train(self) -> Records:

@@ -40,7 +40,8 @@ class LinearProbe(Evaluation):
         scores = score_logits(context, probe(val.z).numpy(), train.labels)
         bias = probe.biases - probe.mean @ probe.weights
         kept = StoredProbe(probe.weights.T, bias, context.classes, context.exclusive, context.modality)
-        context.processes.on_main(lambda: kept.write(context.run.probe))
+        file = context.run.probe
+        context.processes.on_main(lambda: kept.write(file) if context.replaces_probe or not file.exists() else None)
         return scores | context.about_train() | {"penalty": probe.penalty}
 
 

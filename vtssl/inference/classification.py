@@ -90,6 +90,7 @@ def _trained(model: Model) -> _Scorer:
     raise InputError(
         f"This model has no classes of its own. Either {by_names}fit a probe with `vtssl linear-eval RUN`, "
         "or fine-tune it with `vtssl pretrain --config finetune`."
+        + ("" if model.probe_file else " A published model's probe is in the folder that linear-eval names. Use that.")
     )
 
 

@@ -27,7 +27,7 @@ def build_optimizer(model: Model, config: Config, terms: nn.Module | None = None
             head = (
                 [p for name, p in model.task.named_parameters() if name in model.task.pretrained] if model.task else []
             )
-            head += model.projection(side).parameters() if config.init and model.origin else ()
+            head += model.projection(side).parameters() if model.origin and not tower.frozen else ()
             scales |= dict.fromkeys([*tower.parameters(), *head], config.towers[side].lr_scale)
     groups: dict[tuple[float, bool], list[tuple[str, nn.Parameter]]] = {}
     for name, parameter in [*model.named_parameters(), *(terms.named_parameters() if terms else ())]:

@@ -25,17 +25,18 @@ def run_for(given: Run, overrides: Mapping[str, Any]) -> Run:
     """`given` itself if it is a run, and otherwise runs/<the model's name>, on the data that `overrides` name."""
     if not needs_run(given):
         return given
-    model = load(given.path)
-    config = Config.load(_PRESETS[tuple(model.towers())], {"init": given.path.as_posix(), "train.steps": 0}).resolved()
-    run = Run(Path("runs", Path(str(config.init)).name))
-    if run.path.exists() and (not run.description.exists() or run.published() != config.init or run.model.exists()):
-        run = Run(run.path.with_name(f"{run.path.name}-{stable_hash(config.init) % 16**6:06x}"))
-    config = changed(config, implied_settings(model, config) | {"out": str(run.path)}).for_evaluation(overrides)
 
-    def write() -> None:
+    def make() -> Run:
+        model = load(given.path)
+        own = {"init": given.path.as_posix(), "train.steps": 0, "data.root": None}
+        config = Config.load(_PRESETS[tuple(model.towers())], own).resolved()
+        run = Run(Path("runs", Path(str(config.init)).name))
+        if run.path.exists() and (not run.description.exists() or run.published() != config.init or run.model.exists()):
+            run = Run(run.path.with_name(f"{run.path.name}-{stable_hash(config.init) % 16**6:06x}"))
+        config = changed(config, implied_settings(model, config) | {"out": str(run.path)}).for_evaluation(overrides)
         run.check_free(config)
         record_launch(run, config, Launch(0, 1, "fp32", ""))
         log.info(f"The results of {config.init} go to {run.path}.")
+        return run
 
-    join_launch()[1].on_main(write)
-    return run
+    return join_launch()[1].on_main(make)

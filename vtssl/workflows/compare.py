@@ -6,10 +6,11 @@ from typing import Any
 from vtssl.console import log
 from vtssl.errors import InputError
 from vtssl.evaluation.bootstrap import difference
-from vtssl.evaluation.stored import other_results, with_resamples
+from vtssl.evaluation.stored import other_results, same_test, with_resamples
 from vtssl.reporting.figures import figures
 from vtssl.runs import Result, Run
 from vtssl.settings.config import for_probes
+from vtssl.tables import EVALUATIONS
 from vtssl.workflows.borrowed_run import needs_run, run_for
 from vtssl.workflows.evaluate import evaluate
 
@@ -18,8 +19,8 @@ def compare(names: Sequence[str], overrides: Mapping[str, Any]) -> list[dict[str
     """A row for each metric that the first run and another have. Runs that lack results are evaluated first."""
     runs = _evaluated([Run.at(name) for name in names], overrides)
     rows, lacking = [], set[str]()
-    for kind, latest in runs[0].read_results().items():
-        first = with_resamples(runs[0], kind, latest)
+    for kind, stored in [(kind, result) for kind in EVALUATIONS for result in _all_results(runs[0], kind)]:
+        first = with_resamples(runs[0], kind, stored)
         others = {name: _on_same_rows(run, kind, first) for name, run in zip(names[1:], runs[1:], strict=True)}
         for figure in figures(kind, first):
             cells = [_cell(name, result, first, figure.key) for name, result in others.items()]
@@ -37,25 +38,32 @@ def compare(names: Sequence[str], overrides: Mapping[str, Any]) -> list[dict[str
 
 def _evaluated(given: list[Run], overrides: Mapping[str, Any]) -> list[Run]:
     # A model that has no run is scored as the first run is.
-    own = next((run.read_config().flat() for run in given if not needs_run(run)), {})
-    borrowed = overrides or {key: value for key, value in own.items() if for_probes(key)}
+    own = next((run.read_config().for_evaluation(overrides).flat() for run in given if not needs_run(run)), overrides)
     runs = []
     for model in given:
-        runs.append(run := run_for(model, borrowed))
-        if overrides or run is not model or not any("rows" in result for result in run.read_results().values()):
+        runs.append(run := run_for(model, {key: value for key, value in own.items() if for_probes(key)}))
+        # `vtssl linear-eval` alone does not count, and neither do results from version 1, which have no resamples.
+        is_evaluated = any("rows" in result for kind, result in run.read_results().items() if kind != "linear")
+        if overrides or run is not model or not is_evaluated:
             evaluate(run.path, overrides)
     return runs
 
 
+def _all_results(run: Run, kind: str) -> list[Result]:
+    return [*filter(None, [run.read_results().get(kind)]), *other_results(run, kind)]
+
+
 def _on_same_rows(run: Run, kind: str, first: Result) -> Result:
     """The run's result on the examples that `first` was scored on, or an empty one."""
-    found = [*filter(None, [run.read_results().get(kind)]), *other_results(run, kind)]
-    same = [result for result in found if all(result.get(key) == first.get(key) for key in ("rows", "images", "texts"))]
-    if not same:
+    keys = ("rows", "images", "texts")
+    same = [result for result in _all_results(run, kind) if all(result.get(key) == first.get(key) for key in keys)]
+    if not same or not figures(kind, first):
         return {}
-    best = max(same, key=lambda result: result["data"] == first["data"])
-    if best["data"] != first["data"]:
-        log.warning(f"{run.path} was scored on {best['data']}, which is taken for a copy of {first['data']}.")
+    best = max(same, key=lambda result: (same_test(result, first), result["data"] == first["data"]))
+    for key in (key for key in ("data", "prompt", "label_share", "shots") if best.get(key) != first.get(key)):
+        log.warning(
+            f"The {kind} results differ in {key}: {first.get(key)} for the first, {best.get(key)} for {run.path}."
+        )
     return with_resamples(run, kind, best)
 
 

@@ -39,6 +39,7 @@ def linear_eval(
 ) -> Result:
     """Fits the linear probe, and writes and returns eval/linear.json. The arguments are those of `evaluate`."""
     context = _context(run_for(Run.at(run), overrides or {}), overrides, dataset, val_dataset)
+    context.replaces_probe = True
     if not context.has_labels:
         raise InputError(
             f"The probe needs labels for {context.val.source} and for the training set. COCO's are in "
@@ -114,7 +115,7 @@ def _context(
     datasets = given_datasets(config, dataset, val_dataset)
     same_source = (config.data.root, config.data.train) == (trained.data.root, trained.data.train)
     needed = {"dataset"} if config.data.val else {"dataset", "val_dataset"}
-    if same_source and (lacking := sorted(needed & launch.own_code.keys() - datasets.keys())):
+    if same_source and val_dataset is None and (lacking := sorted(needed & launch.own_code.keys() - datasets.keys())):
         again = ", ".join(f"{name}=..." for name in lacking)
         raise InputError(f"{run.path} had its data from Python, so call vtssl.evaluate(run, {again}). {_OTHER_DATA}")
     if report:
@@ -124,7 +125,9 @@ def _context(
     needs = Needs(texts=True, labels=True) if config.probe.tower == "text" else config.task.needs
     splits = Splits(config.data, needs, labels=True, datasets=datasets)
     fingerprint = launch.data_fingerprint if same_source else None
-    return Context(run, load(run.path, accelerator.device), config, trained, splits, fingerprint, processes)
+    return Context(
+        run, load(run.path, accelerator.device), config, trained, splits, fingerprint, processes, config == trained
+    )
 
 
 def _run_and_store(name: str, context: Context) -> Result:

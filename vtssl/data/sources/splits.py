@@ -60,6 +60,10 @@ class Splits:
         return None
 
     @property
+    def has_train(self) -> bool:
+        return "dataset" in self._datasets or self._data.train is not None or self._data.root is not None
+
+    @property
     def is_held_out(self) -> bool:
         return not self._has_own_val
 
