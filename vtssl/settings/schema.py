@@ -73,8 +73,8 @@ class Schema:
         return {f"objective.{name}": f"The weight of the {term.title.lower()}." for name, term in TERMS.items()} | {
             f"{name}.{ast.unparse(node.target)}".lstrip("."): ast.literal_eval(below.value)
             for name, section in {"": self._root, **self._sections}.items()
-            for base in filter(is_dataclass, section.__mro__)
-            for node, below in itertools.pairwise(classes[base.__name__])
+            for base in section.__mro__
+            for node, below in itertools.pairwise(classes.get(base.__name__, ()))
             if isinstance(node, ast.AnnAssign) and isinstance(below, ast.Expr)
         }
 

@@ -19,7 +19,7 @@ def compare(names: Sequence[str], overrides: Mapping[str, Any]) -> list[dict[str
     """A row for each metric that the first run and another have. Runs that lack results are evaluated first."""
     runs = _evaluated([Run.at(name) for name in names], overrides)
     rows, lacking = [], set[str]()
-    for kind, stored in [(kind, result) for kind in EVALUATIONS for result in _all_results(runs[0], kind)]:
+    for kind, stored in [(name, result) for name in EVALUATIONS for result in _all_results(runs[0], name)]:
         first = with_resamples(runs[0], kind, stored)
         others = {name: _on_same_rows(run, kind, first) for name, run in zip(names[1:], runs[1:], strict=True)}
         for figure in figures(kind, first):
