@@ -29,6 +29,8 @@ class Source(Section):
     """Your own training data, in place of data.root: a manifest such as a CSV file, a folder, shards or a text file."""
     val: str | None = of_source(None, path="always", common=True)
     """The validation set. If unset, it is the source's own, or else a share held out of the training data."""
+    test: str | None = of_source(None, path="always", resume="free")
+    """The test set, which only `evaluate --split test` reads. If unset, it is the source's own, if it has one."""
     val_share: float | None = of_source(None, within=(0, 0.9))
     """The share to hold out, even if the source has a validation set. If unset, a tenth, up to 5,000 images."""
     hold_out: Literal["images", "classes"] = setting("images", evaluation="free")
