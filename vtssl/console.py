@@ -26,6 +26,16 @@ class _Console(Console):
         self.quiet = True
 
 
+class _TimeLeft(progress.ProgressColumn):
+    def render(self, task: progress.Task) -> str:
+        return str(timedelta(seconds=round(task.finished_time or 0))) if task.finished else _time_left(task)
+
+
+def _time_left(task: progress.Task) -> str:
+    seconds = task.fields["left"] or task.time_remaining
+    return "" if seconds is None else f"{timedelta(seconds=round(seconds))} left"
+
+
 class Bar:
     """A progress bar on a terminal; elsewhere, as in a cluster's log, a line now and then."""
 
@@ -41,13 +51,13 @@ class Bar:
             progress.BarColumn(),
             progress.MofNCompleteColumn(),
             progress.TextColumn("{task.fields[status]}", markup=False),
-            progress.TimeRemainingColumn(elapsed_when_finished=True),
+            _TimeLeft(),
             console=console,
             disable=not (show and console.is_terminal),
             redirect_stdout=False,
             speed_estimate_period=300,
         )
-        self._task = self._progress.add_task(title, total=total, completed=done, status="")
+        self._task = self._progress.add_task(title, total=total, completed=done, status="", left=None)
 
     def __enter__(self) -> Self:
         self._progress.start()
@@ -56,13 +66,14 @@ class Bar:
     def __exit__(self, *_: object) -> None:
         self._progress.stop()
 
-    def advance(self, amount: int = 1, status: str = "") -> None:
-        self._progress.update(self._task, advance=amount, status=status)
+    def advance(self, amount: int = 1, status: str = "", left: float | None = None) -> None:
+        """`left` is the number of seconds still to go, if the caller knows better than the recent speed."""
+        self._progress.update(self._task, advance=amount, status=status, left=left)
         if self._lines and time.monotonic() - self._last_line > _SECONDS_BETWEEN_LINES:
             self._last_line = time.monotonic()
             task = self._progress.tasks[0]
-            left = "" if task.time_remaining is None else f"{timedelta(seconds=task.time_remaining)} left"
-            log.info("  ".join(filter(None, [self._title, f"{task.completed}/{task.total or '?'}", status, left])))
+            parts = [self._title, f"{task.completed}/{task.total or '?'}", status, _time_left(task)]
+            log.info("  ".join(filter(None, parts)))
 
 
 def track(items: Iterable[T], title: str, total: int | None, *, show: bool = True) -> Iterator[T]:

@@ -3,7 +3,7 @@
 import atexit
 import os
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch
@@ -27,6 +27,8 @@ class Processes:
 
     rank: int = 0
     count: int = 1
+    together: int = 1
+    """Rows are shared out in groups of so many, such as the captions of one image."""
 
     @property
     def is_main(self) -> bool:
@@ -38,8 +40,9 @@ class Processes:
             log.warning(message)
 
     def share(self, rows: int) -> range:
-        """This process's rows. Shares are in rank order and differ by one row at most."""
-        return range(rows * self.rank // self.count, rows * (self.rank + 1) // self.count)
+        """This process's rows. Shares are in rank order and differ by one row, or one group, at most."""
+        start, stop = (rows // self.together * rank // self.count for rank in (self.rank, self.rank + 1))
+        return range(start * self.together, stop * self.together)
 
     def gather(self, mine: Tensor, rows: int) -> Tensor:
         """All `rows` rows, from each process's share. Gradients flow back to the process that owns a row."""
@@ -80,7 +83,7 @@ class _Gather(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, mine: Tensor, processes: Processes, rows: int) -> Tensor:
         ctx.processes = processes
-        sizes = [len(Processes(rank, processes.count).share(rows)) for rank in range(processes.count)]
+        sizes = [len(replace(processes, rank=rank).share(rows)) for rank in range(processes.count)]
         padded = mine.new_zeros(max(sizes), *mine.shape[1:])
         padded[: len(mine)] = mine
         parts = [torch.empty_like(padded) for _ in sizes]

@@ -4,7 +4,6 @@ import math
 import os
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import asdict
 from pathlib import Path
 from typing import Any, Self
 
@@ -31,6 +30,7 @@ from vtssl.runs import MODEL_DESCRIPTION, Run
 from vtssl.settings.sections import Head
 from vtssl.tables import TASKS, TOWERS, resolve
 from vtssl.threads import batched, in_threads
+from vtssl.towers.adapters import merged
 from vtssl.towers.base import AT_ONCE, Tower, restore_tower
 from vtssl.towers.image import ImageTower
 from vtssl.towers.text import TextTower
@@ -269,12 +269,13 @@ class Model(nn.Module):
     def save(self, folder: Path, step: int) -> None:
         folder.mkdir(parents=True, exist_ok=True)
         # Unlike save_file, this takes tied and channels-last weights.
-        safetensors.torch.save_model(self, str(folder / WEIGHTS))
+        with merged(self):
+            safetensors.torch.save_model(self, str(folder / WEIGHTS))
         description = {
             "step": step,
             **{name: tower.describe(folder / name) for name, tower in self.towers().items()},
             "decoder": self.decoder is not None,
-            "head": asdict(self.head_settings),
+            "head": self.head_settings.shape(),
             "task": self.task and {"name": self.task.name, "arguments": self.task.arguments()},
             "origin": self.origin,
             "logit_bias": self.logit_bias is not None,

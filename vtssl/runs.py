@@ -11,7 +11,7 @@ from typing import Any
 import yaml
 
 from vtssl.errors import InputError, unknown
-from vtssl.files import atomic, check_ours, not_ours, read_rows, read_versioned
+from vtssl.files import atomic, check_ours, not_ours, read_rows, read_versioned, write_versioned
 from vtssl.settings.config import SCHEMA, Config
 from vtssl.tables import EVALUATIONS
 
@@ -20,6 +20,7 @@ Result = dict[str, Any]
 MODEL_DESCRIPTION = "model.json"
 INFORMATION = "information"
 EXAMPLES = "examples"
+_KEPT = "kept.json"
 
 # Every name that some command may write in a run folder.
 _WRITTEN = "run.json config.yaml metrics.jsonl information.jsonl checkpoints model .partial cache eval report.html"
@@ -116,6 +117,14 @@ class Run:
         """The step at which model/ was saved, or None if there is no model yet."""
         file = self.model / MODEL_DESCRIPTION
         return read_versioned(file)["step"] if file.exists() else None
+
+    def read_kept(self) -> dict[str, Any]:
+        """How validation chose the weights in model/ or ended the run early. Empty if it did neither."""
+        kept = read_versioned(file) if (file := self.model / _KEPT).exists() else {}
+        return kept if kept.get("taken") == self.model_step() else {}
+
+    def write_kept(self, kept: dict[str, Any]) -> None:
+        write_versioned(self.model / _KEPT, kept)
 
     def read_config(self) -> Config:
         if not (self.description.exists() and self.config.exists()):

@@ -46,6 +46,11 @@ class TaskEntry(NamedTuple):
         return len(self.sides) == 2
 
     @property
+    def has_retrieval(self) -> bool:
+        """Whether images and texts meet in one space, so that validation can go by recall and heads can be fitted."""
+        return self.sides == ("image", "text")
+
+    @property
     def unused_sections(self) -> set[str]:
         """The sections of the settings that have no effect on this task."""
         images, texts, _ = self.needs
@@ -61,7 +66,7 @@ class TaskEntry(NamedTuple):
                 "objective.forward must be the only weight above 0, and head.kind must be identity. "
                 f"Start from --config {self.preset}."
             )
-        if self.sides == ("image", "text") and ("forward" in weights or config.views != type(config.views)()):
+        if self.has_retrieval and ("forward" in weights or config.views != type(config.views)()):
             raise InputError("objective.forward and views.* do not go with captions. Unset them, or set data.pairs.")
 
 

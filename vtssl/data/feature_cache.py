@@ -4,7 +4,7 @@ import hashlib
 import math
 import sqlite3
 import zlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import closing, suppress
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -59,16 +59,24 @@ class FeatureCache:
     def text(self, text: str) -> Entry:
         return self._look_up(text.encode(errors="surrogatepass"))._replace(needs=text)
 
-    def complete(self, entries: Sequence[Entry], encode: Callable[[list[Any]], Tensor]) -> Tensor:
+    @property
+    def takes_more(self) -> bool:
+        return _INSERT in self._usable
+
+    def complete(self, entries: Sequence[Entry], encode: Callable[[list[Any]], Iterable[Tensor]]) -> Tensor:
         """The features of all `entries`, as float32 on the CPU. The new ones come from `encode`, and are stored."""
+        return torch.from_numpy(np.array(self.rows(entries, encode)))
+
+    def rows(self, entries: Sequence[Entry], encode: Callable[[list[Any]], Iterable[Tensor]]) -> list[Any]:
+        """The same as a vector for each entry. They may differ in length."""
         # Looked up again: a worker runs ahead, and the batch before this one may have brought them.
         known = {key: self._stored(key) if features is None else features for key, features, _ in entries}
         if new := {key: needs for key, _, needs in entries if known[key] is None}:
-            computed = dict(zip(new, encode(list(new.values())).numpy(), strict=True))
+            computed = {key: z.numpy() for key, z in zip(new, encode(list(new.values())), strict=True)}
             finite = [(key, z.astype("<f4").tobytes()) for key, z in computed.items() if np.isfinite(z).all()]
             self._execute(_INSERT, [(key, z, zlib.crc32(key + z)) for key, z in finite])
             known |= computed
-        return torch.from_numpy(np.array([known[entry.key] for entry in entries]))
+        return [known[entry.key] for entry in entries]
 
     def _look_up(self, content: bytes) -> Entry:
         key = hashlib.sha256(content).digest()

@@ -1,9 +1,11 @@
-"""A tower whose weights no longer change, and which therefore sees each input once."""
+"""A tower, or its trunk, whose weights no longer change, and which therefore sees each input once."""
 
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Sequence
+import time
+from collections.abc import Iterable, Mapping, Sequence
+from functools import cached_property
 from importlib.metadata import version
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -11,10 +13,12 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
 
 from vtssl.data.feature_cache import Entry, FeatureCache
 from vtssl.threads import batched
 from vtssl.towers.base import AT_ONCE, Tower
+from vtssl.towers.trunk import STATES, Trunk
 
 if TYPE_CHECKING:
     from vtssl.model import Model
@@ -41,16 +45,28 @@ class CachedTower:
         self._modality = modality
         self._precision = precision
         self._at_once = min(AT_ONCE[modality], most or 2**31)
-        name = _fingerprint(model.tower(modality), precision, model.device.type)
+        self._tower = model.tower(modality)
+        self.computed, self.seconds = 0, 0.0
+        """How many inputs were not in the cache, and how long they took."""
+        name = _fingerprint(self._tower, self._weights(), precision, model.device.type)
         self.cache = FeatureCache(folder / f"{modality}-{name}.sqlite", gigabytes)
 
-    def __call__(self, entries: Sequence[Entry]) -> Tensor:
+    def __call__(self, entries: Sequence[Entry]) -> Any:
+        """What `Tower.features` takes in the place of these inputs."""
         return self.cache.complete(entries, self._encode)
 
-    def _encode(self, needs: list[Any]) -> Tensor:
-        tower = self._model.tower(self._modality)
+    def _encode(self, needs: list[Any]) -> list[Tensor]:
+        started = time.perf_counter()
         with self._model.inferring(self._precision):
-            return torch.cat([tower(self._collate(batch)).float() for batch in batched(needs, self._at_once)]).cpu()
+            rows = [row for batch in batched(needs, self._at_once) for row in self._vectors(self._collate(batch))]
+        self.computed, self.seconds = self.computed + len(needs), self.seconds + time.perf_counter() - started
+        return rows
+
+    def _weights(self) -> Mapping[str, Tensor]:
+        return self._tower.state_dict()
+
+    def _vectors(self, inputs: Any) -> Iterable[Tensor]:
+        return self._tower(inputs).float().cpu()
 
     def _collate(self, needs: list[Any]) -> Any:
         if self._modality == "text":
@@ -58,10 +74,59 @@ class CachedTower:
         return torch.from_numpy(np.stack(needs)).to(self._model.device)
 
 
-def _fingerprint(tower: Tower, *arithmetic: str) -> str:
+class CachedImageTrunk(CachedTower):
+    """The same for the frozen trunk of a tower whose last blocks train."""
+
+    @property
+    def _trunk(self) -> Trunk:
+        assert self._tower.trunk is not None
+        return self._tower.trunk
+
+    def __call__(self, entries: Sequence[Entry]) -> dict[str, Tensor]:
+        return {STATES: self.cache.complete(entries, self._encode).unflatten(1, self._trunk.row_shape)}
+
+    def _weights(self) -> Mapping[str, Tensor]:
+        # With its depth, since a trunk of all blocks can have the weights of the whole tower.
+        return self._trunk.weights() | {STATES: torch.tensor([self._trunk.depth])}
+
+    def _vectors(self, inputs: Any) -> Iterable[Tensor]:
+        return self._trunk.states(inputs).float().flatten(1).cpu()
+
+
+class CachedTextTrunk(CachedImageTrunk):
+    """It stores the state of each token. Padding is left out, unless every text is padded to one length."""
+
+    def __call__(self, entries: Sequence[Entry]) -> dict[str, Tensor]:
+        tokens, width = self._collate([entry.needs for entry in entries]), self._trunk.row_shape[-1]
+        rows = [torch.tensor(row).view(-1, width) for row in self.cache.rows(entries, self._encode)]
+        return tokens | {STATES: pad_sequence(rows, batch_first=True)}
+
+    def _vectors(self, inputs: Any) -> Iterable[Tensor]:
+        states = self._trunk.states(inputs).float().cpu()
+        if self._is_padded_alike:
+            return states.flatten(1)
+        return [row[:length].flatten() for row, length in zip(states, inputs["attention_mask"].sum(dim=1), strict=True)]
+
+    @cached_property
+    def _is_padded_alike(self) -> bool:
+        return self._collate(["a"])["input_ids"].shape[1] == self._tower.other_example()["input_ids"].shape[1]
+
+
+def cached_part(model: Model, modality: str, folder: Path, gigabytes: float, *options: Any) -> CachedTower | None:
+    """All of a tower that is frozen, behind its cache, or None. The `options` are those of `CachedTower`."""
+    tower = model.tower(modality)
+    if tower.frozen:
+        return CachedTower(model, modality, folder, gigabytes, *options)
+    if gigabytes and tower.trunk and tower.trunk.is_separable:
+        kind = CachedTextTrunk if modality == "text" else CachedImageTrunk
+        return kind(model, modality, folder, gigabytes, *options)
+    return None
+
+
+def _fingerprint(tower: Tower, weights: Mapping[str, Tensor], *arithmetic: str) -> str:
     libraries = [version(name) for name in _LIBRARIES]
     digest = hashlib.sha256(ascii([_CACHE_VERSION, libraries, arithmetic, tower.identity()]).encode())
-    for name, weights in tower.state_dict().items():
+    for name, values in weights.items():
         digest.update(name.encode())
-        digest.update(weights.cpu().contiguous().numpy())
+        digest.update(values.cpu().contiguous().numpy().data)
     return digest.hexdigest()[:32]

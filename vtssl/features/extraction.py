@@ -42,7 +42,7 @@ def encode_readable(
             return error
 
     def encode(prepared: list[Any]) -> Tensor:
-        return cached(prepared) if cached else model.encode("image", [torch.stack(prepared).to(model.device)])
+        return model.encode("image", [cached(prepared) if cached else torch.stack(prepared).to(model.device)])
 
     return encode_prepared(prepare, encode, images)
 

@@ -1,6 +1,7 @@
 """L_CL, the contrastive term: it keeps what the input and its signal share. Memory grows with n, not its square."""
 
 import math
+from dataclasses import replace
 from typing import NamedTuple
 
 import torch
@@ -62,7 +63,8 @@ def cpc_sum(zx: Tensor, zs: Tensor, negatives: Negatives) -> Tensor:
     totals = [x_to_s]
     if negatives.symmetric:
         # Each process has seen only its own part of every column.
-        totals.append(processes.gather(by_column[None], processes.count)[:, start : start + len(zx)].logsumexp(dim=0))
+        parts = replace(processes, together=1).gather(by_column[None], processes.count)
+        totals.append(parts[:, start : start + len(zx)].logsumexp(dim=0))
     if negatives.both_views:
         sides = [(zx, negatives.gather(zx)), (zs, all_s)]
         own_sides = (logsumexp_of_scores(z, whole, start, keys, with_pair=False)[0] for z, whole in sides)

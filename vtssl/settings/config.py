@@ -92,6 +92,11 @@ class Config(Section):
         return len(self.towers) == 2
 
     @property
+    def fits_heads(self) -> bool:
+        """Whether head.start fitted applies."""
+        return self.head.start == "fitted" and self.head.kind == "linear" and self.task.has_retrieval and not self.init
+
+    @property
     def signal(self) -> str:
         return self.task.signal
 

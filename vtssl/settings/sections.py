@@ -71,6 +71,8 @@ class Data(Source):
     """The largest size of one tower's feature cache. 0 turns the cache off."""
     max_bad_share: float = of_source(0.05, within=(0, 1), resume="free")
     """Training skips unreadable images, and stops when more than this share of an epoch is unreadable."""
+    captions_per_image: int = setting(1, within=(1, 64))
+    """How many of an image's captions a step uses as its positives. The image tower still sees the image once."""
 
 
 @dataclass(frozen=True)
@@ -127,6 +129,10 @@ class Image(Section):
     """Keyword arguments for the architecture, such as drop_path_rate."""
     pooling: Literal["model", "class_and_mean"] = "model"
     """An image's features are the model's own pooled output, or its class token joined with the mean of its patches."""
+    trainable_blocks: int | None = setting(None, at_least=0)
+    """Of a pretrained tower, only the last so many blocks train. The rest is computed once, if its input is fixed."""
+    lora_rank: int | None = setting(None, at_least=1)
+    """Train low-rank adapters (LoRA) of this rank at train.lr, in place of a pretrained tower's blocks."""
 
 
 @dataclass(frozen=True)
@@ -151,6 +157,10 @@ class Text(Section):
     """If set, this replaces every dropout rate of the text model."""
     options: dict[str, Any] = field(default_factory=dict)
     """Changes to the model's transformers configuration, such as num_hidden_layers."""
+    trainable_blocks: int | None = setting(None, at_least=0)
+    """Of a pretrained tower, only the last so many blocks train. The rest is computed once, if its input is fixed."""
+    lora_rank: int | None = setting(None, at_least=1)
+    """Train low-rank adapters (LoRA) of this rank at train.lr, in place of a pretrained tower's blocks."""
 
 
 @dataclass(frozen=True)
@@ -163,6 +173,12 @@ class Head(Section):
     """The size of the embeddings that the head produces."""
     shared: bool = True
     """Images and texts go through the same head, as in the paper. With false each has its own, as in CLIP."""
+    start: Literal["random", "fitted"] = "random"
+    """fitted starts a linear head from the canonical correlations of the two towers. The heads of init are kept."""
+
+    def shape(self) -> dict[str, Any]:
+        """The settings that a saved model has."""
+        return {"kind": self.kind, "dim": self.dim, "shared": self.shared}
 
 
 @dataclass(frozen=True)
@@ -226,11 +242,19 @@ class Train(Section):
     checkpoint_activations: bool = setting(False, resume="free")
     """Recompute activations in the backward pass to save memory. Unlike micro-batches, this leaves BatchNorm as is."""
     validate_every: int = setting(1, at_least=1, resume="free")
-    """The number of epochs between validation losses. The last step always has one."""
+    """The number of epochs between validations. The last step always has one."""
     checkpoint_every: int = setting(500, at_least=1, resume="free")
     """The number of steps between checkpoints. The last step is always saved."""
     keep_checkpoints: int = setting(2, at_least=1, resume="free")
     """How many of the newest checkpoints are kept."""
+    fit_to_data: bool = False
+    """Choose the batch size, the epochs and the like from the size of the data, where you have not set them."""
+    layer_decay: float = setting(1.0, within=(0.01, 1))
+    """In a pretrained tower, each block's learning rate is this share of the next block's."""
+    keep: Literal["last", "best"] = "last"
+    """The weights that become the model. best goes by validation, and keeps the start unless it is clearly beaten."""
+    patience: int | None = setting(None, at_least=1, resume="free")
+    """End the run after this many validations in a row without a new best."""
 
 
 @dataclass(frozen=True)

@@ -48,32 +48,42 @@ class Captions(Task):
         augment = Augmentation(settings, model.needed_image_tower().resize, reduced, transform)
         if is_random(settings) or transform:
             caches = {side: cache for side, cache in caches.items() if side != "image"}
-        return CaptionCollator(augment, model.needed_text_tower().tokenizer, self.config.seed, caches)
+        each = self.config.data.captions_per_image if training else 1
+        return CaptionCollator(augment, model.needed_text_tower().tokenizer, self.config.seed, caches, each)
 
 
 class CaptionCollator(Collator):
-    """Successive epochs take an image's captions in turn."""
+    """Successive epochs take an image's captions in turn, `each` at a time. If it has fewer, some come twice."""
 
     def __init__(
-        self, augment: Augmentation, tokenize: Callable[[Sequence[str]], Inputs], seed: int, caches: Caches
+        self,
+        augment: Augmentation,
+        tokenize: Callable[[Sequence[str]], Inputs],
+        seed: int,
+        caches: Caches,
+        each: int = 1,
     ) -> None:
         self._images, self._texts = caches.get("image"), caches.get("text")
-        self._augment, self._tokenize, self._seed = augment, tokenize, seed
+        self._augment, self._tokenize, self._seed, self._each = augment, tokenize, seed, each
 
     def make(self, sample: Sample) -> Pair:
         image, captions, epoch = sample.image, sample.captions, sample.epoch
-        caption = captions[(stable_hash(self._seed, "caption", image.name) + epoch) % len(captions)]
-        may_flip = not _NAMES_A_SIDE.search(caption)
+        first = stable_hash(self._seed, "caption", image.name) + epoch * self._each
+        chosen = [captions[(first + offset) % len(captions)] for offset in range(self._each)]
+        may_flip = not any(map(_NAMES_A_SIDE.search, chosen))
         x = self._images.image(image, self._augment.resize.whole) if self._images else self._augment(image, may_flip)
         # Names can repeat across shards, so an image is known by its name and its captions.
-        keys = (stable_hash(image.name, *captions), stable_hash(*caption.casefold().split()))
-        return Pair(x, self._texts.text(caption) if self._texts else caption, keys)
+        own = stable_hash(image.name, *captions)
+        keys = tuple(key for caption in chosen for key in (own, stable_hash(*caption.casefold().split())))
+        texts = {caption: self._texts.text(caption) if self._texts else caption for caption in set(chosen)}
+        return Pair(x, [texts[caption] for caption in chosen], keys)
 
     def collate(self, pairs: Sequence[Pair]) -> Batch:
-        x, s, keys = map(list, zip(*pairs, strict=True))
+        x, s = [pair.x for pair in pairs], [text for pair in pairs for text in pair.s]
+        keys = torch.tensor([pair.keys for pair in pairs]).view(-1, 2)
         texts = CachedRows("text", s) if self._texts else self._tokenize(s)
         if self._images:
-            return Batch(CachedRows("image", x), texts, torch.tensor(keys))
+            return Batch(CachedRows("image", x), texts, keys)
         # Stacked channels-last, which is how they were decoded and how the tower takes them.
         images = torch.stack([pixels.permute(1, 2, 0) for pixels in x]).permute(0, 3, 1, 2)
-        return Batch(images, texts, torch.tensor(keys))
+        return Batch(images, texts, keys)

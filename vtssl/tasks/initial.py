@@ -1,10 +1,9 @@
 """The `init` setting: what a run takes over from the model that it starts from."""
 
-from dataclasses import asdict
-
 from vtssl.errors import InputError
 from vtssl.model import Model
 from vtssl.settings.config import Config
+from vtssl.settings.presets import preset_values
 from vtssl.settings.schema import Layer
 
 # A published model is aligned already: it needs smaller steps than new heads do, and no pull between its two sides.
@@ -32,7 +31,8 @@ def implied_settings(start: Model, config: Config) -> Layer:
         values["objective.temperature"] = max(start.log_temperature.double().exp().item(), 1e-4)
         if start.logit_bias is not None and config.objective.negatives != "both_views":
             values["objective.bound"] = "sigmoid"
-        values |= _FOR_PUBLISHED if start.origin else {}
+        # A preset that names a model of its own was tuned for one.
+        values |= _FOR_PUBLISHED if start.origin and not preset_values(config.preset)["init"] else {}
     return values
 
 
@@ -55,6 +55,6 @@ def _architecture(start: Model, config: Config) -> Layer:
     own: dict[str, Layer] = {"image": {"small_stem": False}, "text": {"vocabulary_size": None}}
     sections = {side: {"name": config.init, "pretrained": True, **own[side]} for side in config.towers}
     if keeps_heads(start, config):
-        sections["head"] = asdict(start.head_settings)
+        sections["head"] = start.head_settings.shape()
         sections["image"]["pooling"] = start.needed_image_tower().pooling
     return {f"{section}.{key}": value for section, values in sections.items() for key, value in values.items()}

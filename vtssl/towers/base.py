@@ -1,7 +1,9 @@
 """What every tower provides. To add one, subclass `ImageTower` or `TextTower`, and add it to `tables.TOWERS`."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
 
@@ -11,6 +13,9 @@ from torch import Tensor, nn
 from vtssl.console import log
 from vtssl.settings.config import Config
 from vtssl.tables import TOWERS, resolve
+from vtssl.towers.adapters import add_adapters
+from vtssl.towers.blocks import Blocks
+from vtssl.towers.trunk import STATES, Trunk
 
 # How many inputs pass through a tower at once, outside training.
 AT_ONCE = {"image": 32, "text": 128}
@@ -22,6 +27,10 @@ class Tower(nn.Module, ABC):
     backbone: Any
     width: int
     frozen = False
+    trunk: Trunk | None = None
+    """The part that is frozen, if the rest trains."""
+    separable = True
+    """False if the blocks take more from an input than the block before them hands on, as a mask of its pixels."""
     library: str | None = None
     """The export format that can hold this tower alone, if there is one."""
 
@@ -54,6 +63,10 @@ class Tower(nn.Module, ABC):
         """Two rows of input."""
 
     @abstractmethod
+    def other_example(self) -> Any:
+        """Three rows of input that are unlike each other and unlike `example`."""
+
+    @abstractmethod
     def describe(self, folder: Path) -> dict[str, Any]:
         """What `restore` needs to rebuild the tower without its weights. Files go in `folder`."""
 
@@ -71,7 +84,39 @@ class Tower(nn.Module, ABC):
 
     def features(self, inputs: Any) -> Tensor:
         """The tower's output. A matrix is not an input, but this tower's features from a cache."""
+        if self.trunk and isinstance(inputs, Mapping) and STATES in inputs:
+            return self.trunk.finish(inputs)
         return inputs if isinstance(inputs, Tensor) and inputs.ndim == 2 else self(inputs)
+
+    @cached_property
+    def blocks(self) -> Blocks:
+        with self.evaluating():
+            return Blocks.of(self, self.backbone, lambda: self(self.example()))
+
+    def train_only(self, count: int | None, lora_rank: int | None = None) -> None:
+        """Freezes all before the last `count` blocks. With `lora_rank`, adapters train in the place of those blocks."""
+        blocks = self.blocks.modules
+        depth = 0 if count is None else max(0, len(blocks) - count)
+        if blocks and (depth or lora_rank):
+            self.trunk = Trunk(self, depth)
+            for weight, own in self.blocks.weight_depths().items():
+                weight.requires_grad_(weight.requires_grad and own > depth)
+            if lora_rank and blocks[depth:]:
+                add_adapters(self.backbone, blocks[depth:], lora_rank)
+                del self.blocks  # They have new modules.
+            self.train(self.training)
+
+    def as_rows(self, states: Tensor, inputs: Any) -> Tensor:
+        """A block's output, with a row for each input."""
+        return states
+
+    def from_rows(self, states: Tensor, inputs: Any) -> Tensor:
+        """The reverse of `as_rows`."""
+        return states
+
+    def stand_in(self, inputs: Any) -> Any:
+        """What the tower is called with when the output of its trunk is known."""
+        return inputs
 
     def compile_backbone(self) -> None:
         self.backbone.compile()
@@ -81,7 +126,21 @@ class Tower(nn.Module, ABC):
         self.requires_grad_(False).eval()
 
     def train(self, mode: bool = True) -> Self:
-        return super().train(mode and not self.frozen)
+        super().train(mode and not self.frozen)
+        for module in self.trunk.modules if self.trunk else ():
+            module.training = False
+        return self
+
+    @contextmanager
+    def evaluating(self) -> Iterator[None]:
+        modes = {module: module.training for module in self.modules()}
+        self.eval()
+        try:
+            with torch.no_grad():
+                yield
+        finally:
+            for module, mode in modes.items():
+                module.training = mode
 
     def _measure(self) -> None:
         # Attributes such as timm's num_features are not always the pooled width.

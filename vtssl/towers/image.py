@@ -60,6 +60,14 @@ class ImageTower(Tower):
     def example(self) -> Tensor:
         return torch.zeros(2, 3, self.resize.size, self.resize.size, dtype=torch.uint8, device=self.mean.device)
 
+    def other_example(self) -> Tensor:
+        shape, generator = (3, *self.example().shape[1:]), torch.Generator().manual_seed(0)
+        return torch.randint(256, shape, generator=generator, dtype=torch.uint8).to(self.mean.device)
+
+    def stand_in(self, inputs: Any) -> Tensor:
+        """One blank image, since only the stem will see it."""
+        return self.example()[:1]
+
     def levels(self, pixels: Tensor) -> Tensor:
         """uint8 pixels as values from 0 to 1. A tower for drawings sees one channel, with ink as 1."""
         levels = pixels.to(self.mean.dtype) / 255

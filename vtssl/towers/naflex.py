@@ -43,6 +43,8 @@ class _ResizeToPatches(Resize):
 class NaFlexTower(VisionTower):
     """data.image_size is the side of the square that has as many patches as the budget. Training crops are squares."""
 
+    separable = False
+
     def __init__(self, backbone: Any, description: dict[str, Any]) -> None:
         super().__init__(backbone, description)
         self.resize = _ResizeToPatches(*self.resize)

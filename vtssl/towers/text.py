@@ -30,6 +30,7 @@ class TextTower(Tower):
     """A transformers encoder and its pooling. It takes input_ids and attention_mask, each (n, length)."""
 
     library: str | None = "transformers"
+    packs = False
 
     def __init__(self, network: Any, tokenizer: Any, max_length: int, pooling: str, fixed_length: bool = False) -> None:
         super().__init__()
@@ -127,6 +128,15 @@ class TextTower(Tower):
     def example(self) -> dict[str, Tensor]:
         return self.tokenizer(["a dog", "two dogs on a beach"])
 
+    def other_example(self) -> dict[str, Tensor]:
+        return self.tokenizer(["a man rides a red bus down the hill in the rain", "cats", "one green field"])
+
+    def as_rows(self, states: Tensor, inputs: Mapping[str, Tensor]) -> Tensor:
+        return self._packing(inputs).unpack(states) if self.packs else states
+
+    def from_rows(self, states: Tensor, inputs: Mapping[str, Tensor]) -> Tensor:
+        return self._packing(inputs).pack(states) if self.packs else states
+
     def checkpoint_activations(self) -> None:
         with explained("text.name", self.network_config.model_type, "Turn train.checkpoint_activations off."):
             # transformers renamed it.
@@ -157,8 +167,10 @@ class TextTower(Tower):
         mask = self._on_device(tokens["attention_mask"])
         if not self.packs:
             return self.backbone(**ids, attention_mask=mask).last_hidden_state
-        packing = Packing(*map(self._on_device, Packing.of(tokens["attention_mask"].cpu())))
-        return encode_packed(self.backbone, ids, mask, packing, _first_position(self.backbone))
+        return encode_packed(self.backbone, ids, mask, self._packing(tokens), _first_position(self.backbone))
+
+    def _packing(self, tokens: Mapping[str, Tensor]) -> Packing:
+        return Packing(*map(self._on_device, Packing.of(tokens["attention_mask"].cpu())))
 
     def _on_device(self, tensor: Tensor) -> Tensor:
         return tensor.to(self.backbone.device, non_blocking=True)

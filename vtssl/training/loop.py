@@ -3,7 +3,6 @@
 import json
 import math
 import time
-from collections import Counter
 from collections.abc import Callable, Sequence
 from contextlib import closing
 from dataclasses import dataclass
@@ -15,14 +14,20 @@ from vtssl.evaluation.information import InformationEstimator
 from vtssl.runs import Run
 from vtssl.settings.config import Config
 from vtssl.training import guards
-from vtssl.training.checkpoints import Progress, save_checkpoint
+from vtssl.training.checkpoints import Progress, save_checkpoint, save_model
 from vtssl.training.information_log import InformationLog
 from vtssl.training.metrics_log import MetricsLog, json_line
 from vtssl.training.optimizer import learning_rate
 from vtssl.training.own_code import Callback
 from vtssl.training.pipeline import BatchPipeline
+from vtssl.training.recall import Scores
+from vtssl.training.selection import Selection
 from vtssl.training.step import Outcome, Step
+from vtssl.training.time_left import TimeLeft
 from vtssl.training.trackers import open_trackers
+from vtssl.training.validation import Validation
+
+_SECONDS_BETWEEN_MODELS = 120
 
 
 @dataclass
@@ -34,14 +39,22 @@ class Trainer:
     step: Step
     steps: int
     train_data: BatchPipeline
-    val_data: BatchPipeline | None
+    validation: Validation | None
+    selection: Selection
     estimator: InformationEstimator | None
     progress: Progress
     callbacks: Sequence[Callback] = ()
 
+    def __post_init__(self) -> None:
+        self._recall, self._checkpointed, self._model_saved = "", self.progress.step, time.monotonic()
+
     def train(self) -> None:
         settings, progress, is_main = self.config.train, self.progress, self.step.processes.is_main
         epoch_size = self.train_data.sampler.epoch_size
+        if self.validation and self.selection.keeps_best and self.steps and not progress.step:
+            self.selection.begin(start := self.validation.score())
+            self._announce(start)
+        time_left = TimeLeft({s: n / self.step.processes.count for s, n in self.train_data.distinct_inputs().items()})
         with (
             open_trackers(self.run, self.config, progress.step, is_main) as trackers,
             guards.stop_requests() as stop_requested,
@@ -54,7 +67,7 @@ class Trainer:
             if self._is_due(self.config.information.every):
                 information.measure(progress.step, self._epoch())
             stalls = guards.DataStallMonitor(self.train_data.workers, self.step.processes)
-            while progress.step < self.steps:
+            while progress.step < self.steps and not self.selection.is_out_of_patience:
                 started = time.perf_counter()
                 batch, replaced = next(batches)
                 waited = time.perf_counter() - started - self.train_data.encoding_seconds
@@ -70,16 +83,20 @@ class Trainer:
 
                 last, measuring = progress.step == self.steps, self._is_due(self.config.information.every)
                 validating = self._is_due(settings.validate_every) and (last or not stopping)
-                validation = self._validate(stop_requested) if validating else {}
+                validation, is_best = self._validate(stop_requested, time_left) if validating else ({}, False)
+                last |= self.selection.is_out_of_patience
                 row = self._row(outcome, lr, seconds, waited) | validation
                 if metrics:
                     metrics.write(row)
                 if has_callbacks:
                     self.step.processes.on_main(partial(self._call_back, row, metrics))
-                bar.advance(status=f"loss {outcome.terms['loss']:.3f}")
+                status = f"loss {outcome.terms['loss']:.3f}{self._recall}"
+                bar.advance(status=status, left=self._seconds_left(time_left, seconds))
                 # Measuring can outlast what a launcher leaves after a signal, so the checkpoint comes first.
                 if last or stopping or measuring or progress.step % settings.checkpoint_every == 0:
                     self.step.processes.on_main(lambda: self._save(metrics))
+                if is_best and not (last or stopping):
+                    self.step.processes.on_main(lambda: self._save_best(metrics))
                 if stopping and not last:
                     raise Interrupted(f"Stopped and saved at step {progress.step}. Repeat the command to resume.")
                 if measuring:
@@ -108,24 +125,41 @@ class Trainer:
         epochs, into_epoch = divmod(step * rows, self.train_data.sampler.epoch_size)
         return every is not None and (step == self.steps or (into_epoch < rows and epochs % every == 0))
 
-    def _validate(self, stop_requested: Callable[[], bool]) -> dict[str, float]:
-        """The validation losses. A signal gives them up, since a launcher leaves only seconds to save."""
-        if self.val_data is None:
-            return {}
-        rows = self.val_data.sampler.batch_size
-        count = math.ceil(self.val_data.sampler.epoch_size / rows)
-        totals: Counter[str] = Counter()
-        for batch, _ in self.val_data.batches(range(count)):
-            if self.step.processes.sum(batch.keys.new_full((), stop_requested())):
-                return {}
-            totals.update(self.step.measure(batch, rows))
-        means = {f"val_{name}": total / count for name, total in totals.items()}
+    def _validate(self, stop_requested: Callable[[], bool], time_left: TimeLeft) -> tuple[dict[str, float], bool]:
+        """The validation's part of the row, and whether these are now the weights to keep."""
+        cached, started = self.train_data.frozen.values(), time.perf_counter()
+        filling = sum(tower.seconds for tower in cached)
+        if self.validation is None or (scores := self.validation(stop_requested)) is None:
+            return {}, False
+        time_left.validation_seconds = time.perf_counter() - started - sum(t.seconds for t in cached) + filling
+        self._announce(scores)
+        row = {f"val_{name}": value for name, value in scores.metrics.items()}
+        return row, self.selection.note(self.progress.step, scores)
+
+    def _announce(self, scores: Scores) -> None:
+        assert self.validation is not None
+        self._recall = f"  mean recall {scores.score:.3f}" if self.validation.recall else ""
         if self.step.processes.is_main:
-            log.info(f"Step {self.progress.step} of {self.steps}: validation loss {means['val_loss']:.3f}")
-        return means
+            log.info(f"Step {self.progress.step} of {self.steps}: {self.validation.describe(scores)}")
+
+    def _seconds_left(self, time_left: TimeLeft, seconds: float) -> float:
+        data, steps = self.train_data, self.steps - self.progress.step
+        time_left.note(seconds, data.new_inputs, {side: tower.cache.takes_more for side, tower in data.frozen.items()})
+        epochs = steps * self.config.train.batch_size / data.sampler.epoch_size
+        return time_left.seconds(steps, math.ceil(epochs / self.config.train.validate_every))
+
+    def _save_best(self, metrics: MetricsLog | None) -> None:
+        """Renews model/ now and then, so that a run which is stopped leaves its best weights ready to use."""
+        if time.monotonic() - self._model_saved > _SECONDS_BETWEEN_MODELS:
+            self._save(metrics)
+            save_model(self.run, self.step.module.model, self.progress.step)
+            self._model_saved = time.monotonic()
 
     def _save(self, metrics: MetricsLog | None) -> None:
+        if self._checkpointed == self.progress.step:
+            return
+        self._checkpointed = self.progress.step
         if metrics:
             metrics.sync()
         model, keep = self.step.module.model, self.config.train.keep_checkpoints
-        save_checkpoint(self.run, model, self.step.stateful, self.progress, keep)
+        save_checkpoint(self.run, model, self.step.stateful | {"selection": self.selection}, self.progress, keep)

@@ -14,6 +14,7 @@ from vtssl.distributed import ALONE
 from vtssl.errors import InputError
 from vtssl.kernels.onednn import use_fastest_kernel
 from vtssl.model import Model
+from vtssl.seeds import stable_hash
 from vtssl.settings.config import Config
 from vtssl.tasks.base import task_of
 from vtssl.terms.base import BaseTerm, Encoded, Share
@@ -49,15 +50,23 @@ class TrainingModule(nn.Module):
 
     def prepare(self) -> Self:
         """Freezes, compiles and checkpoints the towers as the settings ask. This changes the model."""
-        use_fastest_kernel(self.model)
         for name, tower in self.model.towers().items():
-            if self._config.towers[name].frozen:
+            settings = self._config.towers[name]
+            if settings.frozen:
                 tower.freeze()
+            elif settings.pretrained and (settings.trainable_blocks is not None or settings.lora_rank):
+                torch.manual_seed(stable_hash(self._config.seed, "adapters", name))
+                tower.train_only(settings.trainable_blocks, settings.lora_rank)
+        use_fastest_kernel(self.model)
         self._freeze_unused()
         for tower in (tower for tower in self.model.towers().values() if not tower.frozen):
             if self._config.train.checkpoint_activations:
                 tower.checkpoint_activations()
-            if self._config.train.compile:
+            if self._config.train.compile and tower.trunk:
+                # Block by block, since the trunk's blocks are swapped for their outputs in every pass.
+                for block in tower.blocks.modules[tower.trunk.depth :]:
+                    block.compile()
+            elif self._config.train.compile:
                 tower.compile_backbone()
         return self
 

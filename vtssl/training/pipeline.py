@@ -1,5 +1,6 @@
 """From the loader's batches to the step's: cached features filled in, views made, and tensors on the device."""
 
+import math
 import time
 from collections.abc import Generator, Mapping
 from contextlib import closing
@@ -25,7 +26,7 @@ _FEWEST_CORES_FOR_A_WORKER = 5
 
 
 class BatchPipeline:
-    """A task's batches, ready for the step. `frozen` has the towers that do not train, behind their caches."""
+    """A task's batches, ready for the step. `frozen` has the towers and trunks that do not train, behind caches."""
 
     def __init__(
         self,
@@ -39,7 +40,9 @@ class BatchPipeline:
         self.sampler, config = sampler, task.config
         self.encoding_seconds = 0.0
         """The part of the last batch's time that frozen towers and views took, and that was no wait for data."""
-        self._device, self._frozen = model.device, frozen
+        self.new_inputs: dict[str, tuple[int, float]] = {}
+        """For each side that the last batch took from a cache, how many inputs were not there, and their seconds."""
+        self._device, self.frozen = model.device, frozen
         self._named: set[str] = set()
         self._views = ViewAugmentation(config.augment, config.views, config.data.image_size)
         collator = task.collator(model, training, {side: tower.cache for side, tower in frozen.items()})
@@ -63,10 +66,25 @@ class BatchPipeline:
                 self.encoding_seconds = time.perf_counter() - started
                 yield Batch(*map(self._to_device, (x, s, keys))), len(skipped)
 
+    def distinct_inputs(self) -> dict[str, float]:
+        """How many different inputs each cache can be asked for. A stream is not counted."""
+        records = self.sampler.records
+        counts = {
+            "image": lambda: self.sampler.epoch_size,
+            "text": lambda: len(set(map(hash, self.sampler.captions()))),
+        }
+        return {side: counts[side]() if records else math.inf for side in self.frozen}
+
     def _finished(self, side: Any) -> Any:
         if isinstance(side, ViewInputs):
             return self._views(side._replace(pixels=self._to_device(side.pixels)))
-        return self._frozen[side.modality](side.entries) if isinstance(side, CachedRows) else side
+        if not isinstance(side, CachedRows):
+            return side
+        tower = self.frozen[side.modality]
+        computed, seconds = tower.computed, tower.seconds
+        inputs = tower(side.entries)
+        self.new_inputs[side.modality] = tower.computed - computed, tower.seconds - seconds
+        return inputs
 
     def _to_device(self, part: Any) -> Any:
         """Copies a tensor to the device. Tokens and targets stay on the host, which picks rows by them."""

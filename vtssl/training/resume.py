@@ -39,16 +39,16 @@ class Start:
     checkpoint: Path | None = None
 
 
-def check_folder(run: Run, config: Config, own_code: Mapping[str, Any]) -> Layer:
-    """Refuses what can be told before any data is read. Returns the values of the preset that this run builds on."""
+def check_folder(run: Run, config: Config, own_code: Mapping[str, Any]) -> Layer | None:
+    """Refuses what can be told before any data is read. Returns the preset's values if the run has its own already."""
     run.check_free(config)
     if not _has_started(run):
         _refuse_unused_towers(config)
-        return preset_values(config.preset)
+        return None
     earlier = Launch.of(run)
     _refuse(run, _differences(earlier.own_code, own_code), "Pass vtssl.pretrain what that run had")
     stored = earlier.preset or version_1_values(run.read_config().preset)
-    return stored if stored["preset"] == config.preset else preset_values(config.preset)
+    return stored if stored["preset"] == config.preset else None
 
 
 def find_start(run: Run, config: Config, launch: Launch) -> Start:
@@ -64,7 +64,7 @@ def find_start(run: Run, config: Config, launch: Launch) -> Start:
     if earlier.own_code:
         how = f"vtssl.Config.load({str(run.config)!r}, {{'out': {str(run.path)!r}}}) and the data that it had"
     _refuse(run, differences, f"Continue that run with {how}")
-    if saved_step == launch.steps:
+    if saved_step == launch.steps or _ran_out_of_patience(run, config, launch):
         return Start(finished=True)
     checkpoint = newest_whole_checkpoint(run)
     if checkpoint is None and saved_step:
@@ -81,6 +81,11 @@ def find_start(run: Run, config: Config, launch: Launch) -> Start:
 def record_launch(run: Run, config: Config, launch: Launch) -> None:
     write_versioned(run.description, asdict(launch), RUN_FORMAT)
     run.write_config(config)
+
+
+def _ran_out_of_patience(run: Run, config: Config, launch: Launch) -> bool:
+    kept = run.read_kept()
+    return (kept.get("steps"), kept.get("patience")) == (launch.steps, config.train.patience)
 
 
 def _has_started(run: Run) -> bool:

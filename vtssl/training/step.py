@@ -2,7 +2,8 @@
 
 import math
 from contextlib import AbstractContextManager, nullcontext
-from typing import NamedTuple, cast
+from dataclasses import replace
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor, nn
@@ -14,6 +15,7 @@ from vtssl.objectives.total import ssl_loss
 from vtssl.seeds import stable_hash
 from vtssl.settings.config import Config
 from vtssl.terms.base import Share
+from vtssl.towers.adapters import AdaptersState
 from vtssl.training.batch_norm import BatchNormBuffers
 from vtssl.training.module import Outputs, TrainingModule
 from vtssl.training.optimizer import OptimizerState, build_optimizer
@@ -45,10 +47,11 @@ class Step:
         self.optimizer = build_optimizer(module.model, config, trained)
         self.scaler = torch.amp.GradScaler(module.model.device.type, enabled=module.precision == "fp16")
         # All that a checkpoint holds beside the model. Each has state_dict and load_state_dict.
-        self.stateful = {
+        self.stateful: dict[str, Any] = {
             "optimizer": OptimizerState(self.optimizer),
             "scaler": self.scaler,
             "terms": TermsState(module.term_modules, module.model.device),
+            "adapters": AdaptersState(module.model),
         }
         self.processes = processes
         self._wrapped = wrapped
@@ -90,8 +93,9 @@ class Step:
         2. Encode the first with a graph, and backpropagate the whole batch's loss, to the weights and the cached rows.
         3. Encode each of the others again with a graph, and backpropagate its cached gradient to the weights.
         """
-        share = Share(self._train.batch_size, batch.keys, self.processes)
-        chunks, counts = self._chunks(batch, share.rows), self.module.counts(batch, share)
+        images, each = self._train.batch_size, batch.pairs_per_x
+        share = Share(images * each, batch.keys, replace(self.processes, together=each))
+        chunks, counts = self._chunks(batch, images), self.module.counts(batch, share)
         self._batch_norm.remember()
         cached: list[dict[str, Tensor]] = []
         if self.module.joint_terms and len(chunks) > 1:

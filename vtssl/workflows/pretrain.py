@@ -11,28 +11,36 @@ from timm.layers import convert_sync_batchnorm
 
 from vtssl.console import log, printing_in_notebooks
 from vtssl.data.batching.samplers import Sampler
+from vtssl.data.images.augment import NO_AUGMENTATION
 from vtssl.data.images.transform import Transform
+from vtssl.data.records import Warn
 from vtssl.data.sources.splits import Splits
 from vtssl.distributed import Processes, join_launch
 from vtssl.errors import InputError, checks_arguments
 from vtssl.evaluation.information import InformationEstimator
-from vtssl.features.cached_tower import CachedTower
+from vtssl.features.cached_tower import CachedTower, cached_part
 from vtssl.files import locked
 from vtssl.kernels.precision import choose_precision, gpu_kernels
 from vtssl.model import Model, load
 from vtssl.runs import Run
 from vtssl.settings.config import Config
-from vtssl.settings.presets import changed, on_preset
+from vtssl.settings.presets import changed, on_preset, preset_values
 from vtssl.tasks.base import Task, task_of
 from vtssl.tasks.initial import implied_settings
+from vtssl.tasks.sizing import sized_settings
 from vtssl.terms.user import Term
+from vtssl.towers.base import AT_ONCE
 from vtssl.training import checkpoints, resume, trackers
+from vtssl.training.fitted_heads import fit_heads
 from vtssl.training.guards import explaining_failures
 from vtssl.training.loop import Trainer
 from vtssl.training.module import TrainingModule
 from vtssl.training.own_code import Callback, OwnCode, given_datasets
 from vtssl.training.pipeline import BatchPipeline
+from vtssl.training.recall import Recall
+from vtssl.training.selection import Selection, verdict
 from vtssl.training.step import Step
+from vtssl.training.validation import Validation
 
 
 @checks_arguments
@@ -60,16 +68,26 @@ def pretrain(
     trackers.check_installed(config)
     accelerator, processes = join_launch()
     run = Run(Path(str(config.resolved().out)))
-    preset = processes.on_main(lambda: resume.check_folder(run, config, own.describe()))
-    # A run that has started has these among its preset's values already.
-    init = config.resolved().init
-    initial = load(init) if init and preset.get("init") != init else None
+    stored = processes.on_main(lambda: resume.check_folder(run, config, own.describe()))
+    # A run that has started has what its model and its data implied among its preset's values already.
+    preset, init = stored or preset_values(config.preset), config.resolved().init
+    initial = load(init) if init and not (stored and stored.get("init") == init) else None
     preset = preset | implied_settings(initial, config.resolved()) if initial else preset
-    config = on_preset(config, preset).resolved()
-    config = config if dataset is None else replace(config, data=replace(config.data, root=None))
+
+    def settled() -> Config:
+        whole = on_preset(asked, preset).resolved()
+        return whole if dataset is None else replace(whole, data=replace(whole.data, root=None))
+
+    asked = config
+    config = settled()
+    splits = Splits(config.data, config.task.needs, datasets=own.datasets)
+    sampler, val = _samplers(task_of(config), splits, processes)
+    if config.train.fit_to_data and not stored:
+        preset = preset | sized_settings(config, preset, sampler)
+        config = settled()
+        sampler, val = _samplers(task_of(config), splits, processes, quiet=True)
 
     task, precision = task_of(config, transform), choose_precision(config.train.precision, accelerator.device)
-    sampler, val = _samplers(task, Splits(config.data, config.task.needs, datasets=own.datasets), processes)
     labelled = Splits(config.data, config.task.needs, labels=True, datasets=own.datasets)
     estimator = InformationEstimator(config, labelled.val, processes) if config.information.every else None
     steps = _steps(config, sampler, processes)
@@ -81,6 +99,7 @@ def pretrain(
         start = processes.on_main(lambda: resume.find_start(run, config, launch))
         if start.finished:
             length = "train.epochs" if config.train.steps is None else "train.steps"
+            length = length if run.model_step() == steps else "train.patience"
             log.info(f"The run in {run.path} is finished. A greater {length} would extend it.")
             return run.path
         model = _starting_model(task, start.checkpoint, sampler, initial).to(accelerator.device)
@@ -89,38 +108,47 @@ def pretrain(
             convert_sync_batchnorm(model)
         module = TrainingModule(model, config, precision, own.terms).prepare()
         step = Step(module, accelerator.prepare(module), config, processes)
-        progress = checkpoints.restore(start.checkpoint, step.stateful) if start.checkpoint else checkpoints.Progress()
+        selection = Selection(model, config.train)
+        stateful = step.stateful | {"selection": selection}
+        progress = checkpoints.restore(start.checkpoint, stateful) if start.checkpoint else checkpoints.Progress()
         processes.on_main(lambda: resume.record_launch(run, config, launch))
-        if steps and not start.checkpoint:
-            processes.on_main(lambda: _keep_untrained(run, model, config, launch))
         log.info(
             f"{run.path}: {steps - progress.step} steps of {sampler.batch_size} pairs to take, "
             f"{sampler.epoch_size} an epoch, on {processes.count} x {model.device.type} in {precision}."
         )
 
-        frozen = _frozen_towers(model, run, config, precision)
-        val_data = BatchPipeline(task, val, model, frozen, processes, training=False) if val else None
-        train_data = BatchPipeline(task, sampler, model, frozen, processes)
+        frozen = _frozen_parts(model, run, config, precision)
+        validation = _validation(task, val, step, frozen)
         share = math.ceil(sampler.batch_size / processes.count)
-        with explaining_failures(min(share, config.train.micro_batch_size or share)), gpu_kernels(precision, tune=True):
-            Trainer(run, config, step, steps, train_data, val_data, estimator, progress, own.callbacks).train()
-        processes.on_main(lambda: checkpoints.save_model(run, model, steps))
+        at_once = min(share, config.train.micro_batch_size or share)
+        with explaining_failures(at_once), gpu_kernels(precision, tune=True):
+            if not start.checkpoint and config.fits_heads:
+                whole = BatchPipeline(task_of(_for_fitting(config, sampler)), sampler, model, frozen, processes)
+                recall = validation.recall if validation else None
+                fit_heads(model, whole, recall, processes, min(at_once, AT_ONCE["image"]))
+            if not start.checkpoint and steps:
+                processes.on_main(lambda: _keep_untrained(run, model, config, launch))
+            data = BatchPipeline(task, sampler, model, frozen, processes)
+            Trainer(run, config, step, steps, data, validation, selection, estimator, progress, own.callbacks).train()
+            kept = selection.choose(progress.step, validation.score) if validation else {}
+        processes.on_main(lambda: _save_kept(run, model, config, steps, progress.step, kept))
     return run.path
 
 
-def _samplers(task: Task, splits: Splits, processes: Processes) -> tuple[Sampler, Sampler | None]:
+def _samplers(task: Task, splits: Splits, processes: Processes, quiet: bool = False) -> tuple[Sampler, Sampler | None]:
     """The samplers for training and for validation. A validation set that cannot fill a batch of two has none."""
-    val = task.sampler(splits.val, processes.warn, training=False) if splits.val else None
+    warn: Warn = (lambda _: None) if quiet else processes.warn
+    val = task.sampler(splits.val, warn, training=False) if splits.val else None
     if val and val.records and val.epoch_size >= max(2, processes.count):
         val.batch_size = min(val.batch_size, val.epoch_size)
     else:
         val = None
     if splits.stream:
-        return task.stream_sampler(splits.stream, processes.warn), val
-    train = task.sampler(splits.train, processes.warn)
+        return task.stream_sampler(splits.stream, warn), val
+    train = task.sampler(splits.train, warn)
     if not train.records:
         raise task.why_unusable(splits.train)
-    splits.warn_of_overlap(processes.warn)
+    splits.warn_of_overlap(warn)
     return train, val
 
 
@@ -151,8 +179,40 @@ def _keep_untrained(run: Run, model: Model, config: Config, launch: resume.Launc
     kept = run.untrained
     resume.record_launch(kept, changed(config, {"out": str(kept.path), "train.steps": 0}), replace(launch, steps=0))
     checkpoints.save_model(kept, model, 0)
+    if config.train.keep == "best":  # They are the best so far.
+        checkpoints.save_model(run, model, 0)
 
 
-def _frozen_towers(model: Model, run: Run, config: Config, precision: str) -> dict[str, CachedTower]:
+def _save_kept(run: Run, model: Model, config: Config, steps: int, taken: int, kept: dict[str, Any]) -> None:
+    if taken < steps:
+        log.info(f"Stopped at step {taken}, after {config.train.patience} validations without a new best.")
+    about = {"steps": steps, "taken": taken, "patience": config.train.patience} | kept
+    about["metric"] = "mean_recall" if config.task.has_retrieval else "loss"
+    # Before the model, whose step then tells that this record is of it.
+    if taken < steps or "start" in kept:
+        run.write_kept(about)
+    checkpoints.save_model(run, model, taken)
+    if "start" in kept:
+        log.info(verdict(about))
+
+
+def _frozen_parts(model: Model, run: Run, config: Config, precision: str) -> dict[str, CachedTower]:
     settings = run.cache(config), config.data.cache_gigabytes, precision, config.train.micro_batch_size
-    return {side: CachedTower(model, side, *settings) for side, tower in model.towers().items() if tower.frozen}
+    return {side: part for side in model.towers() if (part := cached_part(model, side, *settings))}
+
+
+def _validation(task: Task, val: Sampler | None, step: Step, frozen: Mapping[str, CachedTower]) -> Validation | None:
+    model, processes, train = step.module.model, step.processes, task.config.train
+    if val is None or val.records is None:
+        if train.keep == "best" or train.patience:
+            processes.warn("There is no validation set to choose by, so the last weights are kept. Set data.val.")
+        return None
+    recall = Recall(model, val.records, frozen, processes) if task.config.task.has_retrieval else None
+    return Validation(step, BatchPipeline(task, val, model, frozen, processes, training=False), recall)
+
+
+def _for_fitting(config: Config, sampler: Sampler) -> Config:
+    """Heads are fitted to whole images and, within reason, to all of their captions."""
+    most = min(8, int(sampler.records.caption_counts().max())) if sampler.records else 1
+    data = replace(config.data, captions_per_image=max(most, config.data.captions_per_image))
+    return replace(config, data=data, augment=NO_AUGMENTATION)

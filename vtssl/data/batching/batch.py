@@ -23,7 +23,10 @@ class Pair(NamedTuple):
 
 
 class Batch(NamedTuple):
-    """Collated pairs. Two that agree in any column of `keys` are not each other's negatives."""
+    """Collated pairs. Two that agree in any column of `keys` are not each other's negatives.
+
+    Where several pairs in a row have the same X, `x` holds it once, and so has fewer rows than `s` and `keys`.
+    """
 
     x: Inputs
     s: Inputs
@@ -35,9 +38,14 @@ class Batch(NamedTuple):
 
         return Batch(*map(apply, self))
 
+    @property
+    def pairs_per_x(self) -> int:
+        return len(self.keys) // len(next(iter(self.x.values())) if isinstance(self.x, dict) else self.x)
+
     def chunk(self, index: int, count: int) -> "Batch":
-        rows = len(self.keys)
-        return self.map(lambda tensor: tensor[rows * index // count : rows * (index + 1) // count])
+        inputs = len(self.keys) // self.pairs_per_x
+        start, stop = inputs * index // count, inputs * (index + 1) // count
+        return self.map(lambda tensor: tensor[len(tensor) * start // inputs : len(tensor) * stop // inputs])
 
 
 class Collator(ABC):

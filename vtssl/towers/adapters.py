@@ -1,0 +1,71 @@
+"""Low-rank adapters (LoRA), through peft. A saved model has them merged, so nothing that loads it needs to know."""
+
+import copy
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers.pytorch_utils import Conv1D
+
+_ADAPTER = "default"
+
+
+def add_adapters(backbone: nn.Module, blocks: Sequence[nn.Module], rank: int) -> None:
+    """Gives each linear layer and plain convolution of `blocks` an adapter, and freezes their own weights."""
+    from peft import LoraConfig, inject_adapter_in_model
+
+    inside = {module for block in blocks for module in block.modules()}
+    targets = {name: layer for name, layer in backbone.named_modules() if layer in inside and _takes_adapter(layer)}
+    others = set(backbone.parameters()) - {weight for block in blocks for weight in block.parameters()}
+    training = [weight for weight in others if weight.requires_grad]
+    transposed = any(isinstance(layer, Conv1D) for layer in targets.values())
+    inject_adapter_in_model(
+        LoraConfig(r=rank, lora_alpha=rank, target_modules=list(targets), fan_in_fan_out=transposed), backbone
+    )
+    for weight in training:  # peft freezes all but the adapters.
+        weight.requires_grad_(True)
+
+
+def adapter_weights(model: nn.Module) -> list[nn.Parameter]:
+    return [p for layer in _adapted(model).values() for p in (*layer.lora_A.parameters(), *layer.lora_B.parameters())]
+
+
+@contextmanager
+def merged(model: nn.Module) -> Iterator[None]:
+    """Puts a plain layer in the place of each adapted one. peft's own merge and unmerge would round the weights."""
+    layers = _adapted(model)
+    try:
+        for name, layer in layers.items():
+            plain = copy.deepcopy(layer.get_base_layer())
+            with torch.no_grad():
+                plain.weight += layer.get_delta_weight(_ADAPTER)
+            model.set_submodule(name, plain)
+        yield
+    finally:
+        for name, layer in layers.items():
+            model.set_submodule(name, layer)
+
+
+class AdaptersState:
+    """What a checkpoint needs beside its merged model to go on exactly: the adapters, and the weights beneath them."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self._layers = nn.ModuleList(_adapted(model).values())
+
+    def state_dict(self) -> dict[str, Tensor]:
+        return self._layers.state_dict()
+
+    def load_state_dict(self, state: dict[str, Tensor]) -> None:
+        self._layers.load_state_dict(state)
+
+
+def _takes_adapter(layer: nn.Module) -> bool:
+    # Not the output layer of nn.MultiheadAttention, which is never called.
+    is_linear = isinstance(layer, nn.Linear | Conv1D) and "NonDynamically" not in type(layer).__name__
+    return is_linear or (type(layer) is nn.Conv2d and layer.groups == 1)
+
+
+def _adapted(model: nn.Module) -> dict[str, Any]:
+    return {name: module for name, module in model.named_modules() if "lora_A" in module._modules}
