@@ -40,29 +40,31 @@ class Timing(NamedTuple):
     megabytes: float
 
 
+def write_towers(folder: Path, image: str, text: str, size: int, text_length: int | None) -> None:
+    """Describes the model `towers` to open_clip. With `text_length`, a batch is padded to its longest text only."""
+    names = {"hf_model_name": text, "hf_tokenizer_name": text}
+    length = {"variable_text": True, "context_length": text_length} if text_length else {}
+    model = {
+        "embed_dim": 512,
+        "vision_cfg": {"timm_model_name": image, "timm_pool": "avg", "timm_proj": "linear", "image_size": size},
+        "text_cfg": names | {"hf_pooler_type": "mean_pooler", "hf_proj_type": "linear"} | length,
+    }
+    (folder / "towers.json").write_text(json.dumps(model))
+
+
+def open_clip_flags(task: Task, best: bool) -> str:
+    precision = {"bf16": "amp_bf16", "fp16": "amp"}.get(task.precision, "fp32")
+    flags = f"--model towers --pretrained-image --batch-size {task.batch} --precision {precision}"
+    flags += f" --device {task.device} --dataset-type csv --csv-separator , --name run"
+    workers = 0 if task.device == "cpu" else min(12, os.cpu_count())
+    return flags + f" --opt-kwargs fused=True --workers {workers}" * best
+
+
 def open_clip(task: Task, steps: int, best: bool, locked: bool = False, allocator: bool = False) -> Timing:
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
-        text = {"hf_model_name": TEXT_TOWER, "hf_tokenizer_name": TEXT_TOWER, "hf_pooler_type": "mean_pooler"}
-        model = {
-            "embed_dim": 512,
-            "vision_cfg": {
-                "timm_model_name": IMAGE_TOWER,
-                "timm_pool": "avg",
-                "timm_proj": "linear",
-                "image_size": 224,
-            },
-            "text_cfg": text
-            | {"hf_proj_type": "linear"}
-            | ({"variable_text": True, "context_length": 32} if best else {}),
-        }
-        (folder / "towers.json").write_text(json.dumps(model))
-        precision = {"bf16": "amp_bf16", "fp16": "amp"}.get(task.precision, "fp32")
-        flags = f"--model towers --pretrained-image --batch-size {task.batch} --precision {precision}"
-        flags += f" --device {task.device}"
-        flags += " --dataset-type csv --csv-separator , --log-every-n-steps 1 --save-frequency 0 --name run"
-        workers = 0 if task.device == "cpu" else min(12, os.cpu_count())
-        flags += f" --opt-kwargs fused=True --workers {workers}" * best
+        write_towers(folder, IMAGE_TOWER, TEXT_TOWER, 224, 32 if best else None)
+        flags = open_clip_flags(task, best) + " --log-every-n-steps 1 --save-frequency 0"
         flags += " --lock-image --lock-image-freeze-bn-stats --lock-text --lock-text-freeze-layer-norm" * locked
         command = ["-c", _OPEN_CLIP, name, "--train-data", task.manifest, "--logs", name, *flags.split()]
         return _watch(
