@@ -1,1 +1,1 @@
-"""From files to records: a reader for each format, and the training and validation splits."""
+"""From files to records: a reader for each format, and the training, validation and test splits."""

@@ -5,7 +5,7 @@ from dataclasses import fields
 from pathlib import Path
 
 from vtssl.data.images.decoding import StoredImage, is_image_name
-from vtssl.data.sources.formats import READERS, open_source
+from vtssl.data.sources.formats import READERS, open_source, without_test
 from vtssl.data.sources.listing import Request
 from vtssl.data.sources.readers import coco, folders
 from vtssl.data.sources.shards.catalogue import DESCRIPTION
@@ -24,7 +24,7 @@ def all_images(source: str, data: Source, key: str) -> Iterator[StoredImage]:
         files = folders.image_files(path, warn=not coco.fits(path, request))
         yield from (StoredImage(name, source) for name, _ in files)
     else:
-        parts = open_source(source, request, key).values()
+        parts = without_test(open_source(source, request, key)).values()
         yield from dict.fromkeys(row.record.image for read in parts for row in read().checked_rows())
 
 

@@ -94,10 +94,11 @@ def _open_folder(folder: Path, data: Request, key: str) -> SplitReaders:
         names = preview(path.name for path in inner)
         raise InputError(f"{folder} holds {names}. Name the two that you mean as data.train and data.val.")
 
-    def part(path: Path) -> Callable:
-        return lambda: only_part(open_source(str(path), replace(data, images=None), key), "train")()
+    def part(split: str) -> Callable:
+        preferred = "test" if split == "test" else "train"
+        return lambda: only_part(open_source(str(splits[split]), replace(data, images=None), key), preferred)()
 
-    return {split: part(splits[split]) for split in ("train", "val") if split in splits}
+    return {split: part(split) for split in ("train", "val", "test") if split in splits}
 
 
 def _holds_documents(folder: Path, data: Request) -> bool:
@@ -108,6 +109,15 @@ def _holds_documents(folder: Path, data: Request) -> bool:
 
 def only_part(parts: SplitReaders, preferred: str) -> Callable:
     """The reader of the split `preferred`, or else of the source's only split."""
+    if preferred != "test":
+        parts = without_test(parts)
+    elif "test" not in parts and len(parts) != 1:
+        raise InputError("The source of the test set has no test part. Name the part that you mean as data.test.")
     if not parts:
         raise InputError(f"The source of the {preferred} set has neither a train nor a val part.")
     return parts.get(preferred) or next(iter(parts.values()))
+
+
+def without_test(parts: SplitReaders) -> SplitReaders:
+    """A test split is read only by what asks for it, and never stands in for another."""
+    return {split: read for split, read in parts.items() if split != "test"}

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple
 
 from vtssl.data.records import Record, Records
@@ -54,5 +55,13 @@ class Listing(NamedTuple):
         return Records(self.source, rows, self.classes, self.multi_label).merged()
 
 
-# A source's splits, under "train" and perhaps "val". Each is read only when it is called.
+# A source's splits, under "train" and perhaps "val" and "test". Each is read only when it is called.
 SplitReaders = dict[str, Callable[[], Listing]]
+
+
+class AlsoVal(partial[Listing]):
+    """The reader of a published test set that is the validation set too, unless the settings give another."""
+
+
+def val_as_test(parts: SplitReaders) -> SplitReaders:
+    return parts | {"test": AlsoVal(parts["val"])} if "val" in parts else parts

@@ -12,7 +12,7 @@ import numpy as np
 from vtssl.data.images.decoding import StoredImage
 from vtssl.data.records import Records
 from vtssl.data.sources.formats import SUFFIXES, only_part, open_root, open_source
-from vtssl.data.sources.listing import Listing, Request, SplitReaders
+from vtssl.data.sources.listing import AlsoVal, Listing, Request, SplitReaders
 from vtssl.data.sources.readers import dataset
 from vtssl.data.sources.scratch import StorePath
 from vtssl.data.sources.shards.catalogue import Catalogue, catalogues, is_url
@@ -26,7 +26,7 @@ _TRIED = 50
 
 
 class Splits:
-    """The training and validation records of a source. Each split is read when it is first asked for.
+    """The training, validation and test records of a source. Each split is read when it is first asked for.
 
     `labels` asks for labels even if they cost extra to read, as COCO's do. `datasets` holds the splits that were
     given in Python, under the names of their arguments: dataset and val_dataset.
@@ -51,6 +51,20 @@ class Splits:
         return None if self.stream else self._divided[1] or None
 
     @cached_property
+    def test(self) -> Records:
+        if self._data.test is None:
+            source = self._data.train or self._data.root
+            if not (source and "test" in self._parts):
+                own = f", and {source} has no test split of its own" if source else ""
+                raise InputError(f"There is no test set: data.test is not set{own}. Name one with --data.test.")
+            if isinstance(self._parts["test"], AlsoVal) and self._has_own_val and not self._names_val:
+                raise InputError(
+                    f"There is no test set: that of {source} is the validation set. "
+                    "Name another with --data.test, or train with a data.val_share above 0, which leaves it unused."
+                )
+        return self._index("test")
+
+    @cached_property
     def stream(self) -> Catalogue | None:
         """The training shards, if they are behind URLs."""
         # Records are drawn by class or by sentence through an index, so for those the shards are downloaded.
@@ -72,18 +86,36 @@ class Splits:
         return {split: self._listing(split) for split in ("train", "val")[: 1 + self._has_own_val]}
 
     def warn_of_overlap(self, warn: Callable[[str], None]) -> None:
-        if not self.val:
-            return
-        names = {PurePosixPath(name).name for name in self.val.names}
-        suspects = (row for row, name in enumerate(self.train.names) if name.rpartition("/")[2] in names)
-        trained_on = {_identity(self.train, row) for row in suspects}
-        both = [row for row in range(len(self.val)) if trained_on and _identity(self.val, row) in trained_on]
+        if self.val:
+            self._warn_of_shared(self.val, "validation", self.train, "training", warn)
+
+    def warn_of_test_overlap(self, warn: Callable[[str], None]) -> None:
+        test = self.test
+        # Comparing with a stream would download all of it.
+        present = {"training": self.has_train and not self.stream, "validation": self.has_train or self._names_val}
+        for name in filter(present.get, present):
+            try:
+                other = self.train if name == "training" else self.val
+            except InputError as error:
+                # The test set may still be scored where the other data is gone.
+                warn(f"The test set is not checked for overlap with the {name} set. {error}")
+                continue
+            if other:
+                self._warn_of_shared(test, "test", other, name, warn)
+
+    def _warn_of_shared(
+        self, scored: Records, name: str, other: Records, other_name: str, warn: Callable[[str], None]
+    ) -> None:
+        files = {PurePosixPath(path).name for path in scored.names}
+        suspects = (row for row, path in enumerate(other.names) if path.rpartition("/")[2] in files)
+        seen = {_identity(other, row) for row in suspects}
+        both = [row for row in range(len(scored)) if seen and _identity(scored, row) in seen]
         if both:
-            unit, example = "images", self.val.names[both[0]]
+            unit, example = "images", scored.names[both[0]]
             if not self._data.needs.images:
-                unit, example = "texts", repr(self.val.text(both[0])[:60])
+                unit, example = "texts", repr(scored.text(both[0])[:60])
             warn(
-                f"{len(both)} validation {unit}, such as {example}, are training {unit} too. "
+                f"{len(both)} {name} {unit}, such as {example}, are {other_name} {unit} too. "
                 "Results on them will look better than they are."
             )
 
@@ -97,10 +129,13 @@ class Splits:
             raise InputError("There is no data to read. Set --data.train or --data.root.")
         return open_root(Path(self._data.root), self._data)
 
+    @property
+    def _names_val(self) -> bool:
+        return self._data.val is not None or "val_dataset" in self._datasets
+
     @cached_property
     def _has_own_val(self) -> bool:
-        named = self._data.val is not None or "val_dataset" in self._datasets
-        return named or ("val" in self._parts and not (self._data.val_share and not self.stream))
+        return self._names_val or ("val" in self._parts and not (self._data.val_share and not self.stream))
 
     @cached_property
     def _divided(self) -> tuple[Records, Records]:
@@ -123,6 +158,8 @@ class Splits:
             listing = dataset.read(self._datasets["val_dataset"], "val_dataset", self._data)
         elif split == "val" and self._data.val is not None:
             listing = only_part(open_source(self._data.val, self._data, "data.val"), "val")()
+        elif split == "test" and self._data.test is not None:
+            listing = only_part(open_source(self._data.test, self._data, "data.test"), "test")()
         elif split in self._parts:
             listing = self._parts.pop(split)()  # Popped, since it may hold a whole parsed file.
         else:

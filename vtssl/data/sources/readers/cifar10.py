@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from vtssl.data.records import Record
-from vtssl.data.sources.listing import Listing, Request, Row, SplitReaders
+from vtssl.data.sources.listing import Listing, Request, Row, SplitReaders, val_as_test
 from vtssl.data.sources.readers.text import read_lines
 from vtssl.data.sources.scratch import ImageStore
 from vtssl.errors import InputError
@@ -26,7 +26,10 @@ def fits(root: Path, data: Request) -> bool:
 def read_official(root: Path, data: Request) -> SplitReaders:
     folder = _folder(root)
     files = {split: sorted(folder.glob(pattern)) for split, pattern in _PATTERNS.items()}
-    return {split: partial(_listing, folder / _PATTERNS[split], found) for split, found in files.items() if found}
+    parts: SplitReaders = {
+        split: partial(_listing, folder / _PATTERNS[split], found) for split, found in files.items() if found
+    }
+    return val_as_test(parts)
 
 
 def _folder(root: Path) -> Path:

@@ -1,4 +1,4 @@
-"""Karpathy's split files for COCO and Flickr. train and restval train, val validates, and test is not read."""
+"""Karpathy's split files for COCO and Flickr. restval counts as train."""
 
 from collections.abc import Iterator
 from functools import partial
@@ -22,7 +22,9 @@ def read(images: list[Any], path: Path, data: Request) -> SplitReaders:
     rows: dict[str, list[Row]] = {}
     for split, row in _rows(images, path, image_folder(path, data)):
         rows.setdefault(split, []).append(row)
-    return {split: partial(Listing, f"{path} ({split})", rows[split]) for split in ("train", "val") if split in rows}
+    return {
+        split: partial(Listing, f"{path} ({split})", rows[split]) for split in ("train", "val", "test") if split in rows
+    }
 
 
 def _rows(images: list[Any], path: Path, folder: str) -> Iterator[tuple[str, Row]]:

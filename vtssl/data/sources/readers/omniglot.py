@@ -8,7 +8,7 @@ from pathlib import Path, PurePosixPath
 
 from vtssl.data.images.decoding import StoredImage, is_image_name
 from vtssl.data.records import Record
-from vtssl.data.sources.listing import Listing, Request, Row, SplitReaders
+from vtssl.data.sources.listing import Listing, Request, Row, SplitReaders, val_as_test
 from vtssl.data.sources.readers.folders import image_files, is_visible
 from vtssl.data.sources.scratch import ImageStore
 from vtssl.errors import InputError, first_line
@@ -21,7 +21,7 @@ def fits(root: Path, data: Request) -> bool:
 
 
 def read_official(root: Path, data: Request) -> SplitReaders:
-    return {split: partial(_listing, source) for split, source in _sources(root).items()}
+    return val_as_test({split: partial(_listing, source) for split, source in _sources(root).items()})
 
 
 def _sources(root: Path) -> dict[str, Path]:

@@ -17,6 +17,7 @@ from vtssl.files import parse_versioned, read_versioned
 DESCRIPTION = "shards.json"
 
 _COMPRESSED = (".gz", ".tgz", ".bz2", ".xz", ".zst")
+_SPLIT_NAMES = {"test": r"(^|[-_])test[-_.\d]", "val": r"(^|[-_])val(id|idation)?[-_.\d]"}
 
 
 class Shard(NamedTuple):
@@ -114,7 +115,6 @@ def _in_folder(folder: Path) -> dict[str, list[str]]:
             )
     splits: dict[str, list[str]] = {}
     for name in sorted(names):
-        if not re.search(r"(^|[-_])test([-_.\d])", name):
-            split = "val" if re.search(r"(^|[-_])val(id|idation)?([-_.\d])", name) else "train"
-            splits.setdefault(split, []).append(str(folder / name))
+        split = next((split for split, mark in _SPLIT_NAMES.items() if re.search(mark, name)), "train")
+        splits.setdefault(split, []).append(str(folder / name))
     return splits
