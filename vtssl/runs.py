@@ -20,6 +20,8 @@ Result = dict[str, Any]
 MODEL_DESCRIPTION = "model.json"
 INFORMATION = "information"
 EXAMPLES = "examples"
+# The splits that can be scored, each with the word for it in a sentence.
+SPLITS = {"val": "validation", "test": "test"}
 
 # Every name that some command may write in a run folder.
 _WRITTEN = "run.json config.yaml metrics.jsonl information.jsonl checkpoints model .partial cache eval report.html"
@@ -47,25 +49,29 @@ for _dumper in (yaml.Dumper, yaml.SafeDumper):
 
 
 class Run:
-    """A run's folder. It need not exist yet."""
+    """A run's folder. It need not exist yet. Its results and its report are those of `split`."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, split: str = "val") -> None:
         self.path, self.description, self.config = path, path / "run.json", path / "config.yaml"
         self.metrics, self.information = path / "metrics.jsonl", path / "information.jsonl"
-        self.checkpoints, self.model, self.report = path / "checkpoints", path / "model", path / "report.html"
-        self.probe, self.other_data = path / "eval" / "probe.safetensors", path / "eval" / "other-data"
-        self.resamples = path / "eval" / "resamples"
+        self.checkpoints, self.model = path / "checkpoints", path / "model"
+        self.split, self._subfolder = split, "" if split == "val" else split
+        self.results, self.probe = path / "eval" / self._subfolder, path / "eval" / "probe.safetensors"
+        self.report = (path if split == "val" else self.results) / "report.html"
+        self.other_data, self.resamples = self.results / "other-data", self.results / "resamples"
 
     @classmethod
-    def at(cls, path: str | os.PathLike[str]) -> "Run":
+    def at(cls, path: str | os.PathLike[str], split: str = "val") -> "Run":
         if not isinstance(path, str | os.PathLike):
             raise InputError(f"A run is given by the path of its folder, not by a {type(path).__name__}.")
-        return cls(Path(path).expanduser())
+        if not isinstance(split, str) or split not in SPLITS:
+            raise InputError(f"split is {split!r}, but must be {' or '.join(SPLITS)}.")
+        return cls(Path(path).expanduser(), split)
 
     @property
     def untrained(self) -> "Run":
         """The starting weights, as a run of no steps."""
-        return Run(self.path / "untrained")
+        return Run(self.path / "untrained", self.split)
 
     def published(self) -> str | None:
         """The name or folder of the model that this path stands for, if the path holds no weights of a run."""
@@ -97,18 +103,20 @@ class Run:
         return {name: read_versioned(self.result(name)) for name in EVALUATIONS if self.result(name).exists()}
 
     def result(self, name: str) -> Path:
-        return self.path / "eval" / f"{name}.json"
+        return self.results / f"{name}.json"
 
     def set_results_aside(self) -> None:
         """Moves the results of model/ into a folder named for its step, before another model replaces it."""
         folder = f"step-{self.model_step() or 0:08d}"
-        self.move_results((*EVALUATIONS, EXAMPLES), folder, self.probe, self.other_data, self.resamples)
+        for run in (Run(self.path, split) for split in SPLITS):
+            probe = [run.probe] if run.split == "val" else []
+            run.move_results((*EVALUATIONS, EXAMPLES), folder, *probe, run.other_data, run.resamples)
 
     def move_results(self, names: Iterable[str], folder: str, *others: Path) -> None:
         """Moves results into a subfolder of eval/, together with the report that shows them."""
         files = [file for file in map(self.result, names) if file.exists()]
         for file in filter(Path.exists, [*files, self.report, *others] if files else []):
-            (aside := self.path / "eval" / folder).mkdir(exist_ok=True)
+            (aside := self.path / "eval" / folder / self._subfolder).mkdir(parents=True, exist_ok=True)
             shutil.rmtree(aside / file.name, ignore_errors=True)  # A folder cannot replace one that has files.
             file.replace(aside / file.name)
 

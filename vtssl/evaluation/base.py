@@ -16,7 +16,7 @@ class Evaluation(ABC):
     metrics: ClassVar[dict[str, str]] = {}
     """The titles of the result's keys that are shown. `<key>_low`, `<key>_high` and `baseline_<key>` go with each."""
     baseline = "Baseline"
-    counts = "{count:,} validation {unit}."
+    counts = "{count:,} {split} {unit}."
     """The sentence below its table, which is filled from the result."""
     headlines: ClassVar[dict[str, str]] = {}
     """For the metrics that head the report: the words that follow the number."""
@@ -40,14 +40,14 @@ def evaluation(name: str) -> Evaluation:
 
 
 def applicable(context: Context) -> list[str]:
-    """The names of the evaluations that apply. If some of them need no data, the data may be gone."""
+    """The names of the evaluations that apply. If some of them need no data, the validation set may be gone."""
     without_data = [
         name for name in EVALUATIONS if not evaluation(name).needs_data and evaluation(name).applies(context)
     ]
     try:
         return [name for name in EVALUATIONS if context.held_out and evaluation(name).applies(context)]
     except InputError as error:
-        if not without_data:
+        if not without_data or context.run.split == "test":
             raise
         context.processes.warn(f"{error} Only what needs no data is scored.")
         return without_data

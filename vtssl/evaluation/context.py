@@ -69,7 +69,7 @@ class Context:
 
     @cached_property
     def rows(self) -> str:
-        """A hash of the validation examples, which tells whether two results can be compared."""
+        """A hash of the examples that are scored, which tells whether two results can be compared."""
         return f"{stable_hash(self.val.fingerprint(), self.val.label_fingerprint(), self.modality):x}"
 
     @cached_property
@@ -78,7 +78,10 @@ class Context:
 
     @cached_property
     def held_out(self) -> Records:
-        """The whole validation set."""
+        """The whole validation set, or the test set if that is the run's `split`."""
+        if self.run.split == "test":
+            self.source.warn_of_test_overlap(self.processes.warn)
+            return self.source.test
         if self.source.val is None:
             raise InputError(
                 "There is no validation set. Name one with --data.val, or train with a higher data.val_share."
@@ -99,7 +102,7 @@ class Context:
     @cached_property
     def val(self) -> Records:
         """The records that are scored."""
-        return self.splits.val if self.held_out and self.splits.val else self.held_out
+        return self.splits.val if isinstance(self.splits, Shots) else self.held_out
 
     @property
     def has_labels(self) -> bool:
@@ -138,7 +141,8 @@ class Context:
     @cached_property
     def train(self) -> Records:
         """The training records whose labels may be used."""
-        self.splits.warn_of_overlap(self.processes.warn)
+        if self.run.split == "val":
+            self.splits.warn_of_overlap(self.processes.warn)
         train = self.splits.train
         train = self._answered(train.with_text(self.processes.warn) if self.modality == "text" else train)
         labels, share = train.label_matrix(self.classes), self.config.probe.label_share
@@ -163,7 +167,7 @@ class Context:
     def about(self, count: int) -> Result:
         """The keys that say what a result was scored on."""
         unit, unreadable = f"{self.modality}s", self.val_features.unreadable
-        return {"split": "val", "data": self.val.source, unit: count, f"unreadable_{unit}": unreadable}
+        return {"split": self.run.split, "data": self.val.source, unit: count, f"unreadable_{unit}": unreadable}
 
     def about_train(self) -> Result:
         """The keys that say what a result was fitted on."""

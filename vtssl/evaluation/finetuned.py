@@ -11,7 +11,7 @@ from vtssl.runs import Result
 
 class FineTuned(Evaluation):
     title, baseline, metrics = "Fine-tuned model", "Class frequencies", CLASSIFICATION
-    counts = "Fine-tuned on {label_share:.0%} of the labels, and scored on {count:,} validation {unit}."
+    counts = "Fine-tuned on {label_share:.0%} of the labels, and scored on {count:,} {split} {unit}."
     headlines = {
         "micro_roc_auc": "micro ROC-AUC of the fine-tuned model",
         "top1": "of {unit} get their label from the fine-tuned model",

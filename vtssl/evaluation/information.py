@@ -40,7 +40,7 @@ class Information(Evaluation):
 
     def run(self, context: Context) -> Result:
         estimator = InformationEstimator(context.config, context.held_out, context.processes)
-        return estimator(context.model, context.image_tower)
+        return estimator(context.model, context.image_tower) | {"split": context.run.split}
 
 
 class InformationEstimator:

@@ -13,7 +13,7 @@ _SCORES_AT_ONCE = 2**24
 
 class NearestNeighbour(Evaluation):
     title, baseline, metrics = "Nearest neighbour", "Commonest class", CLASSIFICATION
-    counts = "{count:,} validation {unit}, among {train_count:,} labelled {unit}."
+    counts = "{count:,} {split} {unit}, among {train_count:,} labelled {unit}."
     headlines = {"top1": "of {unit} get a right label from their nearest neighbour"}
 
     def applies(self, context: Context) -> bool:

@@ -37,7 +37,7 @@ _TARGETS, _RIGHT, _NATS, _GUESSED, _GUESS_NATS = range(5)
 class Pretext(Evaluation):
     title, baseline = "Pretext task", "Without the input"
     metrics = {"perplexity": "Perplexity", "top1": "Top-1 accuracy", "sentences_top1": "Sentence pairs judged right"}
-    counts = "{targets:,} targets in {count:,} validation {unit}."
+    counts = "{targets:,} targets in {count:,} {split} {unit}."
     headlines = {"perplexity": "perplexity on held-out text", "top1": "of its predictions of the {signal} are right"}
 
     def applies(self, context: Context) -> bool:
@@ -55,8 +55,12 @@ def _score(context: Context, task: Task) -> Result:
     guesses = {"forward": _unigrams(model, head, context.source.train)} if isinstance(head, LanguageModel) else {}
     sums = _sums(model, task, sampler, guesses, context.processes)
     if not sums[0, :, _TARGETS].any():
-        raise InputError(f"{val.source} has nothing to predict. Name more with --data.val.")
-    result: dict[str, Any] = {"split": "val", "data": val.source, "targets": int(sums[0, :, _TARGETS].sum())}
+        raise InputError(f"{val.source} has nothing to predict. Name more with --data.{context.run.split}.")
+    result: dict[str, Any] = {
+        "split": context.run.split,
+        "data": val.source,
+        "targets": int(sums[0, :, _TARGETS].sum()),
+    }
     if config.task.needs.images:
         read = int(np.count_nonzero(sums[0, :, _TARGETS]))
         result |= {"images": read, "unreadable_images": len(sampler.records) - read}

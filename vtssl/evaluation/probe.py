@@ -24,7 +24,7 @@ _PATH_TOLERANCE = 1e-5
 
 class LinearProbe(Evaluation):
     title, baseline, metrics = "Linear probe", "Class frequencies", CLASSIFICATION
-    counts = "Fitted on {train_count:,} {unit} with penalty {penalty:.2g}, and scored on {count:,} validation {unit}."
+    counts = "Fitted on {train_count:,} {unit} with penalty {penalty:.2g}, and scored on {count:,} {split} {unit}."
     headlines = {
         "micro_roc_auc": "micro ROC-AUC of a linear probe on the features of {unit}",
         "top1": "of {unit} get their label from a linear probe",
@@ -41,7 +41,9 @@ class LinearProbe(Evaluation):
         bias = probe.biases - probe.mean @ probe.weights
         kept = StoredProbe(probe.weights.T, bias, context.classes, context.exclusive, context.modality)
         file = context.run.probe
-        context.processes.on_main(lambda: kept.write(file) if context.replaces_probe or not file.exists() else None)
+        # With probe.shots, a probe for the test set is fitted on test images, so none is kept.
+        if context.run.split == "val":
+            context.processes.on_main(lambda: kept.write(file) if context.replaces_probe or not file.exists() else None)
         return scores | context.about_train() | {"penalty": probe.penalty}
 
 

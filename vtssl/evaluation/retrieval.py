@@ -20,7 +20,7 @@ class Retrieval(Evaluation):
         for k in RECALL_AT
     } | {"mean_recall": "Mean of the standard recalls"}
     counts = (
-        "Among {images:,} validation images and their {captions:,} captions. "
+        "Among {images:,} {split} images and their {captions:,} captions. "
         "Standard recalls are those of papers, in which equal captions are not merged."
     )
     headlines = {"text_to_image_r5": "of captions find their image among the first five"}

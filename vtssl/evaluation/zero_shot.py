@@ -13,7 +13,7 @@ from vtssl.runs import Result
 
 class ZeroShot(Evaluation):
     title, baseline, metrics = "Zero-shot", "Chance", CLASSIFICATION
-    counts = "{images:,} validation images and {classes:,} classes, each as “{prompt}”."
+    counts = "{images:,} {split} images and {classes:,} classes, each as “{prompt}”."
     headlines = {"top1": "of images get a right label from the class names alone"}
 
     def applies(self, context: Context) -> bool:

@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from vtssl.evaluation.base import evaluation
-from vtssl.runs import Result
+from vtssl.runs import SPLITS, Result
 
 
 class Figure(NamedTuple):
@@ -47,12 +47,17 @@ def unit(result: Result) -> str:
     return "texts" if "texts" in result else "images"
 
 
+def split_name(result: Result) -> str:
+    return SPLITS[result.get("split", "val")]
+
+
 def counts(name: str, result: Result) -> str:
     unreadable = result.get("unreadable_images", 0) + result.get("unreadable_train_images", 0)
-    shots = f" The labels are of the first {result['shots']} of each validation class." if result.get("shots") else ""
+    split = split_name(result)
+    shots = f" The labels are of the first {result['shots']} of each {split} class." if result.get("shots") else ""
     left_out = f" {unreadable} unreadable images were left out." if unreadable else ""
     words = {"unit": unit(result), "count": result[unit(result)], "train_count": result.get(f"train_{unit(result)}")}
-    return evaluation(name).counts.format_map({**result, **words}) + shots + left_out
+    return evaluation(name).counts.format_map({**result, **words, "split": split}) + shots + left_out
 
 
 def leans(result: Result) -> dict[str, float | None]:
@@ -75,6 +80,7 @@ def class_precisions(linear: Result) -> dict[str, float]:
 
 def classes_note(linear: Result) -> str:
     classes, absent, shown = linear["classes"], linear["classes_without_positives"], len(class_precisions(linear))
-    left_out = f"{absent} of {classes} classes are not in the validation set, and are left out. " if absent else ""
+    split = split_name(linear)
+    left_out = f"{absent} of {classes} classes are not in the {split} set, and are left out. " if absent else ""
     cut = f"These are the best and the worst {shown // 2}; linear.json has all." if shown < classes - absent else ""
     return (left_out + cut).strip()

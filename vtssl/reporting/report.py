@@ -12,7 +12,7 @@ from vtssl.reporting import estimates
 from vtssl.reporting.figures import class_precisions, classes_note, counts, figures, lean_note, leans, unit
 from vtssl.reporting.pages import write_page
 from vtssl.reporting.plots import COLOURS, information_curve, loss_curve
-from vtssl.runs import EXAMPLES, INFORMATION, Run, is_term
+from vtssl.runs import EXAMPLES, INFORMATION, SPLITS, Run, is_term
 from vtssl.tables import EVALUATIONS, TERMS
 
 _WHAT_WAS_MEASURED = ("data", "images", "labelled_images", "estimator")
@@ -30,6 +30,7 @@ def write_report(run: Run) -> Path:
         run.report,
         "report.html.jinja",
         name=run.path.resolve().name,
+        split=SPLITS[run.split],
         config=config,
         last=rows[-1] if rows else None,
         headlines=[

@@ -47,7 +47,7 @@ def print_comparison(rows: Sequence[Mapping[str, Any]]) -> None:
         table = _table(evaluation(name).title, *names)
         for row in own:
             table.add_row(row["title"], *map(_compared, row["runs"]))
-        console.print(table, f"On {data}.", sep="")
+        console.print(table, f"On {'the test set, ' if rows[0].get('split') == 'test' else ''}{data}.", sep="")
     console.print(
         f"\nIn brackets is the difference from {names[0]}, as a paired 95% interval, with * if it excludes 0. "
         "It does not cover training with another seed."

@@ -37,6 +37,6 @@ def run_for(given: Run, overrides: Mapping[str, Any]) -> Run:
         run.check_free(config)
         record_launch(run, config, Launch(0, 1, "fp32", ""))
         log.info(f"The results of {config.init} go to {run.path}.")
-        return run
+        return Run(run.path, given.split)
 
     return join_launch()[1].on_main(make)

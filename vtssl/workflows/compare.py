@@ -1,4 +1,4 @@
-"""`vtssl compare`: the results of several runs on the same validation data, and how each differs from the first."""
+"""`vtssl compare`: the results of several runs on the same data, and how each differs from the first."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -8,16 +8,16 @@ from vtssl.errors import InputError
 from vtssl.evaluation.bootstrap import difference
 from vtssl.evaluation.stored import other_results, same_test, with_resamples
 from vtssl.reporting.figures import figures
-from vtssl.runs import Result, Run
+from vtssl.runs import SPLITS, Result, Run
 from vtssl.settings.config import for_probes
 from vtssl.tables import EVALUATIONS
 from vtssl.workflows.borrowed_run import needs_run, run_for
 from vtssl.workflows.evaluate import evaluate
 
 
-def compare(names: Sequence[str], overrides: Mapping[str, Any]) -> list[dict[str, Any]]:
+def compare(names: Sequence[str], overrides: Mapping[str, Any], split: str = "val") -> list[dict[str, Any]]:
     """A row for each metric that the first run and another have. Runs that lack results are evaluated first."""
-    runs = _evaluated([Run.at(name) for name in names], overrides)
+    runs = _evaluated([Run.at(name, split) for name in names], overrides)
     rows, lacking = [], set[str]()
     for kind, stored in [(name, result) for name in EVALUATIONS for result in _all_results(runs[0], name)]:
         first = with_resamples(runs[0], kind, stored)
@@ -27,10 +27,10 @@ def compare(names: Sequence[str], overrides: Mapping[str, Any]) -> list[dict[str
             lacking.update(cell["run"] for cell in cells if cell["value"] is None)
             if any(cell["value"] is not None for cell in cells):
                 about = {"evaluation": kind, "metric": figure.key, "title": figure.title, "data": first["data"]}
-                rows.append(about | {"runs": [{"run": names[0], "value": figure.value}, *cells]})
-    remedy = "To score all on the same data, name it with --data.val or --data.root."
+                rows.append(about | {"split": split, "runs": [{"run": names[0], "value": figure.value}, *cells]})
+    remedy = f"To score all on the same data, name it with --data.{split} or --data.root."
     if not rows:
-        raise InputError(f"No other run has a result on the validation data of {names[0]}. {remedy}")
+        raise InputError(f"No other run has a result on the {SPLITS[split]} data of {names[0]}. {remedy}")
     if lacking:
         log.warning(f"Some of these results are not there for {', '.join(sorted(lacking))}. {remedy}")
     return rows
@@ -45,7 +45,7 @@ def _evaluated(given: list[Run], overrides: Mapping[str, Any]) -> list[Run]:
         # `vtssl linear-eval` alone does not count, and neither do results from version 1, which have no resamples.
         is_evaluated = any("rows" in result for kind, result in run.read_results().items() if kind != "linear")
         if overrides or run is not model or not is_evaluated:
-            evaluate(run.path, overrides)
+            evaluate(run.path, overrides, split=run.split)
     return runs
 
 

@@ -13,11 +13,12 @@ from vtssl.evaluation.bootstrap import difference
 from vtssl.evaluation.context import Context
 from vtssl.evaluation.examples import examples
 from vtssl.evaluation.stored import keep_as_other, without_resamples, write_result
-from vtssl.files import check_ours, write_json
+from vtssl.files import check_ours, not_ours, write_json
 from vtssl.model import load
 from vtssl.reporting.pages import check_page
 from vtssl.reporting.report import write_report
 from vtssl.runs import EXAMPLES, INFORMATION, Result, Results, Run
+from vtssl.settings.config import SCHEMA
 from vtssl.tables import EVALUATIONS, Needs
 from vtssl.training.own_code import given_datasets
 from vtssl.training.resume import Launch
@@ -54,6 +55,7 @@ def evaluate(
     run: str | os.PathLike[str],
     overrides: Mapping[str, Any] | None = None,
     *,
+    split: str = "val",
     report: bool = True,
     dataset: Rows = None,
     val_dataset: Rows = None,
@@ -62,13 +64,19 @@ def evaluate(
 
     `run` may also be anything that `init` takes, and its results then go to runs/<its name>. `overrides` may set
     data.* and probe.*. A run that was trained on `dataset` or `val_dataset` needs them again. Each metric has
-    `start_<metric>` beside it, for the run's starting weights.
+    `start_<metric>` beside it, for the run's starting weights. `split="test"` scores data.test, or else the source's
+    own test split, and writes the results and their report to eval/test/.
     """
-    folder, results = run_for(Run.at(run), overrides or {}), Results()
+    folder, results = run_for(Run.at(run, split), overrides or {}), Results()
+    if folder.results.exists() and not folder.results.is_dir():
+        raise not_ours(folder.results)
     context = _context(folder, overrides, dataset, val_dataset, report)
+    if split == "val" and SCHEMA.check(overrides or {}).get("data.test"):
+        context.processes.warn("data.test is scored only with --split test. Without it, the validation set is.")
     if not (names := applicable(context)):
         lacks = "neither captions nor labels" if context.aligned else "no labels"
-        raise InputError(f"{context.val.source} has {lacks} to evaluate with. {_OTHER_DATA}")
+        remedy = _OTHER_DATA if split == "val" else "Name other data with --data.test."
+        raise InputError(f"{context.val.source} has {lacks} to evaluate with. {remedy}")
     for name in names:
         try:
             results[name] = _run_and_store(name, context)
