@@ -1,5 +1,5 @@
 # Aligns two pretrained towers that stay as they are. With no augmentation, each input is encoded only once.
-preset: coco
+preset: coco-paper
 augment:
   min_crop: 1.0
   flip: false

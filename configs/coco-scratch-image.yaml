@@ -1,5 +1,5 @@
 # A ResNet50 from scratch, taught by a pretrained BERT.
-preset: coco
+preset: coco-paper
 image:
   name: resnet50
   pretrained: false

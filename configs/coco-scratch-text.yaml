@@ -1,5 +1,5 @@
 # A pretrained ResNet50, and the authors' small BERT from scratch with a vocabulary learned from the captions.
-preset: coco
+preset: coco-paper
 text:
   name: bert
   pretrained: false

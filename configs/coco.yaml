@@ -1,14 +1,11 @@
-# ResNet50 and BERT-base, both pretrained and both training: the paper's best setting on COCO.
+# ResNet50 and BERT-base, aligned in closed form and then trained in their last blocks. coco-paper is the plain recipe.
+preset: coco-paper
 data:
-  root: data/coco
-  image_size: 224
+  captions_per_image: 5
 image:
-  name: resnet50.a1_in1k
-  pretrained: true
+  trainable_blocks: 3
+  frozen_batch_norm: true
 text:
-  name: google-bert/bert-base-uncased
-  pretrained: true
-train:
-  batch_size: 128
-  epochs: 10
-  lr: 1.0e-3
+  trainable_blocks: 4
+head:
+  start: fitted

@@ -7,6 +7,7 @@ from types import SimpleNamespace
 import published
 import pytest
 import torch
+from adapting import save_towers
 from hypothesis import settings
 from support import draw_characters, one_tower, stories, tiny
 
@@ -124,3 +125,8 @@ def aligned(tmp_path_factory):
 @pytest.fixture(scope="session")
 def vision_model(tmp_path_factory):
     return _saved_once(published.save_vision_model, tmp_path_factory)
+
+
+@pytest.fixture(scope="session")
+def towers(scenes, tmp_path_factory):
+    return save_towers(tmp_path_factory.mktemp("towers"), scenes)

@@ -8,7 +8,7 @@ panels:
       both from scratch: {preset: coco-scratch}
       pretrained text: {preset: coco-scratch-image}
       pretrained image: {preset: coco-scratch-text}
-      both pretrained: {preset: coco}
+      both pretrained: {preset: coco-paper}
   weight:  # L_IP as the authors apply it: after G, and not at unit length
     settings: {preset: coco-scratch-text, objective.inverse_on: projections, objective.inverse_normalize: false}
     grid:

@@ -37,6 +37,8 @@ OBJECTIVES = {
     "mse alone": VIEWS | ALONE_AS,
     "bce alone": VIEWS | ALONE_AS | {"objective.reconstruction": "bce"},
     "two heads": {"head.shared": False, "objective.inverse_on": "projections"},
+    "three captions": {"data.captions_per_image": 3},
+    "three captions, sigmoid": {"data.captions_per_image": 3, "objective.bound": "sigmoid"},
     "inverse alone": VIEWS | {"objective.contrastive": 0},
 }
 
@@ -56,9 +58,14 @@ def prepared(
     batch = Batch(
         pixels, model.tokenize(CAPTIONS) if config.has_captions else pixels.roll(1, 3), torch.arange(ROWS)[:, None] % 9
     )
+    if (each := config.data.captions_per_image) > 1:
+        # An image's first and last captions are the same, and its second is another image's first.
+        image_of = torch.arange(ROWS).repeat_interleave(each)
+        text_of = (image_of + torch.arange(ROWS * each) % each % 2) % ROWS
+        batch = Batch(pixels, model.tokenize([CAPTIONS[n] for n in text_of]), torch.stack([image_of, text_of], dim=1))
     module = TrainingModule(model.to(device), config, precision, terms or {}).to(dtype).prepare()
-    share = processes.share(ROWS)
-    return Step(module, wrap(module), config, processes), batch.map(lambda t: t[share.start : share.stop].to(device))
+    share = batch.chunk(processes.rank, processes.count)
+    return Step(module, wrap(module), config, processes), share.map(lambda rows: rows.to(device))
 
 
 TEXT_TASKS = {

@@ -11,12 +11,13 @@ from torch import Tensor
 
 from vtssl.console import log
 from vtssl.data.batching.samplers import labelled_share
+from vtssl.data.images.augment import is_random
 from vtssl.data.records import Records
 from vtssl.data.sources.splits import Shots, Splits
 from vtssl.distributed import Processes
 from vtssl.errors import InputError
 from vtssl.evaluation.gallery import Gallery
-from vtssl.features.cached_tower import CachedTower
+from vtssl.features.cached_tower import CachedTower, cached_part
 from vtssl.features.extraction import Features, image_features, record_text_features
 from vtssl.model import Model, load
 from vtssl.runs import Result, Run
@@ -74,7 +75,12 @@ class Context:
 
     @cached_property
     def image_tower(self) -> CachedTower:
-        return CachedTower(self.model, "image", self._cache, self.config.data.cache_gigabytes)
+        """Where only the last blocks trained, the starting and the trained weights share the work of the others."""
+        settings, where = self.trained.image, (self._cache, self.config.data.cache_gigabytes)
+        # With augmentation, training has left no such cache, and filling one would take more room than it is worth.
+        if settings.pretrained and not settings.frozen and not is_random(self.trained.augment):
+            self.model.tower("image").train_only(settings.trainable_blocks)
+        return cached_part(self.model, "image", *where) or CachedTower(self.model, "image", *where)
 
     @cached_property
     def held_out(self) -> Records:

@@ -41,6 +41,21 @@ def loss_curve(rows: Sequence[Mapping[str, Any]], term: str) -> bytes:
     return _svg(figure, axes, grid="y")
 
 
+def recall_curve(rows: Sequence[Mapping[str, Any]], start: float | None) -> bytes:
+    """Plots the validation mean recall against the step, from that of the starting weights if it is known."""
+    figure = Figure(figsize=(4.2, 2.7), layout="constrained")
+    axes = figure.subplots()
+    points = [(row["step"], row["val_mean_recall"]) for row in rows if "val_mean_recall" in row]
+    if start is not None:
+        points.insert(0, (0, start))
+        axes.axhline(start, color=_INK, linewidth=1, linestyle="--", label="starting weights")
+    axes.plot(*np.array(points).T, color=_VALIDATION, linewidth=1.4, marker="o", markersize=3.5, label="validation")
+    axes.legend(frameon=False, labelcolor=_INK)
+    axes.set_xlabel("step", color=_INK)
+    axes.xaxis.set_major_locator(MaxNLocator(5, integer=True))
+    return _svg(figure, axes, grid="y")
+
+
 def information_curve(rows: Sequence[Mapping[str, Any]], key: str, unit: str) -> bytes:
     """Plots an estimate by epoch, with its interval as a band, and its ceiling where that is close enough to matter."""
     figure = Figure(figsize=(4.2, 2.7), layout="constrained")

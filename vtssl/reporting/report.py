@@ -11,9 +11,10 @@ from vtssl.files import read_rows, read_versioned
 from vtssl.reporting import estimates
 from vtssl.reporting.figures import class_precisions, classes_note, counts, figures, lean_note, leans, unit
 from vtssl.reporting.pages import write_page
-from vtssl.reporting.plots import COLOURS, information_curve, loss_curve
+from vtssl.reporting.plots import COLOURS, information_curve, loss_curve, recall_curve
 from vtssl.runs import EXAMPLES, INFORMATION, SPLITS, Run, is_term
 from vtssl.tables import EVALUATIONS, TERMS
+from vtssl.training.selection import verdict
 
 _WHAT_WAS_MEASURED = ("data", "images", "labelled_images", "estimator")
 _MOST_MISSED = 20
@@ -21,6 +22,7 @@ _MOST_MISSED = 20
 
 def write_report(run: Run) -> Path:
     config, results, rows = run.read_config(), run.read_results(), run.read_metrics()
+    kept = run.read_kept()
     examples = read_versioned(run.result(EXAMPLES)) if run.result(EXAMPLES).exists() else {}
     # Version 1 kept the starting weights' results in their own folder alone.
     for name, start in run.untrained.read_results().items():
@@ -43,7 +45,8 @@ def write_report(run: Run) -> Path:
         other_tables=[
             _table(name, other) for name in EVALUATIONS for other in other_results(run, name) if figures(name, other)
         ],
-        curves=[_curve(rows, key) for key in (rows[0] if rows else ()) if key == "loss" or is_term(key)],
+        curves=_recall(rows, kept) + [_curve(rows, k) for k in (rows[0] if rows else ()) if k == "loss" or is_term(k)],
+        verdict=verdict(kept) if "start" in kept else "",
         information=_information(results.get(INFORMATION), read_rows(run.information)),
         classes_note=classes_note(results["linear"]) if "linear" in results else "",
         precisions=class_precisions(results.get("linear", {})),
@@ -60,6 +63,13 @@ def write_report(run: Run) -> Path:
         colours=_class_colours(examples["map"]["points"]) if examples.get("map") else {},
         searches=examples.get("searches"),
     )
+
+
+def _recall(rows: list[dict[str, Any]], kept: dict[str, Any]) -> list[tuple[str, str, str]]:
+    if not any("val_mean_recall" in row for row in rows):
+        return []
+    meaning = "The mean of recall at 1, 5 and 10, in both directions."
+    return [("Mean recall", meaning, _embedded(recall_curve(rows, kept.get("start"))))]
 
 
 def _curve(rows: list[dict[str, Any]], key: str) -> tuple[str, str, str]:

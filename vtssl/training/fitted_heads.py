@@ -16,8 +16,8 @@ from vtssl.training.pipeline import BatchPipeline
 from vtssl.training.recall import Recall
 
 # The first of each is used when there is no validation set, and wins a tie.
-RIDGES = (0.3, 0.03, 0.1, 1.0, 3.0, 10.0)
-POWERS = (2, 1, 4)
+RIDGES = (1.0, 0.03, 0.1, 0.3, 3.0)
+POWERS = (1.0, 0.5, 2.0)
 # More would not change the covariances of a few thousand features, and would delay training.
 MOST_IMAGES = 100_000
 # The size of the rows that the fit leaves over. At zero they would never get a gradient.
@@ -43,7 +43,7 @@ def fit_heads(model: Model, data: BatchPipeline, recall: Recall | None, processe
     for weight in model.parameters():
         processes.copy_from_main(weight.data)  # A decomposition may round differently on another machine.
     if processes.is_main:
-        log.info(f"Fitted the heads with a ridge of {chosen[2]}, and correlations to the power of {chosen[1]}.")
+        log.info(f"Fitted the heads with a ridge of {chosen[2]:g}, and correlations to the power of {chosen[1]:g}.")
 
 
 def _moments(model: Model, data: BatchPipeline, processes: Processes, at_once: int) -> Moments:
@@ -64,7 +64,7 @@ def _moments(model: Model, data: BatchPipeline, processes: Processes, at_once: i
 
 
 @torch.no_grad()
-def _set_heads(model: Model, canonical: Canonical, found: Directions, power: int) -> None:
+def _set_heads(model: Model, canonical: Canonical, found: Directions, power: float) -> None:
     """The text map predicts the image's features from the text's, so that one head can serve both sides."""
     text_map, rows = model.text_map, len(found.correlations)
     assert isinstance(text_map, nn.Linear)
