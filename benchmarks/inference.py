@@ -16,7 +16,7 @@ import vtssl
 
 def encoders(manifest: Path, paths: list[str], texts: list[str], device: str) -> dict[str, Callable[[], float]]:
     with tempfile.TemporaryDirectory() as out:
-        config = vtssl.Config.load("coco", {"data.train": manifest, "train.steps": 0, "out": out})
+        config = vtssl.Config.load("coco-paper", {"data.train": manifest, "train.steps": 0, "out": out})
         model = vtssl.load(vtssl.pretrain(config), device)
     sentences = SentenceTransformer(TEXT_TOWER, device=device)
     network = timm.create_model(IMAGE_TOWER, pretrained=True, num_classes=0).to(device).eval()

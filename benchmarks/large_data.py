@@ -62,7 +62,7 @@ def seconds_to_first_step(root: Path) -> float:
     """Of the real command with the default towers, to the end of a step of two pairs."""
     command = [sys.executable, "-m", "vtssl", "pretrain", f"--data.root={root}", f"--out={root / 'run'}"]
     log, started = root / "run/metrics.jsonl", time.perf_counter()
-    with subprocess.Popen([*command, "--train.batch_size=2"]) as process:
+    with subprocess.Popen([*command, "--config=coco-paper", "--train.batch_size=2"]) as process:
         while not (log.exists() and log.stat().st_size):
             if process.poll() is not None:
                 raise SystemExit("Training ended before its first step.")

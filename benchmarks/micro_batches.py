@@ -13,7 +13,7 @@ def peak(root: str, precision: str, batch_size: int) -> float:
     settings = {"data.root": root, "data.workers": 0, "train.steps": 2, "train.precision": precision}
     with tempfile.TemporaryDirectory() as out:
         batch = {"train.batch_size": batch_size, "train.micro_batch_size": 16}
-        vtssl.pretrain(vtssl.Config.load("coco", settings | batch | {"out": out}))
+        vtssl.pretrain(vtssl.Config.load("coco-paper", settings | batch | {"out": out}))
     return megabytes("VmHWM")
 
 

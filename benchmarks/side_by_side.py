@@ -64,7 +64,7 @@ def frozen(task: Task, images: int, steps: int, rounds: int) -> None:
     runs = {
         "open_clip locked, defaults, extrapolated": partial(locked, best=False),
         "open_clip locked, best flags, extrapolated": partial(locked, best=True),
-        "vtssl, coco-frozen": lambda: trainers.vtssl(task, whole, "coco-frozen").ends[-1],
+        "vtssl, frozen": lambda: trainers.vtssl(task, whole, frozen=True).ends[-1],
     }
     table("Seconds for ten epochs with both towers frozen, start-up included", alternating(runs, rounds))
 

@@ -30,7 +30,10 @@ def write_corpus(given: argparse.Namespace) -> Path:
 
 def recalls(given: argparse.Namespace, folder: str, settings: dict) -> list[float]:
     shared = {"data.root": given.coco, "data.cache": given.out / "cache", "out": given.out / folder}
-    run = vtssl.pretrain(vtssl.Config.load("coco-frozen", shared | {"train.validate_every": 20} | settings))
+    shared |= {"image.frozen": True, "text.frozen": True, "augment.min_crop": 1, "augment.flip": False}
+    run = vtssl.pretrain(
+        vtssl.Config.load("coco-paper", shared | {"train.epochs": 20} | {"train.validate_every": 20} | settings)
+    )
     found = measure(Run(run), ["retrieval"], {})["retrieval"]
     return [found[f"text_to_image_r{k}"] for k in (1, 5, 10)]
 

@@ -72,10 +72,11 @@ def open_clip(task: Task, steps: int, best: bool, locked: bool = False, allocato
         )
 
 
-def vtssl(task: Task, steps: int, preset: str = "coco") -> Timing:
+def vtssl(task: Task, steps: int, frozen: bool = False) -> Timing:
     with tempfile.TemporaryDirectory() as out:
-        flags = f"--config {preset} --train.batch_size {task.batch} --train.precision {task.precision}"
+        flags = f"--config coco-paper --train.batch_size {task.batch} --train.precision {task.precision}"
         flags += " --data.val_share 0 --train.epochs 1000"
+        flags += " --image.frozen true --text.frozen true --augment.min_crop 1 --augment.flip false" * frozen
         command = ["-m", "vtssl", "pretrain", "--data.train", task.manifest, "--out", out, *flags.split()]
         return _watch(command, Path(out, "metrics.jsonl"), lambda log: log.count("\n"), steps, {})
 

@@ -4,7 +4,6 @@ data:
   captions_per_image: 5
 image:
   trainable_blocks: 3
-  frozen_batch_norm: true
 text:
   trainable_blocks: 4
 head:

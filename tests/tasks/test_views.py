@@ -117,6 +117,8 @@ def test_small_data_is_decoded_once_and_gives_the_batches_of_large_data(drawings
 @pytest.mark.parametrize("changes", [{"train.optimizer": "lars"}, *OBJECTIVES.values()], ids=["lars", *OBJECTIVES])
 @pytest.mark.slow
 def test_a_resumed_run_ends_bit_for_bit_as_the_unbroken_one(drawings, tmp_path, changes):
+    if changes.get("objective.bound") == "sigmoid":
+        changes = changes | {"objective.negatives": "both_ways"}
     changes = MIXED | changes | {"train.checkpoint_every": 3, "train.micro_batch_size": 4}
     crash(tiny_views(drawings, tmp_path / "run", changes), at=7)
     assert_same_weights(*(vtssl.pretrain(tiny_views(drawings, tmp_path / name, changes)) for name in ("run", "whole")))

@@ -89,9 +89,10 @@ def needs_the_hub(name):
     "name", [pytest.param(name, marks=[pytest.mark.real_data] * needs_the_hub(name)) for name in presets()]
 )
 @pytest.mark.slow
-def test_every_preset_takes_a_step(scenes, drawings, tmp_path, name):
+def test_every_preset_takes_a_step(scenes, drawings, aligned, tmp_path, name):
     root = drawings if name.startswith("omniglot") else scenes
     small = {"data.image_size": 40, "train.batch_size": 8, "train.steps": 1, "data.workers": 0}
+    small |= {"adapt": {"init": aligned("siglip")}, "adapt-small": {"data.image_size": 42}}.get(name, {})
     run = vtssl.pretrain(vtssl.Config.load(name, small | {"data.root": root, "out": tmp_path}))
     assert math.isfinite(metrics(run)[0]["loss"])
     for file in tmp_path.rglob("*.safetensors"):

@@ -158,7 +158,7 @@ def test_a_finished_run_stays_as_it_is_and_a_greater_length_extends_it(scenes, o
     assert "is finished" in command(*again, "--data.workers", 3).err
     assert "Extending" in command(*again, "--train.steps", 12).err
     assert column(own_run, "pairs_per_second")[:-2] == before
-    assert [str(path.relative_to(own_run)) for path in own_run.rglob("linear.json")] == [
+    assert [str(path.relative_to(own_run)) for path in own_run.glob("eval/**/linear.json")] == [
         "eval/step-00000010/linear.json"
     ]
 

@@ -146,7 +146,7 @@ def test_imagenet_features_reach_the_reference_probe(real_data, tmp_path, monkey
     monkeypatch.setattr("vtssl.towers.image.Resize", lambda size, _: Resize(size, "bilinear"))
     towers = {"image.name": "resnet18.a1_in1k", "text.name": "google/bert_uncased_L-2_H-128_A-2"}
     config = vtssl.Config.load(
-        "coco", towers | {"data.root": real_data / "coco-mini", "out": tmp_path, "train.steps": 0}
+        "coco-paper", towers | {"data.root": real_data / "coco-mini", "out": tmp_path, "train.steps": 0}
     )
     result = vtssl.linear_eval(vtssl.pretrain(config), {"probe.penalty": 0.01})
     # Measured with another implementation.

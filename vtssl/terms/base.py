@@ -1,10 +1,9 @@
 """What every term provides. To add one, subclass `BaseTerm`, add it to `tables.TERMS`, and give it a weight setting."""
 
 from collections.abc import Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -27,19 +26,9 @@ class Encoded:
     def _towers(self) -> list[Tensor]:
         with self.autocast:
             # X last, so that its backward pass frees the image's activations before S's gradients take room.
-            signal = [self._signal(side) for side in self._sides[1:]]
+            signal = [self.batch.encode_signal(partial(self.model.represent, side)) for side in self._sides[1:]]
             x, repeats = self.model.represent(self._sides[0], self.batch.x), self.batch.pairs_per_x
         return [widen(z) for z in (x.repeat_interleave(repeats, dim=0) if repeats > 1 else x, *signal)]
-
-    def _signal(self, side: str) -> Tensor:
-        """Z_S. Among several captions of an image some are often the same, and those are encoded once."""
-        tokens = self.batch.s
-        if self.batch.pairs_per_x == 1 or not isinstance(tokens, dict):
-            return self.model.represent(side, tokens)
-        texts = torch.cat([tokens[name] for name in ("input_ids", "attention_mask") if name in tokens], dim=1)
-        _, first, text_of = map(torch.from_numpy, np.unique(texts.cpu(), True, True, axis=0))
-        z = self.model.represent(side, {name: rows[first] for name, rows in tokens.items()})
-        return z.index_select(0, text_of.flatten().to(z.device))
 
     @cached_property
     def features(self) -> Tensor:

@@ -55,7 +55,7 @@ def _moments(model: Model, data: BatchPipeline, processes: Processes, at_once: i
             count = math.ceil(len(batch.keys) / batch.pairs_per_x / at_once)
             for chunk in (batch.chunk(index, count) for index in range(count)):
                 with model.inferring():
-                    x, s = images.features(chunk.x), texts.features(chunk.s)
+                    x, s = images.features(chunk.x), chunk.encode_signal(texts.features)
                 moments.add(x.repeat_interleave(chunk.pairs_per_x, dim=0), s)
     moments.combine(lambda sums: processes.sum(sums.to(model.device)).cpu())
     if not all(part.isfinite().all() for part in moments.read()):

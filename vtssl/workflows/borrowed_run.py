@@ -14,7 +14,7 @@ from vtssl.settings.presets import changed
 from vtssl.tasks.initial import implied_settings
 from vtssl.training.resume import Launch, record_launch
 
-_PRESETS = {("image", "text"): "coco", ("image",): "finetune", ("text",): "finetune-text"}
+_PRESETS = {("image", "text"): "coco-paper", ("image",): "finetune", ("text",): "finetune-text"}
 
 
 def needs_run(given: Run) -> bool:

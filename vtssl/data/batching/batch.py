@@ -4,6 +4,8 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
+import torch
 from torch import Tensor
 
 from vtssl.data.batching.samplers import Sample
@@ -41,6 +43,15 @@ class Batch(NamedTuple):
     @property
     def pairs_per_x(self) -> int:
         return len(self.keys) // len(next(iter(self.x.values())) if isinstance(self.x, dict) else self.x)
+
+    def encode_signal(self, encode: Callable[[Any], Tensor]) -> Tensor:
+        """`encode(s)`. Among several captions of an image some are often the same, and those are encoded once."""
+        if self.pairs_per_x == 1 or not isinstance(self.s, dict):
+            return encode(self.s)
+        texts = torch.cat([self.s[name] for name in ("input_ids", "attention_mask") if name in self.s], dim=1)
+        _, first, text_of = map(torch.from_numpy, np.unique(texts.cpu(), True, True, axis=0))
+        z = encode({name: rows[first] for name, rows in self.s.items()})
+        return z.index_select(0, text_of.flatten().to(z.device))
 
     def chunk(self, index: int, count: int) -> "Batch":
         inputs = len(self.keys) // self.pairs_per_x
