@@ -19,6 +19,6 @@ train:
   fit_to_data: true
   batch_size: 128
   epochs: 4
-  lr: 1.0e-4
+  lr: 2.0e-4
   keep: best
   patience: 3

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from vtssl.aligned import Parts, read_published
+from vtssl.console import log
 from vtssl.data.images.decoding import ImageInput, decode
 from vtssl.errors import InputError, checks_arguments, first_line, unknown
 from vtssl.files import RUN_FORMAT, read_versioned, write_versioned
@@ -320,6 +321,8 @@ def load(path: str | os.PathLike[str], device: str | torch.device = "cpu") -> Mo
         raise InputError(f"The device {device} cannot be used ({first_line(error)}).") from None
     for folder in (run.model, run.path):
         if (folder / MODEL_DESCRIPTION).exists():
+            if folder == run.model and run.description.exists() and not run.is_finished:
+                log.warning(f"The run in {path} has not finished, so this is its model of step {run.model_step()}.")
             model = Model.restore(folder).to(device).eval()
             model.probe_file = run.probe
             return model

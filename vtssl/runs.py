@@ -126,6 +126,11 @@ class Run:
         file = self.model / MODEL_DESCRIPTION
         return read_versioned(file)["step"] if file.exists() else None
 
+    @property
+    def is_finished(self) -> bool:
+        """Whether model/ is the result of the run, and not what it had before it was stopped or extended."""
+        return bool(self.read_kept()) or self.model_step() == read_versioned(self.description)["steps"]
+
     def read_kept(self) -> dict[str, Any]:
         """How validation chose the weights in model/ or ended the run early. Empty if it did neither."""
         kept = read_versioned(file) if (file := self.model / _KEPT).exists() else {}

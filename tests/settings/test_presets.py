@@ -65,6 +65,14 @@ def test_a_sweep_adds_seeds_with_the_values_of_its_first_ones(improve, scenes, c
     assert rates == [0.003, 0.003]
 
 
+def test_the_settings_file_of_an_older_run_gains_nothing_from_todays_preset(tmp_path):
+    (tmp_path / "config.yaml").write_text(yaml.safe_dump(version_1_values("coco")))
+    assert vtssl.Config.load(tmp_path / "config.yaml").head.start == "fitted"
+    (tmp_path / "run.json").write_text("{}")
+    config = vtssl.Config.load(tmp_path / "config.yaml")
+    assert (config.preset, config.head.start, config.image.trainable_blocks) == ("coco", "random", None)
+
+
 def test_no_default_has_changed_since_runs_that_lack_a_setting_take_it():
     assert vtssl.Config().flat().items() >= version_1_values("").items()
 

@@ -21,6 +21,7 @@ IMAGE = {
     "resnet10t": (TINY["image.options"], 4),
     "convnext_atto": ({"dims": [8, 8, 16, 16], "depths": [1, 2, 1, 1]}, 5),
     "vit_tiny_patch16_224": ({"embed_dim": 12, "depth": 3}, 3),
+    "regnety_002": ({}, 13),
     "mobilenetv3_small_050": ({}, 11),
 }
 

@@ -2,6 +2,7 @@
 
 import json
 import logging
+import signal
 
 import pytest
 import torch
@@ -15,6 +16,7 @@ from vtssl.data.sources.splits import Splits
 from vtssl.runs import Run
 from vtssl.settings.sections import Data
 from vtssl.training import loop
+from vtssl.training.step import Step
 
 LAST = {"train.keep": "last", "train.patience": None}
 EVERYTHING = {"text.lora_rank": 2, "train.layer_decay": 0.8, "train.micro_batch_size": 6, "train.checkpoint_every": 3}
@@ -44,6 +46,30 @@ def test_a_run_with_every_setting_resumes_bit_for_bit(keep, towers, tmp_path):
     assert_same_weights(resumed, unbroken)
     assert column(resumed, "loss") == column(unbroken, "loss")
     assert Run(resumed).read_kept() == Run(unbroken).read_kept()
+
+
+@pytest.mark.parametrize("signalled", [4, 9], ids=["a validating step", "the last step"])
+def test_a_validation_that_a_signal_cut_off_is_made_on_resuming(signalled, towers, tmp_path, monkeypatch):
+    unbroken, call = vtssl.pretrain(adapting(towers, tmp_path / "unbroken")), Step.__call__
+
+    def signalling(self, batch, step, *rest):
+        if step == signalled:
+            signal.raise_signal(signal.SIGTERM)
+        return call(self, batch, step, *rest)
+
+    monkeypatch.setattr(Step, "__call__", signalling)
+    with pytest.raises(vtssl.Error, match=f"saved at step {signalled + 1}"):
+        vtssl.pretrain(adapting(towers, tmp_path / "run"))
+    assert Run(vtssl.pretrain(adapting(towers, tmp_path / "run"))).read_kept() == Run(unbroken).read_kept()
+
+
+def test_a_run_whose_first_step_failed_says_so_and_may_start_anew(towers, tmp_path, caplog):
+    crash(adapting(towers, tmp_path), at=0)
+    vtssl.load(tmp_path)
+    assert "has not finished, so this is its model of step 0" in caplog.text
+    caplog.clear()
+    vtssl.load(vtssl.pretrain(adapting(towers, tmp_path, {"train.batch_size": 8})))
+    assert "has not finished" not in caplog.text
 
 
 def test_a_run_with_adapters_saves_plain_models_that_score_as_it_did(towers, tmp_path):
@@ -114,7 +140,7 @@ def test_a_run_out_of_patience_is_finished_until_it_gets_more(towers, tmp_path, 
     settings = {"train.lr": 0.0, "train.steps": 40, "train.patience": 1}
     run = vtssl.pretrain(adapting(towers, tmp_path, settings))
     assert len(metrics(run)) == 9  # Two validations, in epochs of four and a half steps.
-    vtssl.pretrain(adapting(towers, tmp_path, settings))
+    vtssl.pretrain(adapting(towers, tmp_path, settings | {"train.steps": 50}))
     assert "A greater train.patience would extend it" in caplog.text
     assert len(metrics(vtssl.pretrain(adapting(towers, tmp_path, settings | {"train.patience": 2})))) == 14
 

@@ -10,7 +10,7 @@ from vtssl.settings.sections import Data
 
 
 def test_the_guide_leads_from_a_spreadsheet_to_a_search_and_an_export(scenes, aligned, tmp_path, command):
-    guide = (ROOT / "docs/your-data.md").read_text().replace("google/siglip-base-patch16-224", str(aligned("siglip")))
+    guide = (ROOT / "docs/your-data.md").read_text().replace("adapt --", f"adapt --init {aligned('siglip')} --")
     sample, *commands = re.findall(r"```\w+\n(.*?)```", guide, re.DOTALL)
     shutil.copytree(scenes / "train2017", tmp_path / "photos/scenes")
     records = Splits(Data(root=str(scenes)), labels=True).train

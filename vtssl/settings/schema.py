@@ -88,7 +88,9 @@ class Schema:
     def read(self, source: str | Path) -> Layer:
         """What a file or a preset itself sets, without the preset beneath it."""
         if Path(source).is_file():
-            return self.read_file(Path(source))
+            # A run's own file is complete. A setting that it lacks is newer than the run, and was at its default.
+            is_stored = Path(source).name == "config.yaml" and Path(source).with_name("run.json").exists()
+            return (self._root().flat() if is_stored else {}) | self.read_file(Path(source))
         if str(source) not in presets():
             raise InputError(
                 f"{source} is neither a settings file nor a preset.{did_you_mean(source, presets())} "

@@ -96,6 +96,8 @@ class Tower(nn.Module, ABC):
     def train_only(self, count: int | None, lora_rank: int | None = None) -> None:
         """Freezes all before the last `count` blocks. With `lora_rank`, adapters train in the place of those blocks."""
         blocks = self.blocks.modules
+        if not blocks and (count is not None or lora_rank):
+            log.warning(f"{type(self.backbone).__name__} has no blocks to choose among, so all of it trains.")
         depth = 0 if count is None else max(0, len(blocks) - count)
         if blocks and (depth or lora_rank):
             self.trunk = Trunk(self, depth)

@@ -58,10 +58,15 @@ class Blocks(NamedTuple):
 
 def _listed(module: nn.Module) -> Iterator[nn.Module]:
     """The outermost members of lists that are made of several layers. A stage is a list of blocks, not one."""
+    is_bare_stage = _is_stage(module) and not any(isinstance(child, _LISTS) for child in module.children())
     for child in module.children():
-        groups = type(child) in _LISTS or "Stage" in type(child).__name__
+        groups = type(child) in _LISTS or _is_stage(child)
         layers = sum(next(inner.parameters(recurse=False), None) is not None for inner in child.modules())
-        if isinstance(module, _LISTS) and not groups and layers > 2:
+        if (isinstance(module, _LISTS) or is_bare_stage) and not groups and layers > 2:
             yield child
         else:
             yield from _listed(child)
+
+
+def _is_stage(module: nn.Module) -> bool:
+    return "Stage" in type(module).__name__

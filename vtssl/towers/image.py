@@ -56,6 +56,7 @@ class ImageTower(Tower):
     def checkpoint_activations(self) -> None:
         with explained("image.name", self.description["architecture"], "Turn train.checkpoint_activations off."):
             self.backbone.set_grad_checkpointing()
+        self.separable = False  # Some timm models recompute a whole stage, with the trunk's blocks in it.
 
     def example(self) -> Tensor:
         return torch.zeros(2, 3, self.resize.size, self.resize.size, dtype=torch.uint8, device=self.mean.device)

@@ -57,7 +57,8 @@ def _moments(model: Model, data: BatchPipeline, processes: Processes, at_once: i
                 with model.inferring():
                     x, s = images.features(chunk.x), chunk.encode_signal(texts.features)
                 moments.add(x.repeat_interleave(chunk.pairs_per_x, dim=0), s)
-    moments.combine(lambda sums: processes.sum(sums.to(model.device)).cpu())
+    if processes.count > 1:  # Not every device has float64.
+        moments.combine(lambda sums: processes.sum(sums.to(model.device)).cpu())
     if not all(part.isfinite().all() for part in moments.read()):
         raise InputError("The towers give features that are not finite, so no heads can be fitted to them.")
     return moments

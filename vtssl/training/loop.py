@@ -55,6 +55,8 @@ class Trainer:
             self.selection.begin(start := self.validation.score())
             self._announce(start)
         time_left = TimeLeft({s: n / self.step.processes.count for s, n in self.train_data.distinct_inputs().items()})
+        if self.selection.is_owed:
+            self._validate(bool, time_left)
         with (
             open_trackers(self.run, self.config, progress.step, is_main) as trackers,
             guards.stop_requests() as stop_requested,
@@ -82,9 +84,12 @@ class Trainer:
                 guards.check_bad_images(progress, epoch_size, settings.batch_size, self.config.data.max_bad_share)
 
                 last, measuring = progress.step == self.steps, self._is_due(self.config.information.every)
-                validating = self._is_due(settings.validate_every) and (last or not stopping)
+                due = self.validation is not None and self._is_due(settings.validate_every)
+                validating = due and (last or not stopping)
                 validation, is_best = self._validate(stop_requested, time_left) if validating else ({}, False)
                 last |= self.selection.is_out_of_patience
+                if due and not validation and self.selection.steers:
+                    self.selection.is_owed, stopping, last = True, True, False
                 row = self._row(outcome, lr, seconds, waited) | validation
                 if metrics:
                     metrics.write(row)

@@ -64,7 +64,7 @@ def find_start(run: Run, config: Config, launch: Launch) -> Start:
     if earlier.own_code:
         how = f"vtssl.Config.load({str(run.config)!r}, {{'out': {str(run.path)!r}}}) and the data that it had"
     _refuse(run, differences, f"Continue that run with {how}")
-    if saved_step == launch.steps or _ran_out_of_patience(run, config, launch):
+    if saved_step == launch.steps or is_out_of_patience(run, config):
         return Start(finished=True)
     checkpoint = newest_whole_checkpoint(run)
     if checkpoint is None and saved_step:
@@ -83,14 +83,14 @@ def record_launch(run: Run, config: Config, launch: Launch) -> None:
     run.write_config(config)
 
 
-def _ran_out_of_patience(run: Run, config: Config, launch: Launch) -> bool:
-    kept = run.read_kept()
-    return (kept.get("steps"), kept.get("patience")) == (launch.steps, config.train.patience)
+def is_out_of_patience(run: Run, config: Config) -> bool:
+    return config.train.patience is not None and run.read_kept().get("since_best", 0) >= config.train.patience
 
 
 def _has_started(run: Run) -> bool:
+    # Starting weights that only stand in for the model do not count, so a first step that failed can be tried anew.
     return run.description.exists() and bool(
-        run.model_step() is not None or list_checkpoints(run) or run.read_metrics()
+        run.model_step() or run.is_finished or list_checkpoints(run) or run.read_metrics()
     )
 
 

@@ -35,6 +35,12 @@ class Selection:
         self.start: Candidate | None = None
         self.best: Candidate | None = None
         self._validations = self._since_best = 0
+        self.is_owed = False
+        """Whether a signal cut off a validation, which a resumed run must then make first."""
+
+    @property
+    def steers(self) -> bool:
+        return self.keeps_best or self._settings.patience is not None
 
     @property
     def is_out_of_patience(self) -> bool:
@@ -48,7 +54,7 @@ class Selection:
 
         Patience counts from the best trained weights and not from the start, since a good start often dips at first.
         """
-        self._validations, self._since_best = self._validations + 1, self._since_best + 1
+        self._validations, self._since_best, self.is_owed = self._validations + 1, self._since_best + 1, False
         if not math.isfinite(scores.score) or (self.best and scores.score <= self.best.scores.score):
             return False
         self.best, self._since_best = Candidate(step, scores, self._copy()), 0
@@ -57,15 +63,15 @@ class Selection:
     def choose(self, step: int, score: Callable[[], Scores]) -> dict[str, Any]:
         """Leaves the chosen weights in the model, and says what they are. `score` validates the model as it is."""
         if self.start is None:
-            return {"step": step, "share": 1.0}
+            return {"step": step, "share": 1.0, "since_best": self._since_best} if self.steers else {}
         best = max([*filter(None, [self.best]), *self._interpolated(step, score)], key=lambda one: one.scores.score)
         kept = best if self._beats_start(best) else self.start
         self._load(kept.weights)
-        about = {"step": kept.step, "share": kept.share, "score": kept.scores.score}
+        about = {"step": kept.step, "share": kept.share, "score": kept.scores.score, "since_best": self._since_best}
         return about | {"start": self.start.scores.score, "best": best.scores.score, "noise": self._noise(best)}
 
     def state_dict(self) -> dict[str, Any]:
-        state: dict[str, Any] = {"validations": self._validations, "since_best": self._since_best}
+        state: dict[str, Any] = {"validations": self._validations, "since_best": self._since_best, "owed": self.is_owed}
         for name, held in {"start": self.start, "best": self.best}.items():
             if held:
                 state |= {name: [held.step, held.scores.score], f"{name}_by_image": held.scores.by_image}
@@ -73,7 +79,7 @@ class Selection:
         return state
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._validations, self._since_best = state["validations"], state["since_best"]
+        self._validations, self._since_best, self.is_owed = state["validations"], state["since_best"], state["owed"]
         for name in state.keys() & {"start", "best"}:
             (step, score), weights = state[name], {key: state[f"{name}:{key}"] for key in self._live}
             setattr(self, name, Candidate(step, Scores(score, state[f"{name}_by_image"], {}), weights))

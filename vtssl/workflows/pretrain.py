@@ -99,7 +99,7 @@ def pretrain(
         start = processes.on_main(lambda: resume.find_start(run, config, launch))
         if start.finished:
             length = "train.epochs" if config.train.steps is None else "train.steps"
-            length = length if run.model_step() == steps else "train.patience"
+            length = "train.patience" if resume.is_out_of_patience(run, config) else length
             log.info(f"The run in {run.path} is finished. A greater {length} would extend it.")
             return run.path
         model = _starting_model(task, start.checkpoint, sampler, initial).to(accelerator.device)
@@ -186,10 +186,10 @@ def _keep_untrained(run: Run, model: Model, config: Config, launch: resume.Launc
 def _save_kept(run: Run, model: Model, config: Config, steps: int, taken: int, kept: dict[str, Any]) -> None:
     if taken < steps:
         log.info(f"Stopped at step {taken}, after {config.train.patience} validations without a new best.")
-    about = {"steps": steps, "taken": taken, "patience": config.train.patience} | kept
+    about = {"taken": taken} | kept
     about["metric"] = "mean_recall" if config.task.has_retrieval else "loss"
     # Before the model, whose step then tells that this record is of it.
-    if taken < steps or "start" in kept:
+    if kept:
         run.write_kept(about)
     checkpoints.save_model(run, model, taken)
     if "start" in kept:
