@@ -1,4 +1,4 @@
-# DINOv2-small and MiniLM, aligned in closed form and then trained in their last blocks. It takes minutes on a CPU.
+# DINOv2-small and MiniLM, aligned in closed form. Then MiniLM and the last two blocks of DINOv2 train.
 data:
   captions_per_image: 5
   cache_gigabytes: 20
@@ -12,7 +12,6 @@ image:
   lr_scale: 0.3
 text:
   name: sentence-transformers/all-MiniLM-L6-v2
-  trainable_blocks: 2
   lr_scale: 0.3
 head:
   start: fitted
@@ -21,8 +20,8 @@ objective:
   inverse: 0.0
 train:
   fit_to_data: true
-  batch_size: 128
-  epochs: 4
-  lr: 3.0e-4
+  batch_size: 64
+  epochs: 3
+  lr: 5.0e-4
   keep: best
   patience: 3

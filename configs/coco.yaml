@@ -6,5 +6,8 @@ image:
   trainable_blocks: 3
 text:
   trainable_blocks: 4
+  lr_scale: 0.3
 head:
   start: fitted
+train:
+  lr: 3.0e-4

@@ -148,7 +148,8 @@ class Schema:
 
     def build(self, layer: Layer, typed: Iterable[str] = ()) -> Any:
         """The dataclass for `layer`, on top of the preset that it names. `typed` are the keys that a user gave."""
-        built = self.instantiate(self.merge(self._with_bases(layer.get("preset", DEFAULT_PRESET)), layer))
+        name = layer.get("preset", DEFAULT_PRESET)
+        built = self.instantiate(self.merge(self._with_bases(name), layer) | {"preset": name})
         object.__setattr__(built, "_typed", frozenset(typed))
         return built
 

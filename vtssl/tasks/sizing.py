@@ -13,6 +13,7 @@ from vtssl.towers.hub import read_config
 
 # The preset's epochs and batch size are those for this many images.
 _USUAL_IMAGES = 10_000
+_SMALLEST_BATCH = 32
 _VALIDATIONS = 10
 _SAMPLED = 32
 
@@ -22,9 +23,9 @@ def sized_settings(config: Config, preset: Layer, sampler: Sampler) -> Layer:
     images, records = sampler.epoch_size, sampler.records
     # The batch and the number of steps each grow with the root of the data, and more data needs fewer epochs.
     root = math.sqrt(images / _USUAL_IMAGES)
-    batch_size = max(2, min(preset["train.batch_size"] * 2 ** round(math.log2(root)), images // 2))
+    batch_size = max(_SMALLEST_BATCH, preset["train.batch_size"] * 2 ** round(math.log2(root)))
     epochs = max(1, round(preset["train.epochs"] / max(1, root)))
-    values: Layer = {"train.batch_size": int(batch_size), "train.epochs": epochs}
+    values: Layer = {"train.batch_size": max(2, min(int(batch_size), images // 2)), "train.epochs": epochs}
     values["train.validate_every"] = max(1, epochs // _VALIDATIONS)
     if records:
         usual = math.ceil(records.caption_counts().mean().round(1))
