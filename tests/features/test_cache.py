@@ -44,7 +44,7 @@ def test_each_input_is_encoded_once_and_the_run_is_the_same(scenes, tmp_path, en
     images, texts = encoded()
     assert images == IMAGES
     assert texts <= 3 * IMAGES
-    monkeypatch.setattr(pretrain, "_frozen_towers", lambda *_: {})
+    monkeypatch.setattr(pretrain, "_frozen_parts", lambda *_: {})
     plain = vtssl.pretrain(tiny(scenes, tmp_path / "plain", FROZEN))
     assert min(encoded()) > 18 * 16
     for name in ("loss", "gradient_norm"):
@@ -129,7 +129,7 @@ def test_a_frozen_tower_is_cached_under_a_classifier_too(preset, side, scenes, t
     changes = FROZEN | {"augment.min_crop": 1}
     cached = vtssl.pretrain(one_tower(preset, scenes, tmp_path / "cached", changes))
     assert encoded()[side] == IMAGES
-    monkeypatch.setattr(pretrain, "_frozen_towers", lambda *_: {})
+    monkeypatch.setattr(pretrain, "_frozen_parts", lambda *_: {})
     plain = vtssl.pretrain(one_tower(preset, scenes, tmp_path / "plain", changes))
     assert encoded()[side] > 18 * 16
     torch.testing.assert_close(weights(cached), weights(plain), rtol=0, atol=1e-5)

@@ -63,7 +63,7 @@ def test_the_rate_rises_and_then_follows_a_cosine():
 
 def test_pretrained_weights_learn_slower_and_norms_and_biases_do_not_decay():
     model = task_of(tiny(None, "unused")).build_model(["a star"])
-    groups = build_optimizer(model, vtssl.Config.load("coco")).param_groups
+    groups = build_optimizer(model, vtssl.Config.load("coco-paper")).param_groups
     found = {name: (group["lr_scale"], group["weight_decay"]) for group in groups for name in group["param_names"]}
     assert found["image_tower.backbone.layer1.0.conv1.weight"] == (0.1, 0.05)
     assert found["image_tower.backbone.bn1.weight"] == (0.1, 0)

@@ -143,7 +143,8 @@ def test_the_demo_learns_the_shapes_and_their_words(tmp_path):
 @pytest.mark.real_data
 def test_imagenet_features_reach_the_reference_probe(real_data, tmp_path, monkeypatch):
     # The reference resized this way, where vtssl follows the model, to bicubic.
-    monkeypatch.setattr("vtssl.towers.image.Resize", lambda size, _: Resize(size, "bilinear"))
+    scaled = Resize.scaled
+    monkeypatch.setattr(Resize, "scaled", lambda own, *rest: scaled(own._replace(interpolation="bilinear"), *rest))
     towers = {"image.name": "resnet18.a1_in1k", "text.name": "google/bert_uncased_L-2_H-128_A-2"}
     config = vtssl.Config.load(
         "coco-paper", towers | {"data.root": real_data / "coco-mini", "out": tmp_path, "train.steps": 0}

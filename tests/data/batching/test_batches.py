@@ -49,11 +49,18 @@ def pairs(augment, tokenize=None):
 
 def test_epochs_take_an_images_captions_in_turn(scenes):
     image = Splits(Data(root=str(scenes))).train.image(0)
-    assert Counter(pairs(Augment()).make(Sample(image, "abc", epoch)).s for epoch in range(6)) == {
+    assert Counter(pairs(Augment()).make(Sample(image, "abc", epoch)).s[0] for epoch in range(6)) == {
         "a": 2,
         "b": 2,
         "c": 2,
     }
+
+
+def test_several_captions_at_a_time_are_taken_in_turn_too(scenes):
+    image, augment = Splits(Data(root=str(scenes))).train.image(0), Augmentation(Augment(), Resize(8, "bilinear"))
+    collator = CaptionCollator(augment, list, 0, {}, each=2)
+    assert sorted(text for epoch in range(2) for text in collator.make(Sample(image, "abcd", epoch)).s) == list("abcd")
+    assert collator.make(Sample(image, "a", 0)).s == ["a", "a"]
 
 
 def test_an_image_is_not_mirrored_when_its_caption_names_a_side(tmp_path):
