@@ -34,6 +34,7 @@ from vtssl.threads import batched, in_threads
 from vtssl.towers.adapters import merged
 from vtssl.towers.base import AT_ONCE, Tower, restore_tower
 from vtssl.towers.image import ImageTower
+from vtssl.towers.modes import evaluating
 from vtssl.towers.text import TextTower
 
 WEIGHTS = "model.safetensors"
@@ -258,14 +259,8 @@ class Model(nn.Module):
     @contextmanager
     def inferring(self, precision: str = "fp32") -> Iterator[None]:
         """Eval mode with no gradients, so that a row's features do not depend on its batch or the caller's state."""
-        modes = [(module, module.training) for module in self.modules()]
-        self.eval()
-        try:
-            with torch.no_grad(), computing_in(precision, self.device), gpu_kernels(precision), fastest_kernel(self):
-                yield
-        finally:
-            for module, training in modes:
-                module.training = training
+        with evaluating(self), computing_in(precision, self.device), gpu_kernels(precision), fastest_kernel(self):
+            yield
 
     def save(self, folder: Path, step: int) -> None:
         folder.mkdir(parents=True, exist_ok=True)

@@ -1,8 +1,7 @@
 """What every tower provides. To add one, subclass `ImageTower` or `TextTower`, and add it to `tables.TOWERS`."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Iterable, Mapping
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
@@ -15,6 +14,7 @@ from vtssl.settings.config import Config
 from vtssl.tables import TOWERS, resolve
 from vtssl.towers.adapters import add_adapters
 from vtssl.towers.blocks import Blocks
+from vtssl.towers.modes import evaluating
 from vtssl.towers.trunk import STATES, Trunk
 
 # How many inputs pass through a tower at once, outside training.
@@ -90,7 +90,7 @@ class Tower(nn.Module, ABC):
 
     @cached_property
     def blocks(self) -> Blocks:
-        with self.evaluating():
+        with evaluating(self):
             return Blocks.of(self, self.backbone, lambda: self(self.example()))
 
     def train_only(self, count: int | None, lora_rank: int | None = None) -> None:
@@ -132,17 +132,6 @@ class Tower(nn.Module, ABC):
         for module in self.trunk.modules if self.trunk else ():
             module.training = False
         return self
-
-    @contextmanager
-    def evaluating(self) -> Iterator[None]:
-        modes = {module: module.training for module in self.modules()}
-        self.eval()
-        try:
-            with torch.no_grad():
-                yield
-        finally:
-            for module, mode in modes.items():
-                module.training = mode
 
     def _measure(self) -> None:
         # Attributes such as timm's num_features are not always the pooled width.

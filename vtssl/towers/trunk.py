@@ -8,6 +8,8 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor, nn
 
+from vtssl.towers.modes import evaluating
+
 if TYPE_CHECKING:
     from vtssl.towers.base import Tower
 
@@ -50,7 +52,7 @@ class Trunk:
 
     @cached_property
     def row_shape(self) -> torch.Size:
-        with self._tower.evaluating():
+        with evaluating(self._tower):
             return self.states(self._tower.example()).shape[1:]
 
     @cached_property
@@ -59,7 +61,7 @@ class Trunk:
         tower = self._tower
         if not (self._blocks and tower.separable):
             return False
-        with tower.evaluating(), suppress(RuntimeError, TypeError, ValueError, IndexError, AttributeError):
+        with evaluating(tower), suppress(RuntimeError, TypeError, ValueError, IndexError, AttributeError):
             inputs = tower.other_example()
             tokens = inputs if isinstance(inputs, Mapping) else {}
             whole, resumed = tower(inputs), self.finish({**tokens, STATES: self.states(inputs)})
@@ -69,7 +71,7 @@ class Trunk:
     @cached_property
     def _examples(self) -> list[Any]:
         """What each block gives for the stand-in, so that the layers between blocks get shapes that they can take."""
-        with self._tower.evaluating():
+        with evaluating(self._tower):
             return self._outputs(self._tower.stand_in(self._tower.example()))
 
     def _outputs(self, inputs: Any) -> list[Any]:

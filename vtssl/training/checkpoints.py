@@ -99,7 +99,7 @@ def restore(folder: Path, stateful: Mapping[str, Any]) -> Progress:
                 owner.load_state_dict(state)
             except RuntimeError as error:
                 raise InputError(f"The {name} do not fit {folder}: {' '.join(str(error).split())}") from None
-    return Progress(**{key: plain[key] for key in asdict(Progress())})
+    return Progress(**plain)
 
 
 def _verify(folder: Path) -> None:

@@ -167,4 +167,4 @@ class Trainer:
         if metrics:
             metrics.sync()
         model, keep = self.step.module.model, self.config.train.keep_checkpoints
-        save_checkpoint(self.run, model, self.step.stateful | {"selection": self.selection}, self.progress, keep)
+        save_checkpoint(self.run, model, self.step.stateful, self.progress, keep)

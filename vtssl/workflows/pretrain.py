@@ -108,9 +108,8 @@ def pretrain(
             convert_sync_batchnorm(model)
         module = TrainingModule(model, config, precision, own.terms).prepare()
         step = Step(module, accelerator.prepare(module), config, processes)
-        selection = Selection(model, config.train)
-        stateful = step.stateful | {"selection": selection}
-        progress = checkpoints.restore(start.checkpoint, stateful) if start.checkpoint else checkpoints.Progress()
+        selection = step.stateful["selection"] = Selection(model, config.train)
+        progress = checkpoints.restore(start.checkpoint, step.stateful) if start.checkpoint else checkpoints.Progress()
         processes.on_main(lambda: resume.record_launch(run, config, launch))
         log.info(
             f"{run.path}: {steps - progress.step} steps of {sampler.batch_size} pairs to take, "
