@@ -57,7 +57,8 @@ class Step:
         self._wrapped = wrapped
         self._train = config.train
         self._seed = config.seed
-        self._parameters = [parameter for parameter in module.parameters() if parameter.requires_grad]
+        # Not those of a metric, whose zero gradients would change how the norm is rounded.
+        self._parameters = [p for part in (module.model, trained) for p in part.parameters() if p.requires_grad]
         self._batch_norm = BatchNormBuffers(module.train())
 
     def __call__(self, batch: Batch, step: int, lr: float, counts: list[int]) -> Outcome:
