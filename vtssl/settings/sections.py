@@ -133,6 +133,8 @@ class Image(Section):
     """Of a pretrained tower, only the last so many blocks train. The rest is computed once, if its input is fixed."""
     lora_rank: int | None = setting(None, at_least=1)
     """Train low-rank adapters (LoRA) of this rank at train.lr, in place of a pretrained tower's blocks."""
+    patch_dropout: float = setting(0.0, within=(0, 0.99))
+    """The share of a vision transformer's patches that its trainable blocks skip in a step, which makes it faster."""
 
 
 @dataclass(frozen=True)

@@ -26,6 +26,7 @@ class ClipTextTower(TextTower):
         if self.is_siglip:
             # Its projection is G's job. Its last position is padding, so a shorter row would give other features.
             network.head, max_length = nn.Identity(), network.config.max_position_embeddings
+            _finish_only_last_position(network.encoder.layers[-1])
         self.takes_mask = "attention_mask" in tokenizer.model_input_names
         super().__init__(network, tokenizer, max_length, "mean", fixed_length=self.is_siglip)
         if pooling != "mean":
@@ -42,6 +43,16 @@ class ClipTextTower(TextTower):
     def forward(self, tokens: Mapping[str, Tensor]) -> Tensor:
         names = ("input_ids", "attention_mask") if self.takes_mask else ("input_ids",)
         return self.backbone(**{name: self._on_device(tokens[name]) for name in names}).pooler_output
+
+
+def _finish_only_last_position(block: Any) -> None:
+    """Spares three quarters of the last block's work. Its result is broadcast to positions that nothing reads."""
+    for layer in (block.self_attn.out_proj, block.mlp):
+        layer.register_forward_pre_hook(_last_position)
+
+
+def _last_position(_: nn.Module, args: tuple[Tensor]) -> Tensor:
+    return args[0][:, -1:]
 
 
 def _is_of_family(config: dict[str, Any]) -> bool:

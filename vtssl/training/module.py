@@ -18,6 +18,7 @@ from vtssl.seeds import stable_hash
 from vtssl.settings.config import Config
 from vtssl.tasks.base import task_of
 from vtssl.terms.base import BaseTerm, Encoded, Share
+from vtssl.towers.patch_dropout import drop_patches
 
 
 class Outputs(NamedTuple):
@@ -57,6 +58,8 @@ class TrainingModule(nn.Module):
             elif settings.pretrained and (settings.trainable_blocks is not None or settings.lora_rank):
                 torch.manual_seed(stable_hash(self._config.seed, "adapters", name))
                 tower.train_only(settings.trainable_blocks, settings.lora_rank)
+        if (share := self._config.image.patch_dropout) and (images := self.model.image_tower) and not images.frozen:
+            drop_patches(images, share)
         use_fastest_kernel(self.model)
         self._freeze_unused()
         for tower in (tower for tower in self.model.towers().values() if not tower.frozen):
