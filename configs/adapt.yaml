@@ -7,7 +7,8 @@ augment:  # With no augmentation, the frozen blocks see each image once.
   min_crop: 1.0
   flip: false
 image:
-  trainable_blocks: 1
+  trainable_blocks: 3
+  patch_dropout: 0.75
   lr_scale: 1.0
 text:
   trainable_blocks: 1
@@ -17,8 +18,8 @@ objective:
   inverse_on: projections
 train:
   fit_to_data: true
-  batch_size: 128
-  epochs: 4
-  lr: 2.0e-4
+  batch_size: 64
+  epochs: 3
+  lr: 1.5e-4
   keep: best
   patience: 3

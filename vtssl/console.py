@@ -2,6 +2,7 @@
 
 import logging
 import os
+import re
 import shlex
 import sys
 import time
@@ -18,6 +19,8 @@ T = TypeVar("T")
 log = logging.getLogger("vtssl")
 
 _SECONDS_BETWEEN_LINES = 30
+# Control codes, halves of surrogate pairs, and the marks that reverse the text after them.
+_UNSAFE = re.compile(r"[\x00-\x1f\x7f-\x9f\ud800-\udfff\u2028-\u202e\u2066-\u2069\ufffe\uffff]")
 
 
 class _Console(Console):
@@ -124,4 +127,17 @@ class _Messages(logging.Handler):
 
 def printable(line: str) -> str:
     """Escapes what cannot be printed, since a file name can hold a terminal's control codes."""
-    return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in line)
+    return _UNSAFE.sub(lambda match: ascii(match[0])[1:-1], line)
+
+
+def printable_lines(text: str) -> str:
+    return "\n".join(map(printable, text.split("\n")))
+
+
+def _escaped(record: logging.LogRecord) -> bool:
+    record.msg, record.args = printable_lines(record.getMessage()), None
+    return True
+
+
+# On the logger and not on our handler, since Python's own prints warnings to the terminal too.
+log.addFilter(_escaped)

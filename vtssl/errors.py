@@ -66,6 +66,17 @@ def first_line(error: BaseException) -> str:
     return lines[0].rstrip(".")[:200] if lines else type(error).__name__
 
 
+def is_out_of_memory(error: BaseException | None) -> bool:
+    """torch reports a failed allocation as a RuntimeError, and safetensors and ONNX Runtime with types of their own."""
+    marks = ("allocate memory", "out of memory", "bad_alloc")
+    return isinstance(error, MemoryError) or (not isinstance(error, Error) and any(map(str(error).__contains__, marks)))
+
+
+def is_write_failure(error: BaseException) -> bool:
+    """tokenizers and safetensors report a full disk with types of their own."""
+    return isinstance(error, OSError) or "os error" in str(error)
+
+
 @contextmanager
 def needs_extra(name: str) -> Iterator[None]:
     try:

@@ -1,9 +1,11 @@
 """Files that appear whole or not at all, and JSON files that carry a format version."""
 
+import errno
 import hashlib
 import json
 import os
 import shutil
+import tempfile
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -11,7 +13,7 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
-from vtssl.errors import InputError
+from vtssl.errors import Error, InputError, first_line, is_write_failure
 
 FORMAT_VERSION = 1
 # Of run.json and model.json. Version 2 added settings, towers and heads, and changed nothing that version 1 has.
@@ -33,7 +35,7 @@ def read_rows(path: Path) -> list[dict[str, Any]]:
 def atomic(path: Path) -> Iterator[Path]:
     """A path to write to, which becomes `path` only if the block ends well."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(f".{path.name}.partial")
+    partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
     try:
         yield partial
         sync(partial)
@@ -49,21 +51,36 @@ def new_folder(path: Path) -> Iterator[Path]:
     if path.exists() and (not path.is_dir() or any(path.iterdir())):
         raise InputError(f"{path} is not an empty folder. Choose another --out.")
     partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
-    partial.mkdir(parents=True)
     try:
-        yield partial
-        partial.replace(path)
+        with writing(path):
+            partial.mkdir(parents=True)
+            yield partial
+            partial.replace(path)
     finally:
         shutil.rmtree(partial, ignore_errors=True)
 
 
 @contextmanager
-def locked(folder: Path, busy: str) -> Iterator[None]:
+def writing(out: Path) -> Iterator[None]:
+    """Explains a full disk, or an output that another command has just made."""
+    try:
+        yield
+    except Exception as error:
+        if isinstance(error, Error) or not is_write_failure(error):
+            raise
+        if getattr(error, "errno", None) in (errno.EEXIST, errno.ENOTEMPTY) and out.exists():
+            raise InputError(f"Another command has written {out} meanwhile. Choose another --out.") from None
+        raise Error(f"{out} cannot be written ({first_line(error)}). Make room, or choose another --out.") from None
+
+
+@contextmanager
+def locked(folder: Path, busy: str, name: str = ".lock") -> Iterator[None]:
     """Holds a folder with the operating system's lock, which a killed process cannot leave behind."""
-    if (file := folder / ".lock").exists() and file.stat().st_size:
+    if (file := folder / name).exists() and file.stat().st_size:
         raise not_ours(file)
     try:
         folder.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=folder).close()  # An earlier lock file can be opened where nothing can be made.
         lock = FileLock(file, timeout=0).acquire()
     except Timeout:
         raise InputError(busy) from None

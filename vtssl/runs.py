@@ -13,6 +13,7 @@ import yaml
 from vtssl.errors import InputError, unknown
 from vtssl.files import atomic, check_ours, not_ours, read_rows, read_versioned, write_versioned
 from vtssl.settings.config import SCHEMA, Config
+from vtssl.settings.schema import AS_IN_VERSION_1
 from vtssl.tables import EVALUATIONS
 
 Result = dict[str, Any]
@@ -50,29 +51,30 @@ for _dumper in (yaml.Dumper, yaml.SafeDumper):
 
 
 class Run:
-    """A run's folder. It need not exist yet. Its results and its report are those of `split`."""
+    """A run's folder. It need not exist yet. Its results and its report are those of `split`, and go to `out`."""
 
-    def __init__(self, path: Path, split: str = "val") -> None:
+    def __init__(self, path: Path, split: str = "val", out: Path | None = None) -> None:
+        self.out = out or path
         self.path, self.description, self.config = path, path / "run.json", path / "config.yaml"
         self.metrics, self.information = path / "metrics.jsonl", path / "information.jsonl"
         self.checkpoints, self.model = path / "checkpoints", path / "model"
         self.split, self._subfolder = split, "" if split == "val" else split
-        self.results, self.probe = path / "eval" / self._subfolder, path / "eval" / "probe.safetensors"
-        self.report = (path if split == "val" else self.results) / "report.html"
+        self.results, self.probe = self.out / "eval" / self._subfolder, self.out / "eval" / "probe.safetensors"
+        self.report = (self.out if split == "val" else self.results) / "report.html"
         self.other_data, self.resamples = self.results / "other-data", self.results / "resamples"
 
     @classmethod
-    def at(cls, path: str | os.PathLike[str], split: str = "val") -> "Run":
+    def at(cls, path: str | os.PathLike[str], split: str = "val", out: str | os.PathLike[str] | None = None) -> "Run":
         if not isinstance(path, str | os.PathLike):
             raise InputError(f"A run is given by the path of its folder, not by a {type(path).__name__}.")
         if not isinstance(split, str) or split not in SPLITS:
             raise InputError(f"split is {split!r}, but must be {' or '.join(SPLITS)}.")
-        return cls(Path(path).expanduser(), split)
+        return cls(Path(path).expanduser(), split, None if out is None else Path(out).expanduser())
 
     @property
     def untrained(self) -> "Run":
         """The starting weights, as a run of no steps."""
-        return Run(self.path / "untrained", self.split)
+        return Run(self.path / "untrained", self.split, self.out / "untrained")
 
     def published(self) -> str | None:
         """The name or folder of the model that this path stands for, if the path holds no weights of a run."""
@@ -87,7 +89,7 @@ class Run:
         return name if is_name and not among_runs and not self.path.exists() else None
 
     def cache(self, config: Config) -> Path:
-        return Path(config.data.cache or self.path / "cache")
+        return Path(config.data.cache or self.out / "cache")
 
     def check_free(self, config: Config) -> None:
         """Refuses a folder that holds no run, but something that a run would write over."""
@@ -117,7 +119,7 @@ class Run:
         """Moves results into a subfolder of eval/, together with the report that shows them."""
         files = [file for file in map(self.result, names) if file.exists()]
         for file in filter(Path.exists, [*files, self.report, *others] if files else []):
-            (aside := self.path / "eval" / folder / self._subfolder).mkdir(parents=True, exist_ok=True)
+            (aside := self.out / "eval" / folder / self._subfolder).mkdir(parents=True, exist_ok=True)
             shutil.rmtree(aside / file.name, ignore_errors=True)  # A folder cannot replace one that has files.
             file.replace(aside / file.name)
 
@@ -144,7 +146,7 @@ class Run:
             raise self.missing()
         read_versioned(self.description)
         # Not on top of its preset: the file is complete, and presets may change between releases.
-        return SCHEMA.instantiate(SCHEMA.read_file(self.config))
+        return SCHEMA.instantiate(AS_IN_VERSION_1 | SCHEMA.read_file(self.config))
 
     def missing(self) -> InputError:
         return InputError(f"There is no run in {self.path}. Name the folder that `vtssl pretrain` wrote, or train one.")

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from importlib import import_module, metadata
 
 from vtssl.cli.allocator import restart_keeping_freed_memory
+from vtssl.cli.failures import exit_code_of
 from vtssl.console import printing_messages
-from vtssl.errors import Error
 
 COMMANDS = {
     "demo": "generate a small data set, pretrain on it and evaluate; needs no network",
@@ -51,14 +51,5 @@ def main(argv: Sequence[str]) -> int:
     parser.add_argument("command", choices=COMMANDS, metavar="COMMAND", help="each has its own --help")
     command = parser.parse_args(argv[:1] or ["--help"]).command
     own = argparse.ArgumentParser(f"vtssl {command}", description=f"{COMMANDS[command]}.", allow_abbrev=False)
-    try:
-        with printing_messages():
-            return import_module(f"vtssl.cli.{command.replace('-', '_')}").run(own, argv[1:]) or 0
-    except Error as error:
-        print(f"vtssl: {error}", file=sys.stderr)
-        return error.exit_code
-    except OSError as error:  # A full disk, or a folder that may not be written.
-        print(f"vtssl: {error}", file=sys.stderr)
-        return 1
-    except KeyboardInterrupt:
-        return 130
+    with printing_messages():
+        return exit_code_of(lambda: import_module(f"vtssl.cli.{command.replace('-', '_')}").run(own, argv[1:]) or 0)

@@ -10,6 +10,7 @@ from vtssl.settings.schema import DEFAULT_PRESET
 
 # More than this is nearly always one mistake, a wrong folder.
 _MOST_MISSING_LISTED = 100
+_MOST_CLASSES_LISTED = 30
 
 
 def run(parser: ArgumentParser, argv: list[str]) -> int:
@@ -35,11 +36,15 @@ def _lines(found: dict[str, Any]) -> list[str]:
     missing = [problem for problem in found["problems"] if problem["kind"] == "missing_image"]
     summarised = len(missing) > _MOST_MISSING_LISTED
     others = [problem for problem in found["problems"] if problem["kind"] != "missing_image"]
-    lines = [f"{p['file']}, {p['row']}: {p['message']}" for p in (missing[:3] if summarised else missing) + others]
+    listed = (missing[:3] if summarised else missing) + others
+    lines = [f"{', '.join(filter(None, [p['file'], p['row']]))}: {p['message']}" for p in listed]
     if summarised:
         lines.append(f"{len(missing):,} images are missing in all; --json lists each. Is data.images their folder?")
     for split, counts in found["splits"].items():
         lines.append(f"{split}: " + ", ".join(f"{count:,} {name}" for name, count in counts.items()))
+    if classes := found["classes"]:
+        more = ", ..." if len(classes) > _MOST_CLASSES_LISTED else ""
+        lines.append(f"{len(classes):,} classes: {', '.join(map(repr, classes[:_MOST_CLASSES_LISTED]))}{more}")
     if found["max_tokens"]:
         lines.append(f"{found['cut_captions']:,} {list(counts)[-1]} will be cut to {found['max_tokens']} tokens.")
     summary = ", ".join(f"{count:,} {kind.replace('_', ' ')}" for kind, count in kinds.items())

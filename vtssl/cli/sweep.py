@@ -3,7 +3,7 @@ from argparse import ArgumentParser
 from pathlib import Path
 
 from vtssl.cli import settings
-from vtssl.console import log
+from vtssl.console import log, printable_lines
 from vtssl.settings.schema import presets
 from vtssl.settings.sweeps import read_sweep
 
@@ -25,5 +25,5 @@ def run(parser: ArgumentParser, argv: list[str]) -> int:
         print_means(summary.title, summary.final(), in_steps=any(row["steps"] is not None for row in rows))
     log.info(f"Next: open {out / 'report.html'}. Every figure is in {out / 'results.csv'}")
     for folder, failure in (failed := failures(rows)).items():
-        print(f"vtssl: {folder} failed: {failure}", file=sys.stderr)
+        print(printable_lines(f"vtssl: {folder} failed: {failure}"), file=sys.stderr)
     return 1 if failed else 0

@@ -88,6 +88,8 @@ class Records:
             self._label_ids.extend(sorted({class_ids.setdefault(name, len(class_ids)) for name in labels}))
             self._label_ends.append(len(self._label_ids))
         self._containers = list(containers)
+        self.digests = np.zeros(len(self), dtype=np.int64)
+        """Of each image's bytes, once its source has looked for copies. 0 where they are not known."""
         self.classes = list(class_ids)
         self.multi_label = multi_label or bool((self.label_counts() > 1).any())
 
@@ -130,7 +132,7 @@ class Records:
     def _joined(self, rows: np.ndarray, bounds: np.ndarray) -> "Records":
         """Joins rows[bounds[i] : bounds[i + 1]] into record i, which has the image of the first of them."""
         joined, first = copy.copy(self), rows[bounds[:-1]]
-        joined.names = self.names.take(first)
+        joined.names, joined.digests = self.names.take(first), self.digests[first]
         joined._places = _array(np.asarray(self._places).reshape(-1, 3)[first])
         captions, ends = _items(self._caption_ends, rows)
         joined.captions, joined._caption_ends = self.captions.take(captions), _array(ends[bounds])
@@ -140,6 +142,11 @@ class Records:
         joined._label_ids, joined._label_ends = _array(ids), _array(owners.searchsorted(np.arange(len(bounds))))
         joined.multi_label = self.multi_label or bool((joined.label_counts() > 1).any())
         return joined
+
+    def first_copies(self) -> np.ndarray:
+        """For each record, the first whose image has the same bytes."""
+        _, first, group = np.unique(self.digests, return_index=True, return_inverse=True)
+        return np.where(self.digests == 0, np.arange(len(self)), first[group])
 
     def caption_counts(self) -> np.ndarray:
         return np.diff(self._caption_ends)

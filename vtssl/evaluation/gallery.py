@@ -2,12 +2,12 @@
 
 from typing import NamedTuple, Self
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from vtssl.distributed import Processes
 from vtssl.errors import InputError
+from vtssl.evaluation.pairing import Pairing
 from vtssl.features.extraction import Features, text_features
 from vtssl.model import Model
 
@@ -15,7 +15,7 @@ _SCORES_AT_ONCE = 2**24
 
 
 class Gallery(NamedTuple):
-    """The captioned images of a split and its distinct texts, both projected to unit length."""
+    """The distinct captioned images of a split and its distinct texts, both projected to unit length."""
 
     rows: list[int]
     images: Tensor
@@ -27,13 +27,13 @@ class Gallery(NamedTuple):
     @classmethod
     def of(cls, model: Model, features: Features, processes: Processes) -> Self:
         records, z, _ = features
-        counts, ids = records.caption_counts(), dict[str, int]()
-        if not records.having(counts > 0, "caption", processes.warn):
+        if not records.having(records.caption_counts() > 0, "caption", processes.warn):
             raise InputError(f"No image of {records.source} that has a caption could be read.")
-        rows, text_of = np.flatnonzero(counts).tolist(), [ids.setdefault(text, len(ids)) for text in records.captions]
-        pairs = torch.from_numpy(np.stack([np.repeat(np.arange(len(rows)), counts[rows]), text_of], axis=1))
-        images, texts = model.project(z[rows], "image"), text_features(model, list(ids), processes)
-        return cls(rows, images, list(ids), texts, pairs, retrieval_ranks(images, texts, pairs))
+        rows, texts, pairs = Pairing.of(records, model.needed_text_tower().tokenizer)
+        if len(texts) == 1 < len(rows):
+            processes.warn(f"The text tower reads all captions of {records.source} alike, so recall says nothing.")
+        images, encoded = model.project(z[rows], "image"), text_features(model, texts, processes)
+        return cls(rows, images, texts, encoded, pairs, retrieval_ranks(images, encoded, pairs))
 
 
 def retrieval_ranks(images: Tensor, texts: Tensor, pairs: Tensor) -> dict[str, Tensor]:

@@ -19,7 +19,7 @@ from vtssl.towers.image import ImageTower
 KEY = np.dtype("S16")
 
 # Raise it when vtssl's decoding or pooling changes, or the layout of the index.
-_INDEX_VERSION = 1
+_INDEX_VERSION = 2
 _LIBRARIES = ("pillow", "timm", "transformers")
 # A prime, so that the rows of the checksum do not line up with those of a weight matrix.
 _WORDS_IN_A_ROW = 1021

@@ -12,6 +12,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
+from vtssl.console import printable
 from vtssl.reporting.summary import Mean, Summary
 from vtssl.settings.sweeps import label
 
@@ -75,17 +76,19 @@ def information_curve(rows: Sequence[Mapping[str, Any]], key: str, unit: str) ->
 
 def sweep_plot(summary: Summary) -> bytes:
     """Plots a sweep over the epochs of a curve, or else over the grid's last key, or else as a dot for each variant."""
-    figure = Figure(figsize=(7, 3.8), layout="constrained")
-    axes, means = figure.subplots(), summary.means
+    means = summary.means
     over_epochs = len(means) > len(summary.final())
     # Users' names are not TeX, and a browser may have the glyphs that matplotlib's font lacks.
     with rc_context({"text.parse_math": False}), warnings.catch_warnings(action="ignore"):
+        # Made within this block, since an axis makes its label and its first tick at once.
+        figure = Figure(figsize=(7, 3.8), layout="constrained")
+        axes = figure.subplots()
         if not over_epochs and not means[0].point:
             rows = range(len(means))
             axes.errorbar([m.value for m in means], rows, xerr=_margins(means), fmt="o", color=_TRAINING)
-            axes.set_yticks(rows, [mean.label[:60] for mean in means])
+            axes.set_yticks(rows, [printable(mean.label[:60]) for mean in means])
             axes.set_ylim(len(means) - 0.5, -0.5)
-            axes.set_xlabel(summary.figure, color=_INK)
+            axes.set_xlabel(printable(summary.figure), color=_INK)
             figure.set_figheight(0.9 + 0.35 * len(means))
             return _svg(figure, axes, grid="x")
         key = "epochs" if over_epochs else list(means[0].point)[-1]
@@ -107,12 +110,16 @@ def sweep_plot(summary: Summary) -> bytes:
             )
             for index, line in enumerate(lines.values())
         ]
-        axes.set_xticks(range(len(ticks)), [tick[:20] for tick in ticks])
-        axes.set_xlabel(key, color=_INK)
-        axes.set_ylabel(summary.figure, color=_INK)
+        axes.set_xticks(range(len(ticks)), [printable(tick[:20]) for tick in ticks])
+        axes.set_xlabel(printable(key), color=_INK)
+        axes.set_ylabel(printable(summary.figure), color=_INK)
         if len(lines) > 1:
             figure.legend(
-                drawn, [name[:60] for name in lines], loc="outside right center", frameon=False, labelcolor=_INK
+                drawn,
+                [printable(name[:60]) for name in lines],
+                loc="outside right center",
+                frameon=False,
+                labelcolor=_INK,
             )
         return _svg(figure, axes, grid="y")
 

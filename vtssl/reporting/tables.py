@@ -11,6 +11,7 @@ from rich.console import Console
 from rich.table import Column, Table
 from rich.text import Text
 
+from vtssl.console import printable, printable_lines
 from vtssl.evaluation.base import evaluation
 from vtssl.reporting import estimates
 from vtssl.reporting.figures import class_precisions, classes_note, counts, figures, lean_note, leans, signed_interval
@@ -23,7 +24,9 @@ def print_results(results: Mapping[str, Result]) -> None:
     if linear := results.get("linear"):
         console.print("Average precision of the linear probe, by class")
         console.print(
-            Columns([Text(f"{ap:.2f} {name}") for name, ap in class_precisions(linear).items()], padding=(0, 2))
+            Columns(
+                [Text(printable(f"{ap:.2f} {name}")) for name, ap in class_precisions(linear).items()], padding=(0, 2)
+            )
         )
         if note := classes_note(linear):
             console.print(note)
@@ -89,7 +92,7 @@ def print_side_by_side(runs: Mapping[str, Mapping[str, Result]]) -> None:
         table.add_row(evaluation(name).title, style="bold")
         for figure in figures(name, result):
             table.add_row(f"  {figure.title}", *(f"{results[name][figure.key]:.4f}" for results in runs.values()))
-    Console().print(table)
+    _console().print(table)
 
 
 def print_means(title: str, means: Iterable[Mean], in_steps: bool) -> None:
@@ -113,6 +116,11 @@ def _table(title: str, *columns: str) -> Table:
     return Table(title, *right, box=box.SIMPLE_HEAD, collapse_padding=True, pad_edge=False)
 
 
+class _PlainConsole(Console):
+    def render_str(self, text: str, **options: Any) -> Text:
+        return super().render_str(printable_lines(text), **options)
+
+
 def _console() -> Console:
-    """A console that reads no markup, so that users' names and labels stay text."""
-    return Console(markup=False, highlight=False, emoji=False, width=None if sys.stdout.isatty() else 120)
+    """A console that reads no markup and passes on no control code, so that users' names and labels stay text."""
+    return _PlainConsole(markup=False, highlight=False, emoji=False, width=None if sys.stdout.isatty() else 120)

@@ -7,7 +7,7 @@ from typing import Any
 import yaml
 
 from vtssl.settings.config import SCHEMA, Config
-from vtssl.settings.schema import Layer, leaves, presets
+from vtssl.settings.schema import AS_IN_VERSION_1, Layer, leaves, presets
 
 
 def preset_values(name: str) -> Layer:
@@ -19,7 +19,7 @@ def preset_values(name: str) -> Layer:
 def version_1_values(name: str) -> Layer:
     """Every setting as the preset had it before runs recorded this themselves."""
     stored = yaml.safe_load(Path(__file__).with_name("version-1-presets.yaml").read_bytes())
-    return stored["defaults"] | stored["presets"].get(name, {})
+    return stored["defaults"] | stored["presets"].get(name, {}) | AS_IN_VERSION_1
 
 
 def on_preset(config: Config, earlier: Layer) -> Config:

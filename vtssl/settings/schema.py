@@ -24,6 +24,8 @@ from vtssl.tables import TERMS
 Layer = dict[str, Any]
 
 DEFAULT_PRESET = "coco"
+# The settings that a run of format 1 lacks, and for which it did not have today's default.
+AS_IN_VERSION_1: Layer = {"data.version": 1}
 
 _TYPE_NAMES = {int: "a whole number", float: "a number", bool: "true or false", str: "text", type(None): "null"}
 
@@ -90,7 +92,7 @@ class Schema:
         if Path(source).is_file():
             # A run's own file is complete. A setting that it lacks is newer than the run, and was at its default.
             is_stored = Path(source).name == "config.yaml" and Path(source).with_name("run.json").exists()
-            return (self._root().flat() if is_stored else {}) | self.read_file(Path(source))
+            return (self._root().flat() | AS_IN_VERSION_1 if is_stored else {}) | self.read_file(Path(source))
         if str(source) not in presets():
             raise InputError(
                 f"{source} is neither a settings file nor a preset.{did_you_mean(source, presets())} "

@@ -30,7 +30,7 @@ class Source(Section):
     val: str | None = of_source(None, path="always", common=True)
     """The validation set. If unset, it is the source's own, or else a share held out of the training data."""
     test: str | None = of_source(None, path="always", resume="free")
-    """The test set, which only `evaluate --split test` reads. If unset, it is the source's own, if it has one."""
+    """The test set, which only `evaluate --split test` scores. If unset, it is the source's own, if it has one."""
     val_share: float | None = of_source(None, within=(0, 0.9))
     """The share to hold out, even if the source has a validation set. If unset, a tenth, up to 5,000 images."""
     hold_out: Literal["images", "classes"] = setting("images", evaluation="free")
@@ -51,6 +51,10 @@ class Source(Section):
     """Each of these characters separates the labels in a cell. With null, a cell is one label."""
     samples: int | None = of_source(None, at_least=1)
     """The number of usable images in streamed shards. It saves a counting pass if they have no shards.json."""
+    split_column: str | None = of_source("split")
+    """The column that assigns rows to train, val and test. With null, neither a column nor a path assigns them."""
+    version: Literal[1, 2] = of_source(2)
+    """The rules by which data is read and split. A run of format 1 keeps 1, so that it resumes on the data it had."""
 
 
 @dataclass(frozen=True)

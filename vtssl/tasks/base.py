@@ -13,8 +13,8 @@ from vtssl.data.batching.stream import StreamSampler
 from vtssl.data.feature_cache import FeatureCache
 from vtssl.data.images.transform import Transform
 from vtssl.data.records import Records, Warn
+from vtssl.data.sources.hints import hint_for
 from vtssl.data.sources.shards.catalogue import Catalogue
-from vtssl.data.sources.splits import manifest_hint
 from vtssl.errors import InputError
 from vtssl.heads.predictor import Predictor
 from vtssl.model import Model, load
@@ -26,6 +26,8 @@ from vtssl.towers.base import Tower, tower_type
 
 # The feature cache of each frozen tower, under "image" or "text".
 Caches = Mapping[str, FeatureCache]
+
+_TEXTS_TRIED = 2000
 
 
 class Task(ABC):
@@ -47,7 +49,7 @@ class Task(ABC):
 
     def why_unusable(self, records: Records) -> InputError:
         """The error for a training set of which `select` keeps nothing."""
-        hint = manifest_hint(records.source) or " If a column has an unusual name, set data.caption_column."
+        hint = hint_for(records.source) or " If a column has an unusual name, set data.caption_column."
         return InputError(f"{records.source} has nothing that data.pairs {self.config.data.pairs} can train on.{hint}")
 
     def sampler(self, records: Records, warn: Warn, training: bool = True) -> IndexSampler:
@@ -57,6 +59,14 @@ class Task(ABC):
         if (sampler := self._stream(catalogue, None)).is_empty():
             raise InputError(f"{catalogue.source} holds no image.")
         return sampler
+
+    def warn_of_data(self, model: Model, sampler: Sampler, warn: Warn) -> None:
+        """Says what this model cannot learn from this training set."""
+        if model.text_tower and sampler.records:
+            texts = sampler.records.captions
+            spread = [texts[index] for index in range(0, len(texts), max(1, len(texts) // _TEXTS_TRIED))]
+            if problem := model.text_tower.tokenizer.count(spread).problem():
+                warn(problem)
 
     @abstractmethod
     def collator(self, model: Model, training: bool, caches: Caches) -> Collator:

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 
@@ -10,12 +11,14 @@ from vtssl.data.batching.samplers import Sample, Sampler
 from vtssl.data.feature_cache import CachedRows
 from vtssl.data.images.augment import NO_AUGMENTATION, Augmentation, is_random
 from vtssl.data.records import Record, Records, Warn, as_captions
+from vtssl.data.sources.hints import hint_for
 from vtssl.data.sources.shards.catalogue import Catalogue
-from vtssl.data.sources.splits import manifest_hint
 from vtssl.errors import InputError
 from vtssl.model import Model
 from vtssl.seeds import stable_hash
 from vtssl.tasks.base import Caches, Task
+from vtssl.threads import batched
+from vtssl.towers.tokenizer import Tokenizer, token_keys
 
 _NAMES_A_SIDE = re.compile(r"\b(left|right)", re.IGNORECASE)
 _BY_LABELS = "{} has no captions, so its labels serve as captions."
@@ -26,14 +29,33 @@ class Captions(Task):
         if not len(records.captions) and records.label_counts().any():
             warn(_BY_LABELS.format(records.source))
             named = (Record(image, as_captions(labels), labels) for image, _, labels in records)
-            records = Records(records.source, named, records.classes, records.multi_label)
+            digests, records = records.digests, Records(records.source, named, records.classes, records.multi_label)
+            records.digests = digests
         return records.having(records.caption_counts() > 0, "caption", warn)
 
     def why_unusable(self, records: Records | Catalogue) -> InputError:
-        return InputError(
-            f"No image of {records.source} has a caption.{manifest_hint(records.source)} "
-            "If the captions are in a column or a field with an unusual name, set data.caption_column."
-        )
+        usual = " If the captions are in a column or a field with an unusual name, set data.caption_column."
+        return InputError(f"No image of {records.source} has a caption.{hint_for(records.source) or usual}")
+
+    def warn_of_data(self, model: Model, sampler: Sampler, warn: Warn) -> None:
+        super().warn_of_data(model, sampler, warn)
+        if not (records := sampler.records):
+            return
+        tokenize = model.needed_text_tower().tokenizer
+        keys = (key for texts in batched(records.captions, 256) for key in token_keys(tokenize(texts)))
+        first = next(keys)
+        if all(key == first for key in keys):
+            warn(
+                f"The text tower reads every caption as it does {records.captions[0][:60]!r}, so there is nothing to "
+                "contrast, and the loss will be 0. Check data.caption_column, or train on images with --config simclr."
+            )
+        elif not records.first_copies().any():
+            warn(f"Every image of {records.source} is a copy of {records.names[0]}, so there is nothing to contrast.")
+        elif self.config.data.version == 1 and _typed_keys_differ(records, tokenize):
+            warn(
+                "This run keeps its loss, which is now known to be wrong: it tells captions apart by their spelling, "
+                "and not by their tokens as a new run does."
+            )
 
     def stream_sampler(self, catalogue: Catalogue, warn: Warn) -> Sampler:
         if (sampler := self._stream(catalogue, "captions")).is_empty():
@@ -49,11 +71,15 @@ class Captions(Task):
         if is_random(settings) or transform:
             caches = {side: cache for side, cache in caches.items() if side != "image"}
         each = self.config.data.captions_per_image if training else 1
-        return CaptionCollator(augment, model.needed_text_tower().tokenizer, self.config.seed, caches, each)
+        tokenize, by_tokens = model.needed_text_tower().tokenizer, self.config.data.version > 1
+        return CaptionCollator(augment, tokenize, self.config.seed, caches, each, by_tokens)
 
 
 class CaptionCollator(Collator):
-    """Successive epochs take an image's captions in turn, `each` at a time. If it has fewer, some come twice."""
+    """Successive epochs take an image's captions in turn, `each` at a time. If it has fewer, some come twice.
+
+    Captions count as the same if their tokens are or, without `by_tokens`, if they differ only in case and spacing.
+    """
 
     def __init__(
         self,
@@ -62,9 +88,11 @@ class CaptionCollator(Collator):
         seed: int,
         caches: Caches,
         each: int = 1,
+        by_tokens: bool = False,
     ) -> None:
         self._images, self._texts = caches.get("image"), caches.get("text")
         self._augment, self._tokenize, self._seed, self._each = augment, tokenize, seed, each
+        self._by_tokens = by_tokens
 
     def make(self, sample: Sample) -> Pair:
         image, captions, epoch = sample.image, sample.captions, sample.epoch
@@ -72,9 +100,9 @@ class CaptionCollator(Collator):
         chosen = [captions[(first + offset) % len(captions)] for offset in range(self._each)]
         may_flip = not any(map(_NAMES_A_SIDE.search, chosen))
         x = self._images.image(image, self._augment.resize.whole) if self._images else self._augment(image, may_flip)
-        # Names can repeat across shards, so an image is known by its name and its captions.
-        own = stable_hash(image.name, *captions)
-        keys = tuple(key for caption in chosen for key in (own, stable_hash(*caption.casefold().split())))
+        # Names can repeat across shards, so an image with no digest is known by its name and its captions.
+        own = sample.digest or stable_hash(image.name, *captions)
+        keys = tuple(key for caption in chosen for key in (own, _typed_key(caption)))
         texts = {caption: self._texts.text(caption) if self._texts else caption for caption in set(chosen)}
         return Pair(x, [texts[caption] for caption in chosen], keys)
 
@@ -82,8 +110,22 @@ class CaptionCollator(Collator):
         x, s = [pair.x for pair in pairs], [text for pair in pairs for text in pair.s]
         keys = torch.tensor([pair.keys for pair in pairs]).view(-1, 2)
         texts = CachedRows("text", s) if self._texts else self._tokenize(s)
+        if self._by_tokens:
+            tokens: Any = self._tokenize([entry.needs for entry in s]) if self._texts else texts
+            keys[:, 1] = torch.tensor(token_keys(tokens))
         if self._images:
             return Batch(CachedRows("image", x), texts, keys)
         # Stacked channels-last, which is how they were decoded and how the tower takes them.
         images = torch.stack([pixels.permute(1, 2, 0) for pixels in x]).permute(0, 3, 1, 2)
         return Batch(images, texts, keys)
+
+
+def _typed_key(caption: str) -> int:
+    return stable_hash(*caption.casefold().split())
+
+
+def _typed_keys_differ(records: Records, tokenize: Tokenizer) -> bool:
+    """Whether the two ways to tell captions apart disagree on some pair of them."""
+    blocks = batched(records.captions, 1024)
+    pairs = {pair for b in blocks for pair in zip(map(_typed_key, b), token_keys(tokenize(b)), strict=True)}
+    return any(len(set(keys)) < len(pairs) for keys in zip(*pairs, strict=True))

@@ -68,7 +68,7 @@ class _ViewCollator(Collator):
     def make(self, sample: Sample) -> Pair:
         x, other = self.resized(sample.image), sample.other if self._two_images else None
         s = self.resized(other or sample.image) if other or self.resized.transform else x
-        key = stable_hash(next(iter(sample.labels), sample.image))
+        key = sample.digest or stable_hash(next(iter(sample.labels), sample.image))
         return Pair((x, torch.rand(DRAWS)), (s, torch.rand(DRAWS)), (key,))
 
     def collate(self, pairs: Sequence[Pair]) -> Batch:

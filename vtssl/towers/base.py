@@ -129,8 +129,11 @@ class Tower(nn.Module, ABC):
 
     def train(self, mode: bool = True) -> Self:
         super().train(mode and not self.frozen)
-        for module in self.trunk.modules if self.trunk else ():
-            module.training = False
+        if self.trunk:
+            # Statistics that were gathered on far more data stay, in the blocks that train too.
+            norms = (module for module in self.modules() if isinstance(module, nn.modules.batchnorm._BatchNorm))
+            for module in (*self.trunk.modules, *norms):
+                module.training = False
         return self
 
     def _measure(self) -> None:

@@ -16,7 +16,7 @@ from vtssl.towers.hub import explained, read_config, without_scheme
 from vtssl.towers.image import ImageTower
 from vtssl.towers.networks import quiet
 from vtssl.towers.text import TextTower
-from vtssl.towers.tokenizer import Tokenizer, encodable
+from vtssl.towers.tokenizer import Counts, Tokenizer, encodable
 
 CONFIG = "open_clip_config.json"
 
@@ -116,9 +116,9 @@ class _OpenClipTokenizer(Tokenizer):
     def __call__(self, texts: Sequence[str]) -> dict[str, Tensor]:
         return {"input_ids": self.inner(list(map(encodable, texts)))}
 
-    def count_cut(self, texts: Sequence[str]) -> int:
+    def count(self, texts: Sequence[str]) -> Counts:
         longer = self.inner(list(map(encodable, texts)), context_length=self.max_length + 1)
-        return int((longer[:, :-1] != self(texts)["input_ids"]).any(dim=1).sum())
+        return Counts(len(texts), cut=int((longer[:, :-1] != self(texts)["input_ids"]).any(dim=1).sum()))
 
     def knows(self, word: str) -> bool:
         return True

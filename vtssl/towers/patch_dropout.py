@@ -27,7 +27,7 @@ def drop_patches(tower: ImageTower, share: float) -> bool:
 
 
 def _ignores_order(tower: ImageTower, block: nn.Module) -> bool:
-    """Whether the patches are a mere set from `block` on. With convolutions, windows or rotary positions they are not."""
+    """Whether the patches are a mere set from `block` on. Convolutions, windows and rotary positions need more."""
 
     def reversed_order(tokens: Tensor, patches: int) -> Tensor:
         return torch.arange(patches, device=tokens.device).flip(0).expand(len(tokens), -1)

@@ -1,7 +1,7 @@
 """From texts to tokens, with a published vocabulary or one learned from the captions."""
 
-from collections.abc import Iterable, Sequence
-from typing import Any
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import tokenizers
 from tokenizers import decoders, models, normalizers, pre_tokenizers, processors, trainers
@@ -9,8 +9,31 @@ from torch import Tensor
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
 from vtssl.errors import InputError
+from vtssl.seeds import stable_hash
 
 _SPECIAL = {"pad_token": "[PAD]", "cls_token": "[CLS]", "sep_token": "[SEP]", "mask_token": "[MASK]"}
+_MOST_UNKNOWN, _MOST_UNREAD = 0.05, 0.01
+
+
+class Counts(NamedTuple):
+    """What a tokenizer makes of some texts."""
+
+    texts: int = 0
+    cut: int = 0
+    """Texts that are too long."""
+    tokens: int = 0
+    unknown: int = 0
+    unread: int = 0
+    """Texts of which most tokens are unknown."""
+
+    def problem(self) -> str | None:
+        if self.unknown <= _MOST_UNKNOWN * self.tokens and self.unread <= _MOST_UNREAD * self.texts:
+            return None
+        return (
+            f"{self.unknown / self.tokens:.0%} of the tokens are unknown to the text tower, which cannot read "
+            f"{self.unread / self.texts:.0%} of the texts. Choose one that knows their language, such as --text.name "
+            "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2."
+        )
 
 
 class Tokenizer:
@@ -42,9 +65,21 @@ class Tokenizer:
         ids = self.inner(word, add_special_tokens=False)["input_ids"]
         return bool(ids) and self.inner.unk_token_id not in ids
 
-    def count_cut(self, texts: Sequence[str]) -> int:
-        rows = self.inner(list(map(encodable, texts)), truncation=True, max_length=self.max_length + 1)["input_ids"]
-        return sum(len(row) > self.max_length for row in rows)
+    def count(self, texts: Sequence[str]) -> Counts:
+        options, unknown = {"truncation": True, "max_length": self.max_length + 1}, self.inner.unk_token_id
+        # What an empty text gets is left out, since CLIP's end-of-text token is also its unknown one.
+        empty, *rows = self.inner(["", *map(encodable, texts)], **options)["input_ids"]
+        lengths = [len(row) - len(empty) for row in rows]
+        missed = [row.count(unknown) - empty.count(unknown) for row in rows]
+        unread = sum(2 * own > length for own, length in zip(missed, lengths, strict=True))
+        return Counts(len(rows), sum(len(row) > self.max_length for row in rows), sum(lengths), sum(missed), unread)
+
+
+def token_keys(tokens: Mapping[str, Tensor]) -> list[int]:
+    """A number for each text, which is the same for texts that a tower cannot tell apart."""
+    ids = tokens["input_ids"].numpy()
+    masks = tokens["attention_mask"].numpy() != 0 if "attention_mask" in tokens else [slice(None)] * len(ids)
+    return [stable_hash(row[mask].tobytes()) for row, mask in zip(ids, masks, strict=True)]
 
 
 def inputs(tokens: Any) -> dict[str, Tensor]:

@@ -13,7 +13,7 @@ import safetensors.torch
 from torch import Tensor
 
 from vtssl.console import log
-from vtssl.errors import Error, InputError, first_line
+from vtssl.errors import Error, InputError, first_line, is_write_failure
 from vtssl.files import NewerFormat, checksum, read_versioned, sync, write_versioned
 from vtssl.model import Model
 from vtssl.runs import MODEL_DESCRIPTION, Run
@@ -133,8 +133,7 @@ def _staged(partial: Path) -> Iterator[Path]:
     try:
         yield partial
     except Exception as error:
-        # tokenizers and safetensors report a full disk with types of their own.
-        if not isinstance(error, OSError) and "os error" not in str(error):
+        if not is_write_failure(error):
             raise
         raise Error(
             f"Could not write to {partial.parent} ({first_line(error)}). Earlier checkpoints are untouched: "

@@ -13,7 +13,7 @@ import torch
 
 from vtssl.console import log
 from vtssl.distributed import Processes, has_launcher
-from vtssl.errors import Error, InputError, first_line
+from vtssl.errors import Error, InputError, first_line, is_out_of_memory
 from vtssl.training.checkpoints import Progress
 from vtssl.training.step import Outcome
 
@@ -51,8 +51,7 @@ def explaining_failures(pairs_at_once: int) -> Iterator[None]:
     try:
         yield
     except (MemoryError, RuntimeError, ValueError) as error:
-        # On a CPU, torch reports a failed allocation as a plain RuntimeError.
-        if isinstance(error, MemoryError | torch.OutOfMemoryError) or "allocate memory" in str(error):
+        if isinstance(error, torch.OutOfMemoryError) or is_out_of_memory(error):
             raise Error(
                 f"Out of memory with {pairs_at_once} pairs in a tower at once. Lower train.micro_batch_size, "
                 f"to {max(1, pairs_at_once // 2)} for example: the batch and its loss stay the same."

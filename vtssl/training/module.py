@@ -58,8 +58,9 @@ class TrainingModule(nn.Module):
             elif settings.pretrained and (settings.trainable_blocks is not None or settings.lora_rank):
                 torch.manual_seed(stable_hash(self._config.seed, "adapters", name))
                 tower.train_only(settings.trainable_blocks, settings.lora_rank)
-        if (share := self._config.image.patch_dropout) and (images := self.model.image_tower) and not images.frozen:
-            drop_patches(images, share)
+        share, images = self._config.image.patch_dropout, self.model.image_tower
+        if share and images and not images.frozen and not drop_patches(images, share) and is_main_process():
+            log.info("image.patch_dropout has no effect, since this tower's blocks need all of the patches in order.")
         use_fastest_kernel(self.model)
         self._freeze_unused()
         for tower in (tower for tower in self.model.towers().values() if not tower.frozen):

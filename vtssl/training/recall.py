@@ -3,7 +3,6 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional as F
@@ -12,6 +11,7 @@ from vtssl.data.images.decoding import BadImage
 from vtssl.data.records import Records
 from vtssl.distributed import Processes
 from vtssl.evaluation.gallery import standard_ranks
+from vtssl.evaluation.pairing import Pairing
 from vtssl.evaluation.retrieval import RECALL_AT
 from vtssl.features.cached_tower import CachedTower
 from vtssl.features.extraction import encode_readable
@@ -30,7 +30,7 @@ class Scores(NamedTuple):
 
 
 class Features(NamedTuple):
-    """The towers' outputs for the readable images and the distinct captions, and the two rows of each pair."""
+    """The towers' outputs for the distinct readable images and the distinct captions, and the two rows of each pair."""
 
     images: Tensor
     texts: Tensor
@@ -58,9 +58,6 @@ class Recall:
 
     def __init__(self, model: Model, records: Records, frozen: Mapping[str, CachedTower], processes: Processes) -> None:
         self._model, self._records, self._frozen, self._processes = model, records, frozen, processes
-        ids: dict[str, int] = {}
-        self._text_of = torch.tensor([ids.setdefault(text, len(ids)) for text in records.captions])
-        self._texts = list(ids)
 
     def __call__(self, stopping: Callable[[], bool] = bool) -> Scores | None:
         """None if `stopping` said to give up."""
@@ -74,13 +71,14 @@ class Recall:
 
     def features(self, stopping: Callable[[], bool] = bool) -> Features | None:
         images = self._encoded("image", self._images, range(len(self._records)), stopping)
-        texts = None if images is None else self._encoded("text", self._captions, self._texts, stopping)
-        if images is None or texts is None:
+        if images is None:
             return None
-        readable, counts = images[:, -1] > 0, torch.from_numpy(self._records.caption_counts().astype(np.int64))
-        image_of = torch.arange(int(readable.sum())).repeat_interleave(counts[readable])
-        pairs = torch.stack([image_of, self._text_of[readable.repeat_interleave(counts)]], dim=1)
-        return Features(images[readable, :-1], texts[:, :-1], pairs)
+        readable = images[:, -1] > 0
+        rows, texts, pairs = Pairing.of(
+            self._records.select(readable.numpy()), self._model.needed_text_tower().tokenizer
+        )
+        encoded = self._encoded("text", self._captions, texts, stopping)
+        return None if encoded is None else Features(images[readable][rows, :-1], encoded[:, :-1], pairs)
 
     def _encoded(
         self, side: str, encode: Callable[[Any], list[Tensor | BadImage]], items: Sequence[Any], stopping: Any
@@ -96,7 +94,7 @@ class Recall:
                 if not isinstance(z, BadImage):
                     row[:-1], row[-1] = z, 1
             parts.append(processes.gather(mine.to(self._model.device), len(block)).cpu())
-        return torch.cat(parts)
+        return torch.cat(parts) if parts else torch.zeros(0, width + 1)
 
     def _images(self, rows: list[int]) -> list[Tensor | BadImage]:
         return list(encode_readable(self._model, map(self._records.image, rows), self._frozen.get("image")))

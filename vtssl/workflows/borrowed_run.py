@@ -6,6 +6,7 @@ from typing import Any
 
 from vtssl.console import log
 from vtssl.distributed import join_launch
+from vtssl.errors import InputError
 from vtssl.model import load
 from vtssl.runs import MODEL_DESCRIPTION, Run
 from vtssl.seeds import stable_hash
@@ -31,7 +32,13 @@ def run_for(given: Run, overrides: Mapping[str, Any]) -> Run:
         own = {"init": given.path.as_posix(), "train.steps": 0, "data.root": None}
         config = Config.load(_PRESETS[tuple(model.towers())], own).resolved()
         run = Run(Path("runs", Path(str(config.init)).name))
-        if run.path.exists() and (not run.description.exists() or run.published() != config.init or run.model.exists()):
+        if given.out != given.path:
+            run = Run(given.out)
+            if run.description.exists() and (run.published() != config.init or run.model.exists()):
+                raise InputError(f"{run.path} holds another run. Choose another --out.")
+        elif run.path.exists() and (
+            not run.description.exists() or run.published() != config.init or run.model.exists()
+        ):
             run = Run(run.path.with_name(f"{run.path.name}-{stable_hash(config.init) % 16**6:06x}"))
         config = changed(config, implied_settings(model, config) | {"out": str(run.path)}).for_evaluation(overrides)
         run.check_free(config)

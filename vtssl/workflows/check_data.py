@@ -3,13 +3,15 @@
 from typing import Any
 
 from vtssl.console import log
-from vtssl.data.sources.inspection import Inspection
-from vtssl.data.sources.splits import Splits, lists_nothing, manifest_hint
+from vtssl.data.sources.hints import hint_for
+from vtssl.data.sources.inspection import Inspection, Problem
+from vtssl.data.sources.splits import Splits, lists_nothing
 from vtssl.errors import InputError
 from vtssl.model import load
 from vtssl.settings.config import Config, is_run
 from vtssl.threads import batched
 from vtssl.towers.base import tower_type
+from vtssl.towers.tokenizer import Counts
 
 
 def check_data(config: Config) -> dict[str, Any]:
@@ -21,14 +23,17 @@ def check_data(config: Config) -> dict[str, Any]:
             raise lists_nothing(listing.source, config.task.needs)
         if config.task.needs.texts and inspection.counts[split].get("captions") == 0:
             log.warning(
-                f"{listing.source} has no captions.{manifest_hint(listing.source) or ' Is data.caption_column needed?'}"
+                f"{listing.source} has no captions.{hint_for(listing.source) or ' Is data.caption_column needed?'}"
             )
     totals = {name: sum(counts[name] for counts in inspection.counts.values()) for name in inspection.counts[split]}
-    problems = [problem._asdict() for problem in inspection.problems]
-    return totals | {"splits": inspection.counts} | _cut(inspection, config) | {"problems": problems}
+    found: dict[str, Any] = (
+        totals | {"splits": inspection.counts, "classes": list(inspection.classes)} | _tokens(inspection, config)
+    )
+    return found | {"problems": [problem._asdict() for problem in inspection.problems]}
 
 
-def _cut(inspection: Inspection, config: Config) -> dict[str, int | None]:
+def _tokens(inspection: Inspection, config: Config) -> dict[str, int | None]:
+    """Counts the texts that would be cut, and notes a problem if the tower cannot read them."""
     tokenizer = None
     try:
         if "text" in config.towers and config.init:
@@ -41,5 +46,9 @@ def _cut(inspection: Inspection, config: Config) -> dict[str, int | None]:
         log.warning(f"Cut captions are not counted: {error}")
     if tokenizer is None:
         return {"cut_captions": None, "max_tokens": None}
-    cut = sum(map(tokenizer.count_cut, batched(inspection.captions, 4096)))
-    return {"cut_captions": cut, "max_tokens": tokenizer.max_length}
+    counts = Counts(*map(sum, zip(*map(tokenizer.count, batched(inspection.captions, 4096)), strict=True)))
+    if problem := counts.problem():
+        inspection.problems.append(
+            Problem("unknown_tokens", str(config.data.train or config.data.root), "", "", problem)
+        )
+    return {"cut_captions": counts.cut, "max_tokens": tokenizer.max_length}

@@ -20,12 +20,14 @@ from vtssl.data.sources.readers.folders import image_files
 from vtssl.data.sources.readers.text import read_lines
 from vtssl.errors import InputError
 from vtssl.features.extraction import encode_readable
-from vtssl.files import atomic
+from vtssl.files import sync, writing
 from vtssl.model import Model
 from vtssl.threads import batched
 from vtssl.workflows.loading import load_on_best_device
 
 _ROWS_AT_ONCE = 1024
+# An array of texts may have this many characters, or else so many times as many as the texts themselves.
+_ALWAYS_FITS, _MOST_PADDING = 2**22, 8
 
 Rows = Iterable[tuple[str, Tensor | BadImage]]
 
@@ -70,7 +72,8 @@ def _model(run: str, out: Path) -> Model:
 
 def _write(rows: Rows, project: Callable[[Tensor], Tensor] | None, out: Path, if_empty: str) -> None:
     """Writes the .npz file. An array's header needs its shape, so the rows first go to temporary files."""
-    with atomic(out) as unfinished, tempfile.TemporaryDirectory(dir=out.parent, prefix=".vtssl-") as folder:
+    out.parent.mkdir(parents=True, exist_ok=True)
+    with writing(out), tempfile.TemporaryDirectory(dir=out.parent, prefix=".vtssl-") as folder:
         ids, unreadable, features = _Texts(Path(folder, "ids")), _Texts(Path(folder, "unreadable")), Path(folder, "z")
         for batch in batched(_readable(rows, unreadable), _ROWS_AT_ONCE):
             z = torch.stack([row for _, row in batch])
@@ -80,11 +83,14 @@ def _write(rows: Rows, project: Callable[[Tensor], Tensor] | None, out: Path, if
                 file.write(z.numpy().astype("<f4").tobytes())
         if not ids.count:
             raise InputError(if_empty)
-        with zipfile.ZipFile(unfinished, "w") as archive:
+        with zipfile.ZipFile(unfinished := Path(folder, "npz"), "w") as archive:
             with _array(archive, "features", "<f4", (ids.count, z.shape[1])) as member, features.open("rb") as file:
                 shutil.copyfileobj(file, member)
             ids.copy_to(archive)
             unreadable.copy_to(archive)
+        sync(unfinished)
+        out.touch(exist_ok=False)  # Of two commands that got this far, only one may go on.
+        unfinished.replace(out)
     left_out = f" {unreadable.count:,} unreadable files are left out, and listed in its `unreadable`."
     log.info(f"Wrote {ids.count:,} rows of {z.shape[1]} features to {out}.{left_out if unreadable.count else ''}")
     log.info(f'Next, in Python: numpy.load({str(out)!r})["features"]')
@@ -94,17 +100,23 @@ class _Texts:
     """Texts on their way into an array of fixed width, the only kind that NumPy stores without a pickle."""
 
     def __init__(self, path: Path) -> None:
-        self.count, self._width, self._path = 0, 1, path
+        self.count, self._width, self._letters, self._path = 0, 1, 0, path
         path.touch()
 
     def extend(self, texts: list[str]) -> None:
         self.count += len(texts)
-        self._width = max(self._width, *map(len, texts))
+        self._width, self._letters = max(self._width, *map(len, texts)), self._letters + sum(map(len, texts))
         with self._path.open("a") as file:
             file.writelines(f"{json.dumps(text)}\n" for text in texts)
 
     def copy_to(self, archive: zipfile.ZipFile) -> None:
-        kind = f"<U{self._width}"
+        widest = max(_ALWAYS_FITS, _MOST_PADDING * self._letters) // max(1, self.count)
+        if self._width > widest:
+            log.warning(
+                f"`{self._path.name}` holds only the first {widest:,} characters of each line, since NumPy would pad "
+                f"all to the longest, of {self._width:,}. The features are not affected."
+            )
+        kind = f"<U{min(self._width, widest)}"
         with _array(archive, self._path.name, kind, (self.count,)) as member, self._path.open() as lines:
             for line in lines:
                 member.write(np.array(json.loads(line), kind).tobytes())

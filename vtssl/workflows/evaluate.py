@@ -1,7 +1,8 @@
 """`vtssl linear-eval`, `vtssl evaluate` and `vtssl information`."""
 
 import os
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 from vtssl.console import log, printing_in_notebooks
@@ -13,7 +14,7 @@ from vtssl.evaluation.bootstrap import difference
 from vtssl.evaluation.context import Context
 from vtssl.evaluation.examples import examples
 from vtssl.evaluation.stored import keep_as_other, without_resamples, write_result
-from vtssl.files import check_ours, not_ours, write_json
+from vtssl.files import check_ours, locked, not_ours, write_json
 from vtssl.model import load
 from vtssl.reporting.pages import check_page
 from vtssl.reporting.report import write_report
@@ -37,16 +38,18 @@ def linear_eval(
     *,
     dataset: Rows = None,
     val_dataset: Rows = None,
+    out: str | os.PathLike[str] | None = None,
 ) -> Result:
     """Fits the linear probe, and writes and returns eval/linear.json. The arguments are those of `evaluate`."""
-    context = _context(run_for(Run.at(run), overrides or {}), overrides, dataset, val_dataset)
-    context.replaces_probe = True
-    if not context.has_labels:
-        raise InputError(
-            f"The probe needs labels for {context.val.source} and for the training set. COCO's are in "
-            f"annotations/instances_*.json, and a manifest's in data.label_column. {_OTHER_DATA}"
-        )
-    return _run_and_store("linear", context)
+    folder = run_for(Run.at(run, out=out), overrides or {})
+    with _context(folder, overrides, dataset, val_dataset) as context:
+        context.replaces_probe = True
+        if not context.has_labels:
+            raise InputError(
+                f"The probe needs labels for {context.val.source} and for the training set. COCO's are in "
+                f"annotations/instances_*.json, and a manifest's in data.label_column. {_OTHER_DATA}"
+            )
+        return _run_and_store("linear", context)
 
 
 @checks_arguments
@@ -59,23 +62,30 @@ def evaluate(
     report: bool = True,
     dataset: Rows = None,
     val_dataset: Rows = None,
+    out: str | os.PathLike[str] | None = None,
 ) -> dict[str, Result]:
     """Runs every evaluation that the data allows, and writes report.html. Returns the results by their names.
 
     `run` may also be anything that `init` takes, and its results then go to runs/<its name>. `overrides` may set
     data.* and probe.*. A run that was trained on `dataset` or `val_dataset` needs them again. Each metric has
     `start_<metric>` beside it, for the run's starting weights. `split="test"` scores data.test, or else the source's
-    own test split, and writes the results and their report to eval/test/.
+    own test split, and writes the results and their report to eval/test/. With `out`, nothing is written to the
+    run's folder, and all goes there.
     """
-    folder, results = run_for(Run.at(run, split), overrides or {}), Results()
+    folder = run_for(Run.at(run, split, out), overrides or {})
     if folder.results.exists() and not folder.results.is_dir():
         raise not_ours(folder.results)
-    context = _context(folder, overrides, dataset, val_dataset, report)
-    if split == "val" and SCHEMA.check(overrides or {}).get("data.test"):
-        context.processes.warn("data.test is scored only with --split test. Without it, the validation set is.")
+    with _context(folder, overrides, dataset, val_dataset, report) as context:
+        if split == "val" and SCHEMA.check(overrides or {}).get("data.test"):
+            context.processes.warn("data.test is scored only with --split test. Without it, the validation set is.")
+        return _evaluate(context, report)
+
+
+def _evaluate(context: Context, report: bool) -> dict[str, Result]:
+    folder, results = context.run, Results()
     if not (names := applicable(context)):
         lacks = "neither captions nor labels" if context.aligned else "no labels"
-        remedy = _OTHER_DATA if split == "val" else "Name other data with --data.test."
+        remedy = _OTHER_DATA if folder.split == "val" else "Name other data with --data.test."
         raise InputError(f"{context.val.source} has {lacks} to evaluate with. {remedy}")
     for name in names:
         try:
@@ -95,25 +105,27 @@ def evaluate(
     return results
 
 
-def information(run: str | os.PathLike[str], overrides: Mapping[str, Any]) -> Result:
-    context = _context(Run.at(run), overrides, report=True)
-    result = _store(INFORMATION, evaluation(INFORMATION).run(context), context)
-    _report(context)
+def information(run: str | os.PathLike[str], overrides: Mapping[str, Any], out: str | None = None) -> Result:
+    with _context(Run.at(run, out=out), overrides, report=True) as context:
+        result = _store(INFORMATION, evaluation(INFORMATION).run(context), context)
+        _report(context)
     return result
 
 
 def measure(run: Run, names: Collection[str], overrides: Mapping[str, Any]) -> dict[str, Result]:
     """Runs only the evaluations that are named."""
-    context = _context(run, overrides)
-    possible = [*applicable(context), INFORMATION]
-    if lacking := set(names) - set(possible):
-        raise InputError(f"{run.path} has no {min(lacking)} on {context.val.source}, only {', '.join(possible)}.")
-    return {name: _store(name, evaluation(name).run(context), context) for name in names}
+    with _context(run, overrides) as context:
+        possible = [*applicable(context), INFORMATION]
+        if lacking := set(names) - set(possible):
+            raise InputError(f"{run.path} has no {min(lacking)} on {context.val.source}, only {', '.join(possible)}.")
+        return {name: _store(name, evaluation(name).run(context), context) for name in names}
 
 
+@contextmanager
 def _context(
     run: Run, overrides: Mapping[str, Any] | None, dataset: Rows = None, val_dataset: Rows = None, report: bool = False
-) -> Context:
+) -> Iterator[Context]:
+    """Holds the folder of the results, so that one which is busy or cannot be written is known before any work."""
     trained, launch = run.read_config(), Launch.of(run)
     config = trained.for_evaluation(overrides or {})
     if dataset is not None and "dataset" not in launch.own_code:
@@ -133,9 +145,15 @@ def _context(
     needs = Needs(texts=True, labels=True) if config.probe.tower == "text" else config.task.needs
     splits = Splits(config.data, needs, labels=True, datasets=datasets)
     fingerprint = launch.data_fingerprint if same_source else None
-    return Context(
-        run, load(run.path, accelerator.device), config, trained, splits, fingerprint, processes, config == trained
-    )
+    if run.out.resolve() != run.path.resolve() and Run(run.out).description.exists():
+        raise InputError(f"{run.out} holds another run. Choose another --out.")
+    with ExitStack() as held:
+        busy = f"Another evaluation is writing to {run.out}. Wait for it to end, or choose another --out."
+        processes.on_main(lambda: held.enter_context(locked(run.out, busy, ".evaluation.lock")))
+        if same_source:
+            splits.warn_if_outdated(processes.warn)
+        model = load(run.path, accelerator.device)
+        yield Context(run, model, config, trained, splits, fingerprint, processes, config == trained)
 
 
 def _run_and_store(name: str, context: Context) -> Result:

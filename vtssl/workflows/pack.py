@@ -18,7 +18,8 @@ def pack_shards(data: Data, out: Path, shard_size: int, needs: Needs = Request.n
         raise InputError(f"--shard-size is {shard_size}, but must be at least 1.")
     with new_folder(out) as partial:
         source = Splits(data, needs, labels=True)
-        splits = {name: records for name, records in (("train", source.train), ("val", source.val)) if records}
+        found = {"train": source.train, "val": source.val, "test": source.test if source.has_test else None}
+        splits = {name: records for name, records in found.items() if records}
         description = {
             "classes": list(dict.fromkeys(name for records in splits.values() for name in records.classes)),
             "multi_label": any(records.multi_label for records in splits.values()),

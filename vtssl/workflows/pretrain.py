@@ -38,6 +38,7 @@ from vtssl.training.module import TrainingModule
 from vtssl.training.own_code import Callback, OwnCode, given_datasets
 from vtssl.training.pipeline import BatchPipeline
 from vtssl.training.recall import Recall
+from vtssl.training.same_images import SameImages
 from vtssl.training.selection import Selection, verdict
 from vtssl.training.step import Step
 from vtssl.training.validation import Validation
@@ -81,11 +82,12 @@ def pretrain(
     asked = config
     config = settled()
     splits = Splits(config.data, config.task.needs, datasets=own.datasets)
-    sampler, val = _samplers(task_of(config), splits, processes)
+    sampler = _training_sampler(task_of(config), splits, processes.warn)
     if config.train.fit_to_data and not stored:
         preset = preset | sized_settings(config, preset, sampler)
         config = settled()
-        sampler, val = _samplers(task_of(config), splits, processes, quiet=True)
+        sampler.batch_size = config.train.batch_size
+    val = _validation_sampler(task_of(config), splits, processes)
 
     task, precision = task_of(config, transform), choose_precision(config.train.precision, accelerator.device)
     labelled = Splits(config.data, config.task.needs, labels=True, datasets=own.datasets)
@@ -109,7 +111,10 @@ def pretrain(
         module = TrainingModule(model, config, precision, own.terms).prepare()
         step = Step(module, accelerator.prepare(module), config, processes)
         selection = step.stateful["selection"] = Selection(model, config.train)
+        same_images = step.stateful["images"] = SameImages(sampler.records)
         progress = checkpoints.restore(start.checkpoint, step.stateful) if start.checkpoint else checkpoints.Progress()
+        same_images.check(progress.bad_images > 0, processes.warn)
+        task.warn_of_data(model, sampler, processes.warn)
         processes.on_main(lambda: resume.record_launch(run, config, launch))
         log.info(
             f"{run.path}: {steps - progress.step} steps of {sampler.batch_size} pairs to take, "
@@ -134,21 +139,23 @@ def pretrain(
     return run.path
 
 
-def _samplers(task: Task, splits: Splits, processes: Processes, quiet: bool = False) -> tuple[Sampler, Sampler | None]:
-    """The samplers for training and for validation. A validation set that cannot fill a batch of two has none."""
-    warn: Warn = (lambda _: None) if quiet else processes.warn
-    val = task.sampler(splits.val, warn, training=False) if splits.val else None
-    if val and val.records and val.epoch_size >= max(2, processes.count):
-        val.batch_size = min(val.batch_size, val.epoch_size)
-    else:
-        val = None
+def _training_sampler(task: Task, splits: Splits, warn: Warn) -> Sampler:
     if splits.stream:
-        return task.stream_sampler(splits.stream, warn), val
+        return task.stream_sampler(splits.stream, warn)
     train = task.sampler(splits.train, warn)
     if not train.records:
         raise task.why_unusable(splits.train)
-    splits.warn_of_overlap(warn)
-    return train, val
+    splits.warn_before_training(warn)
+    return train
+
+
+def _validation_sampler(task: Task, splits: Splits, processes: Processes) -> Sampler | None:
+    """A validation set that cannot fill a batch of two has none."""
+    val = task.sampler(splits.val, processes.warn, training=False) if splits.val else None
+    if not (val and val.records and val.epoch_size >= max(2, processes.count)):
+        return None
+    val.batch_size = min(val.batch_size, val.epoch_size)
+    return val
 
 
 def _steps(config: Config, sampler: Sampler, processes: Processes) -> int:

@@ -111,6 +111,7 @@ def _identity(cell: Cell) -> str:
     """A hash of what decides a cell's figures. Settings added since version 1 count only if they are set."""
     old, defaults, values = version_1_values(""), Config().flat(), deciding_settings(cell.config.resolved())
     values = {key: value for key, value in values.items() if key in old or value != defaults[key]}
+    del values["data.version"]  # A sweep keeps the one that it started with.
     settings = json.dumps(values | {"seed": None}, sort_keys=True)
     information = replace(cell.config.information, every=None)
     return f"{stable_hash(settings, cell.config.probe, information, _deciding_length(cell.config)):x}"

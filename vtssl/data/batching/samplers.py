@@ -23,6 +23,8 @@ class Sample(NamedTuple):
     """Another image of its class."""
     labels: Collection[str] = ()
     """Filled in only by samplers that draw by label."""
+    digest: int = 0
+    """Of the image's bytes, and so the same for its copies. 0 if it is not known."""
 
 
 class Sampler(Protocol):
@@ -106,7 +108,7 @@ class IndexSampler:
 
     def sample(self, row: int, epoch: int) -> Sample:
         image, captions, _ = self.records[row]
-        return Sample(image, captions, epoch)
+        return Sample(image, captions, epoch, digest=int(self.records.digests[row]))
 
 
 class LabelSampler(IndexSampler):

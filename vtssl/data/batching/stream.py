@@ -4,12 +4,12 @@ Every process reads the same samples in the same order, and decodes its own slot
 but a batch is then a function of the seed and the step, and no process can run out before another.
 """
 
+import io
 import itertools
 import random
 import tarfile
 from collections.abc import Iterable, Iterator
 from functools import cached_property
-from operator import itemgetter
 
 from webdataset.tariterators import tar_file_iterator
 
@@ -17,9 +17,11 @@ from vtssl.console import log, track
 from vtssl.data.batching.samplers import FALLBACKS, Sample
 from vtssl.data.images.decoding import HeldImage
 from vtssl.data.records import as_captions
+from vtssl.data.sources.copies import sampled_digest
 from vtssl.data.sources.shards.catalogue import Catalogue, Shard
 from vtssl.data.sources.shards.remote import RemoteFile
-from vtssl.data.sources.shards.samples import check_end, damaged, describe, key_and_kind
+from vtssl.data.sources.shards.samples import Described, Member, check_end, damaged, member_of, samples_of
+from vtssl.data.sources.split_names import split_of
 from vtssl.errors import InputError, first_line
 from vtssl.seeds import stable_hash
 from vtssl.settings.sections import Source
@@ -99,31 +101,40 @@ class StreamSampler:
 
     def _read(self, shards: Iterable[Shard], epoch: int = 0) -> Iterator[Sample]:
         for shard in shards:
-            for _, sample in itertools.groupby(_members(shard), itemgetter(0)):
-                members = list(sample)
-                beside = {kind: content for _, kind, _, content in members if kind != "image"}
-                for _, _, member, content in (member for member in members if member[1] == "image"):
-                    name, listed, labels = describe(member, beside, shard.address, self._data)
-                    listed = as_captions(labels) if self._texts == "labels" else listed
-                    captions = [caption.strip() for caption in listed if caption.strip()]
-                    if captions or not self._texts:
-                        yield Sample(HeldImage(name, f"{name} in {shard.address}", content), captions, epoch)
+            for _, own in itertools.groupby(_members(shard, self._data.version), lambda item: item[0].key):
+                members, contents = zip(*own, strict=True)
+                by_name = {member.name: content for member, content in zip(members, contents, strict=True)}
+                for position, described in samples_of(members, by_name, shard.address, self._data):
+                    if sample := self._sample(described, contents[position], shard, epoch):
+                        yield sample
+
+    def _sample(self, described: Described, content: bytes, shard: Shard, epoch: int) -> Sample | None:
+        name, listed, labels, split = described
+        if split_of(split) in ("val", "test"):
+            raise InputError(
+                f"{name} in {shard.address} is of the split {split}, and a stream cannot be divided. "
+                "Download the shards; or, to train on all of them, pass --data.split_column null."
+            )
+        listed = as_captions(labels) if self._texts == "labels" else listed
+        captions = [caption.strip() for caption in listed if caption.strip()]
+        digest = sampled_digest(io.BytesIO(content), 0, len(content)) if self._data.version > 1 else 0
+        image = HeldImage(name, f"{name} in {shard.address}", content)
+        return Sample(image, captions, epoch, digest=digest) if captions or not self._texts else None
 
 
-def _members(shard: Shard) -> Iterator[tuple[str, str, str, bytes]]:
-    """Yields the key, kind, name and content of each member of a shard."""
+def _members(shard: Shard, version: int) -> Iterator[tuple[Member, bytes]]:
     file, last_key, passed = RemoteFile(shard.address), None, set()
     try:
-        for member in tar_file_iterator(file):
-            key, kind = key_and_kind(member["fname"])
-            if kind and key != last_key and key in passed:
+        for entry in tar_file_iterator(file):
+            if not (member := member_of(entry["fname"], version)):
+                continue
+            if member.key != last_key and member.key in passed:
                 raise InputError(
-                    f"The files of {key} are not adjacent in {shard.address}, as a stream needs them. "
+                    f"The files of {member.key} are not adjacent in {shard.address}, as a stream needs them. "
                     "Download the shards, or pack them with `tar --sort=name`."
                 )
-            if kind:
-                passed.add(last_key := key)
-                yield key, kind, member["fname"], member["data"]
+            passed.add(last_key := member.key)
+            yield member, entry["data"]
     except tarfile.TarError as error:
         raise damaged(shard.address, first_line(error).partition(" @ ")[0]) from None
     check_end(shard.address, file, file.last_read)

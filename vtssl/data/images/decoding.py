@@ -8,14 +8,15 @@ import unicodedata
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any, Literal, NamedTuple
+from typing import IO, Any, Literal, NamedTuple
 
 import numpy as np
 import torch
-from PIL import ExifTags, Image, ImageCms, UnidentifiedImageError
+from PIL import ExifTags, Image, UnidentifiedImageError
 from torch import Tensor
 from torchvision.transforms.v2 import functional as tv
 
+from vtssl.data.images.pixels import to_srgb
 from vtssl.errors import InputError, first_line
 
 MAX_PIXELS = 150_000_000
@@ -46,8 +47,15 @@ class StoredImage(NamedTuple):
     def __str__(self) -> str:
         return str(Path(self.container, self.name)) if self.size < 0 else f"{self.name} in {self.container}"
 
+    def opened(self) -> IO[bytes]:
+        """The file that holds the image. Not through pathlib, which would take most of the time for a small one."""
+        if self.size >= 0:
+            return open(self.container, "rb")  # noqa: PTH123
+        path = os.path.join(self.container, self.name)  # noqa: PTH118
+        return open(path if os.path.isfile(path) else self.file(), "rb")  # noqa: PTH113, PTH123
+
     def read(self) -> bytes:
-        with (self.file() if self.size < 0 else Path(self.container)).open("rb") as file:
+        with self.opened() as file:
             file.seek(self.offset)
             return file.read(self.size)
 
@@ -113,7 +121,7 @@ class MinimumSize(NamedTuple):
 
 
 def decode(source: ImageInput, minimum: MinimumSize | None = None) -> Image.Image:
-    """An upright 8-bit RGB image, as a viewer shows it. A JPEG may come reduced, to no less than `minimum`."""
+    """An upright 8-bit sRGB image, as a viewer shows it. A JPEG may come reduced, to no less than `minimum`."""
     if isinstance(source, str | os.PathLike):
         source = StoredImage(os.fspath(source), "")
     if not isinstance(source, StoredImage | HeldImage | Image.Image):
@@ -131,7 +139,7 @@ def decode(source: ImageInput, minimum: MinimumSize | None = None) -> Image.Imag
         # Not exif_transpose, which writes all the tags again and so fails on any odd one.
         with suppress(Exception):
             turn = _UPRIGHT.get(image.getexif()[ExifTags.Base.Orientation])
-        return _to_rgb(image) if turn is None else _to_rgb(image).transpose(turn)
+        return to_srgb(image) if turn is None else to_srgb(image).transpose(turn)
 
 
 @contextmanager
@@ -141,37 +149,13 @@ def _explained(source: object) -> Iterator[None]:
     except FileNotFoundError:
         raise BadImage(str(source), "is missing") from None
     except UnidentifiedImageError:
-        raise BadImage(str(source), "is not in a known image format") from None
+        is_tiff = getattr(source, "name", "").lower().endswith((".tif", ".tiff"))
+        remedy = ". Save a TIFF of several float or signed channels as 8-bit or 16-bit RGB" if is_tiff else ""
+        raise BadImage(str(source), f"is not in a known image format{remedy}") from None
     except Image.DecompressionBombError:
         raise BadImage(str(source), f"has more than {MAX_PIXELS:,} pixels") from None
     except Exception as error:  # Damaged files make Pillow raise nearly any type.
         raise BadImage(str(source), f"cannot be read ({first_line(error)})") from None
-
-
-def _to_rgb(image: Image.Image) -> Image.Image:
-    if image.mode.startswith("I") or image.mode == "F":
-        image = _to_eight_bits(image)
-    elif image.mode == "CMYK" and image.info.get("icc_profile"):
-        with suppress(ImageCms.PyCMSError, OSError):
-            inks = io.BytesIO(image.info["icc_profile"])
-            image = ImageCms.profileToProfile(image, inks, ImageCms.createProfile("sRGB"), outputMode="RGB") or image
-    elif image.has_transparency_data:
-        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-    return image if image.mode == "RGB" else image.convert("RGB")
-
-
-def _to_eight_bits(image: Image.Image) -> Image.Image:
-    """Scales to 8 bits. Pillow's `convert` would clip at 255, which turns nearly all of a 16-bit image white."""
-    values, white = np.nan_to_num(np.asarray(image, dtype=np.float32)), 1 if image.mode == "F" else 65535
-    if values.max() > 1.5 * white or values.min() < -0.5 * white:
-        raise ValueError(f"its values run from {values.min():g} to {values.max():g}, and white is {white}")
-    levels = (values * (255 / white)).round().clip(0, 255).astype(np.uint8)
-    # A TIFF, as radiographs often do, may say that 0 is white.
-    if getattr(image, "tag_v2", {}).get(ExifTags.Base.PhotometricInterpretation) == 0:
-        levels = 255 - levels
-    if "transparency" in image.info:
-        levels[values == image.info["transparency"]] = 255
-    return Image.fromarray(levels)
 
 
 class Resize(NamedTuple):

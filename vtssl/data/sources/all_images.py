@@ -1,12 +1,12 @@
 """Every image of a source, whatever its split, captions and labels."""
 
 from collections.abc import Iterator
-from dataclasses import fields
+from dataclasses import replace
 from pathlib import Path
 
 from vtssl.data.images.decoding import StoredImage, is_image_name
-from vtssl.data.sources.formats import READERS, open_source, without_test
-from vtssl.data.sources.listing import Request
+from vtssl.data.sources.formats import READERS, open_source
+from vtssl.data.sources.listing import AlsoVal, Request
 from vtssl.data.sources.readers import coco, folders
 from vtssl.data.sources.shards.catalogue import DESCRIPTION
 from vtssl.settings.sections import Source
@@ -15,7 +15,7 @@ from vtssl.tables import Needs
 
 def all_images(source: str, data: Source, key: str) -> Iterator[StoredImage]:
     """Yields each image once. `source` may also be one image, and `key` is its name in messages."""
-    request = Request(**{field.name: getattr(data, field.name) for field in fields(Source)}, needs=Needs(images=True))
+    request = Request.of(replace(data, split_column=None), Needs(images=True))
     path = Path(source)
     if is_image_name(source) and path.is_file():
         yield StoredImage(source, "")
@@ -24,7 +24,7 @@ def all_images(source: str, data: Source, key: str) -> Iterator[StoredImage]:
         files = folders.image_files(path, warn=not coco.fits(path, request))
         yield from (StoredImage(name, source) for name, _ in files)
     else:
-        parts = without_test(open_source(source, request, key)).values()
+        parts = [read for read in open_source(source, request, key).values() if not isinstance(read, AlsoVal)]
         yield from dict.fromkeys(row.record.image for read in parts for row in read().checked_rows())
 
 

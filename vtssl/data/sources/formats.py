@@ -4,11 +4,12 @@ from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
-from vtssl.data.sources.listing import Request, SplitReaders
+from vtssl.data.sources.listing import Listing, Request, SplitReaders
 from vtssl.data.sources.readers import cifar10, coco, documents, flickr, folders, json_files, omniglot, parquet, table
-from vtssl.data.sources.readers.columns import preview
 from vtssl.data.sources.shards import local
 from vtssl.data.sources.shards.catalogue import is_url, names_shards
+from vtssl.data.sources.split_folders import split_folders
+from vtssl.data.sources.split_names import SPLITS
 from vtssl.errors import InputError
 
 READERS: dict[str, Callable[[Path, Request], SplitReaders]] = {
@@ -24,8 +25,6 @@ READERS: dict[str, Callable[[Path, Request], SplitReaders]] = {
 }
 LAYOUTS = (coco, omniglot, cifar10)
 SUFFIXES = {".csv": "csv", ".tsv": "csv", ".json": "json", ".jsonl": "jsonl", ".ndjson": "jsonl", ".parquet": "parquet"}
-
-_SPLIT_FOLDERS = {"train": "train", "val": "val", "valid": "val", "validation": "val", "test": "test"}
 
 
 def open_root(root: Path, data: Request) -> SplitReaders:
@@ -51,6 +50,8 @@ def open_source(source: str, data: Request, key: str) -> SplitReaders:
     if data.format == "shards" or (names_shards(source) and (data.format is None or is_url(source))):
         return local.read(source, data)
     path = Path(source)
+    if not path.exists() and "*" in path.name and path.suffix == ".parquet":
+        return parquet.read_shards(path, sorted(path.parent.glob(path.name.replace("**", "*"))), data)
     if not path.exists():
         raise InputError(f"{key} is {path}, which does not exist.")
     if path.is_dir():
@@ -85,39 +86,35 @@ def _open_folder(folder: Path, data: Request, key: str) -> SplitReaders:
             raise InputError(f"{folder} has both {metadata[0].name} and {metadata[1].name}. Name one as {key}.")
         if metadata:
             return open_source(str(metadata[0]), data, key)
-    inner = [path for path in sorted(folder.iterdir()) if path.is_dir() and folders.is_visible(path.name)]
-    splits = {_SPLIT_FOLDERS.get(path.name.lower()): path for path in inner}
-    # "train" beside "bus" and "car" is a class.
-    if "train" not in splits or (None in splits and "val" not in splits):
+        if data.format in (None, "parquet") and data.version > 1 and (shards := parquet.shards_in(folder, data)):
+            return parquet.read_shards(folder, shards, data)
+    if not (splits := split_folders(folder, data)):
         return (documents if _holds_documents(folder, data) else folders).read(folder, data)
-    if None in splits or len(splits) < len(inner):
-        names = preview(path.name for path in inner)
-        raise InputError(f"{folder} holds {names}. Name the two that you mean as data.train and data.val.")
 
     def part(split: str) -> Callable:
-        preferred = "test" if split == "test" else "train"
-        return lambda: only_part(open_source(str(splits[split]), replace(data, images=None), key), preferred)()
+        own = replace(data, images=None)
+        return lambda: only_part(open_source(str(splits[split]), own, key), split, splits[split], data)()
 
-    return {split: part(split) for split in ("train", "val", "test") if split in splits}
+    return {split: part(split) for split in SPLITS if split in splits}
 
 
 def _holds_documents(folder: Path, data: Request) -> bool:
     if data.format or data.needs.images:
         return data.format == "text"
-    return not any(text for _, text in folders.image_files(folder, warn=False))
+    return not any(text for _, text in folders.image_files(folder, warn=False, version=data.version))
 
 
-def only_part(parts: SplitReaders, preferred: str) -> Callable:
-    """The reader of the split `preferred`, or else of the source's only split."""
-    if preferred != "test":
-        parts = without_test(parts)
-    elif "test" not in parts and len(parts) != 1:
-        raise InputError("The source of the test set has no test part. Name the part that you mean as data.test.")
-    if not parts:
-        raise InputError(f"The source of the {preferred} set has neither a train nor a val part.")
-    return parts.get(preferred) or next(iter(parts.values()))
-
-
-def without_test(parts: SplitReaders) -> SplitReaders:
-    """A test split is read only by what asks for it, and never stands in for another."""
-    return {split: read for split, read in parts.items() if split != "test"}
+def only_part(parts: SplitReaders, wanted: str, source: object, data: Request) -> Callable[[], Listing]:
+    """The reader of the split `wanted`, for a source that was named as that split. Failing that, its only other."""
+    if wanted in parts:
+        return parts[wanted]
+    if wanted == "test" and len(parts) != 1:
+        raise InputError(f"{source} has no test part. Name the part that you mean as data.test.")
+    if others := [split for split in parts if split != "test"] or (wanted == "test" and list(parts)):
+        if len(parts) > 1 and data.version > 1:
+            raise InputError(f"{source} has the parts {' and '.join(parts)}, but no {wanted}. Name a source that has.")
+        return parts[others[0]]
+    if wanted == "train" or not parts:
+        raise InputError(f"{source} has neither a train nor a val part.")
+    data.warn_once(f"{source} is a test set, and is used for validation. Figures on it may then have chosen the model.")
+    return parts["test"]

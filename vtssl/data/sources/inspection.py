@@ -27,10 +27,12 @@ class Inspection:
         self.counts: dict[str, dict[str, int]] = {}
         self.problems: list[Problem] = []
         self.captions = Strings()
+        self.classes: dict[str, None] = {}
         self._first_seen: dict[bytes, tuple[str, str]] = {}
 
     def add(self, split: str, listing: Listing) -> None:
         captions_before = len(self.captions)
+        self.classes |= dict.fromkeys(listing.classes)
         places = self._check_rows(listing)
         self.counts[split] = {"images": len(places), "captions": len(self.captions) - captions_before}
         checked = track(in_threads(_digest, places, ahead=16), f"Reading {split} images", len(places))
@@ -41,7 +43,9 @@ class Inspection:
     def add_texts(self, split: str, listing: Listing) -> None:
         """Checks a split whose images, if it has any, are not needed."""
         before, documents = len(self.captions), set()
-        for place, (image, captions, _) in listing.checked_rows(reads_images=False):
+        self.classes |= dict.fromkeys(listing.classes)
+        for place, (image, captions, labels) in listing.checked_rows(reads_images=False):
+            self.classes |= dict.fromkeys(sorted(labels))
             documents.add(stable_hash(*image))
             if not (sentences := list(filter(None, map(str.strip, captions)))):
                 self.problems.append(Problem("empty_text", listing.source, place, "", "There is no text."))
@@ -54,7 +58,8 @@ class Inspection:
         places: dict[StoredImage, str] = {}
         pairs: dict[int, str] = {}
         uncaptioned = []
-        for place, (image, captions, _) in listing.checked_rows():
+        for place, (image, captions, labels) in listing.checked_rows():
+            self.classes |= dict.fromkeys(sorted(labels))
             places.setdefault(image, place)
             where = (listing.source, place, image.name)
             if not captions:

@@ -1,10 +1,11 @@
 """What a reader gives: rows as its file lists them. Rows of one image become one record."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, fields
 from functools import partial
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
+from vtssl.console import is_main_process, log
 from vtssl.data.records import Record, Records
 from vtssl.errors import InputError
 from vtssl.settings.sections import Source
@@ -18,6 +19,22 @@ class Request(Source):
     """What a reader is told: the settings of the source, and what each record must have."""
 
     needs: Needs = Needs(images=True, texts=True)  # noqa: RUF009
+    _said: set[str] = field(default_factory=set, compare=False)
+
+    @classmethod
+    def of(cls, data: Source, needs: Needs) -> Self:
+        return cls(**{setting.name: getattr(data, setting.name) for setting in fields(Source)}, needs=needs)
+
+    @property
+    def finds_splits(self) -> bool:
+        """Whether a column, or a folder within a path, may assign a row to a split."""
+        return self.version > 1 and self.split_column is not None
+
+    def warn_once(self, message: str, topic: str = "") -> None:
+        """A file is read once for each of its splits, and by each process."""
+        if (topic or message) not in self._said and is_main_process():
+            log.warning(message)
+        self._said.add(topic or message)
 
 
 class Row(NamedTuple):

@@ -1,27 +1,27 @@
 """From the `data` settings to the records of each split."""
 
-import hashlib
-from collections.abc import Callable, Mapping
-from dataclasses import fields
-from functools import cached_property, partial
-from pathlib import Path, PurePosixPath
+from collections.abc import Mapping
+from dataclasses import replace
+from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from vtssl.data.images.decoding import StoredImage
-from vtssl.data.records import Records
-from vtssl.data.sources.formats import SUFFIXES, only_part, open_root, open_source
+from vtssl.data.records import Records, Warn
+from vtssl.data.sources.copies import digests_of
+from vtssl.data.sources.formats import only_part, open_root, open_source
+from vtssl.data.sources.hints import hint_for
+from vtssl.data.sources.holding_out import held_out
 from vtssl.data.sources.listing import AlsoVal, Listing, Request, SplitReaders
+from vtssl.data.sources.overlap import overlap
 from vtssl.data.sources.readers import dataset
-from vtssl.data.sources.scratch import StorePath
 from vtssl.data.sources.shards.catalogue import Catalogue, catalogues, is_url
 from vtssl.errors import InputError
-from vtssl.seeds import stable_hash
 from vtssl.settings.sections import Source
 from vtssl.tables import Needs
 
-DEFAULT_SHARE, MOST_BY_DEFAULT = 0.1, 5000
 _TRIED = 50
 
 
@@ -35,7 +35,7 @@ class Splits:
     def __init__(
         self, data: Source, needs: Needs = Request.needs, labels: bool = False, datasets: Mapping[str, Any] = {}
     ) -> None:
-        self._data = Request(**{field.name: getattr(data, field.name) for field in fields(Source)}, needs=needs)
+        self._data = Request.of(data, needs)
         self._labels = labels or needs.labels
         self._datasets = datasets
 
@@ -54,7 +54,7 @@ class Splits:
     def test(self) -> Records:
         if self._data.test is None:
             source = self._data.train or self._data.root
-            if not (source and "test" in self._parts):
+            if not (self.has_train and "test" in self._parts):
                 own = f", and {source} has no test split of its own" if source else ""
                 raise InputError(f"There is no test set: data.test is not set{own}. Name one with --data.test.")
             if isinstance(self._parts["test"], AlsoVal) and self._has_own_val and not self._names_val:
@@ -70,7 +70,7 @@ class Splits:
         # Records are drawn by class or by sentence through an index, so for those the shards are downloaded.
         needs = self._data.needs
         if self._data.train and is_url(self._data.train) and needs.images and not needs.labels:
-            return catalogues(self._data.train).get("train")
+            return catalogues(self._data.train, self._data).get("train")
         return None
 
     @property
@@ -81,15 +81,31 @@ class Splits:
     def is_held_out(self) -> bool:
         return not self._has_own_val
 
+    @property
+    def has_test(self) -> bool:
+        """Whether there is a test set that is not the validation set of a published layout."""
+        return self._data.test is not None or "test" in vars(self) or (self.has_train and "test" in self._names)
+
     def listings(self) -> dict[str, Listing]:
         """The splits as their files list them, with nothing held out."""
-        return {split: self._listing(split) for split in ("train", "val")[: 1 + self._has_own_val]}
+        present = {"train": True, "val": self._has_own_val, "test": self.has_test}
+        return {split: self._listing(split) for split in filter(present.get, present)}
 
-    def warn_of_overlap(self, warn: Callable[[str], None]) -> None:
-        if self.val:
-            self._warn_of_shared(self.val, "validation", self.train, "training", warn)
+    def warn_of_overlap(self, warn: Warn) -> None:
+        if self.val and (shared := overlap(self.val, "validation", self.train, "training", self._data.needs.images)):
+            warn(shared)
 
-    def warn_of_test_overlap(self, warn: Callable[[str], None]) -> None:
+    def warn_before_training(self, warn: Warn) -> None:
+        self.warn_of_overlap(warn)
+        self.warn_if_outdated(warn)
+        # Nothing that is wrong with the test set may stop training, and it is not worth a download.
+        if self.has_test and not is_url(self._data.test or self._data.train or ""):
+            try:
+                self.warn_of_test_overlap(warn)
+            except InputError as error:
+                warn(f"The test set cannot be read. {error}")
+
+    def warn_of_test_overlap(self, warn: Warn) -> None:
         test = self.test
         # Comparing with a stream would download all of it.
         present = {"training": self.has_train and not self.stream, "validation": self.has_train or self._names_val}
@@ -100,34 +116,42 @@ class Splits:
                 # The test set may still be scored where the other data is gone.
                 warn(f"The test set is not checked for overlap with the {name} set. {error}")
                 continue
-            if other:
-                self._warn_of_shared(test, "test", other, name, warn)
+            if other and (shared := overlap(test, "test", other, name, self._data.needs.images)):
+                warn(shared)
 
-    def _warn_of_shared(
-        self, scored: Records, name: str, other: Records, other_name: str, warn: Callable[[str], None]
-    ) -> None:
-        files = {PurePosixPath(path).name for path in scored.names}
-        suspects = (row for row, path in enumerate(other.names) if path.rpartition("/")[2] in files)
-        seen = {_identity(other, row) for row in suspects}
-        both = [row for row in range(len(scored)) if seen and _identity(scored, row) in seen]
-        if both:
-            unit, example = "images", scored.names[both[0]]
-            if not self._data.needs.images:
-                unit, example = "texts", repr(scored.text(both[0])[:60])
+    def warn_if_outdated(self, warn: Warn) -> None:
+        """Says where data.version 1 reads or splits this source wrongly."""
+        if self._data.version > 1 or self.stream or not self.has_train:
+            return
+        now = Splits(replace(self._data, version=2), self._data.needs, self._labels, self._datasets)
+        try:
+            pairs = [(self.train, now.train), (self.val, now.val)]
+            differs = any((old and old.fingerprint()) != (new and new.fingerprint()) for old, new in pairs)
+            has_copies = len(np.unique(now.train.first_copies())) < len(now.train)
+            sizes = {"training": now.train, "validation": now.val, "test": now.test if now.has_test else None}
+            today = "finds " + ", ".join(f"{len(records)} {name}" for name, records in sizes.items() if records)
+            today += " examples, and keeps copies of an image together"
+        except InputError as error:
+            differs, has_copies, today = True, False, f"refuses it: {str(error).rstrip('.')}"
+        if differs or has_copies:
             warn(
-                f"{len(both)} {name} {unit}, such as {example}, are {other_name} {unit} too. "
-                "Results on them will look better than they are."
+                f"This run keeps its split of {self.train.source}, with {len(self.train)} training examples, which is "
+                f"now known to be wrong, so its results may look better than they are. A new run {today}."
             )
 
     @cached_property
     def _parts(self) -> SplitReaders:
         if "dataset" in self._datasets:
-            return {"train": partial(dataset.read, self._datasets["dataset"], "dataset", self._data)}
+            return dataset.read(self._datasets["dataset"], "dataset", self._data)
         if self._data.train is not None:
             return open_source(self._data.train, self._data, "data.train")
         if self._data.root is None:
             raise InputError("There is no data to read. Set --data.train or --data.root.")
         return open_root(Path(self._data.root), self._data)
+
+    @property
+    def _names(self) -> list[str]:
+        return [split for split, read in self._parts.items() if not isinstance(read, AlsoVal)]
 
     @property
     def _names_val(self) -> bool:
@@ -139,31 +163,28 @@ class Splits:
 
     @cached_property
     def _divided(self) -> tuple[Records, Records]:
-        """Holds out the images whose names have the lowest hashes, so neither the seed nor the row order matters."""
-        records, share = self._index("train"), self._data.val_share
-        count = min(int(DEFAULT_SHARE * len(records)), MOST_BY_DEFAULT) if share is None else int(share * len(records))
-        by_class = self._data.hold_out == "classes"
-        names = (min(record.labels, default=record.image.name) for record in records) if by_class else records.names
-        hashes = np.fromiter((stable_hash("held out", name) for name in names), np.int64, len(records))
-        held = np.zeros(len(records), dtype=bool)
-        held[hashes.argsort(kind="stable")[:count]] = True
-        if by_class or not self._data.needs.images:
-            held = np.isin(hashes, hashes[held])
+        records = self._index("train")
+        held = held_out(records, self._data)
         val = records.select(held)
         val.source = f"{records.source} (held out)"
         return records.select(~held), val
 
     def _listing(self, split: str) -> Listing:
+        named = {"val": self._data.val, "test": self._data.test}.get(split)
+        # Version 1 had no data.test, so no run depends on how that was read.
+        data = replace(self._data, version=2) if split == "test" else self._data
         if split == "val" and "val_dataset" in self._datasets:
-            listing = dataset.read(self._datasets["val_dataset"], "val_dataset", self._data)
-        elif split == "val" and self._data.val is not None:
-            listing = only_part(open_source(self._data.val, self._data, "data.val"), "val")()
-        elif split == "test" and self._data.test is not None:
-            listing = only_part(open_source(self._data.test, self._data, "data.test"), "test")()
+            parts = dataset.read(self._datasets["val_dataset"], "val_dataset", data)
+            listing = only_part(parts, split, "val_dataset", data)()
+        elif named is not None:
+            listing = only_part(open_source(named, data, f"data.{split}"), split, named, data)()
         elif split in self._parts:
             listing = self._parts.pop(split)()  # Popped, since it may hold a whole parsed file.
         else:
-            raise InputError(f"{self._data.train or self._data.root} has no training split.")
+            raise InputError(
+                f"{data.train or data.root or 'dataset'} has no training split, only {' and '.join(self._names)}. "
+                "To train on that, name its own folder or files, or pass --data.split_column null."
+            )
         return listing.with_labels() if self._labels and listing.with_labels else listing
 
     def _index(self, split: str) -> Records:
@@ -173,10 +194,13 @@ class Splits:
             raise lists_nothing(records.source, self._data.needs)
         tried = [records.image(row) for row in range(0, len(records), -(-len(records) // _TRIED))]
         if reads_images and not any(map(StoredImage.exists, tried)):
+            remedy = f"data.images is {self._data.images}, but must be" if self._data.images else "Set data.images to"
             raise InputError(
                 f"The images of {records.source} are not where it says: {tried[0]} is missing, like all "
-                f"{len(tried)} that were tried. Set data.images to the folder that its paths start from."
+                f"{len(tried)} that were tried. {remedy} the folder that its paths start from."
             )
+        if reads_images and self._data.version > 1:
+            records.digests = digests_of(records)
         return records
 
 
@@ -194,23 +218,9 @@ class Shots:
             raise InputError(f"No class of {records.source} has more than probe.shots, {shots}, images. Lower it.")
         self.train, self.val = records.select(labelled), records.select(~labelled)
 
-    def warn_of_overlap(self, warn: Callable[[str], None]) -> None:
+    def warn_of_overlap(self, warn: Warn) -> None:
         """The two parts never share an image, so there is nothing to say."""
 
 
 def lists_nothing(source: str, needs: Needs) -> InputError:
-    return InputError(f"{source} lists no {'image' if needs.images else 'text'}.{manifest_hint(source)}")
-
-
-def manifest_hint(source: str) -> str:
-    """A hint for someone who named a folder and meant the manifest in it."""
-    found = sorted(path for suffix in SUFFIXES for path in Path(source).glob(f"*{suffix}"))
-    return f" Did you mean --data.train {found[0]}?" if found else ""
-
-
-def _identity(records: Records, row: int) -> object:
-    image, captions, _ = records[row]
-    if isinstance(image.container, StorePath):
-        return hashlib.sha256(image.read()).digest()
-    # Names repeat across shards.
-    return Path(str(image)).resolve() if image.size < 0 else (image.name, image.size, *captions)
+    return InputError(f"{source} lists no {'image' if needs.images else 'text'}.{hint_for(source)}")

@@ -11,7 +11,8 @@ from pycocotools.coco import COCO
 
 from vtssl.data.records import Record
 from vtssl.data.sources.listing import Listing, Request, Row, SplitReaders
-from vtssl.data.sources.readers.columns import named_image, texts
+from vtssl.data.sources.readers.cells import texts
+from vtssl.data.sources.readers.image_paths import ImageFolder
 from vtssl.data.sources.readers.text import parse_json, read_text
 from vtssl.errors import InputError
 
@@ -45,7 +46,7 @@ def read_official(root: Path, data: Request) -> SplitReaders:
 def read_file(content: dict[str, Any], captions: Path, data: Request) -> Listing:
     """Lists a captions file. Labels come from the instances file beside it, and only on request, as it is large."""
     instances = captions.with_name(captions.name.replace("captions", "instances", 1))
-    folder = str(_official_folder(captions, data) or data.images or captions.parent)
+    folder = ImageFolder(captions, data, _official_folder(captions, data))
 
     def rows(objects: dict[str, set[str]]) -> Iterator[Row]:
         with _explained(captions):
@@ -56,9 +57,7 @@ def read_file(content: dict[str, Any], captions: Path, data: Request) -> Listing
                 if not all("caption" in annotation for annotation in annotations):
                     raise InputError(f"{captions}, {place}: an entry has no 'caption'. Is this the captions file?")
                 listed = texts([annotation["caption"] for annotation in annotations])
-                yield Row(
-                    place, Record(named_image(image["file_name"] or "", folder, place), listed, objects.get(key, ()))
-                )
+                yield Row(place, Record(folder.image(image["file_name"] or "", place), listed, objects.get(key, ())))
 
     def with_labels() -> Listing:
         classes, objects = _read_labels(instances, data)

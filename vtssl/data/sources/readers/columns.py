@@ -1,19 +1,18 @@
-"""Which columns of a manifest hold the image, the captions and the labels, and what their cells mean."""
+"""Which columns of a manifest hold the image, the captions, the labels and the split."""
 
-import ast
-import math
-import posixpath
 import re
 from collections.abc import Iterable, Sequence
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from vtssl.data.images.decoding import StoredImage, is_image_name
 from vtssl.data.records import Record, document
 from vtssl.data.sources.listing import Request, Row
+from vtssl.data.sources.readers.cells import captions_in, label_names, text_of
+from vtssl.data.sources.readers.image_paths import ImageFolder
 from vtssl.data.sources.scratch import ImageStore
 from vtssl.errors import InputError
+from vtssl.settings.sections import Source
 
 # Names as `plain` spells them. A later set counts only where no name of an earlier one is present.
 USUAL_NAMES = {
@@ -29,9 +28,7 @@ USUAL_NAMES = {
     "label": ({"label", "labels", "class", "classes", "category", "categories"},),
 }
 
-
-_QUOTED = r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*\""""
-_PRINTED_LIST = re.compile(rf"\[\s*(?:(?:{_QUOTED})[,\s]*)+\]")
+_SPLIT_COLUMNS = ({"split", "splits", "splitname", "datasplit"}, {"subset", "set", "partition"})
 
 
 def plain(name: str) -> str:
@@ -49,6 +46,14 @@ def matching(names: Sequence[str], role: str, data: Request) -> list[int]:
     return []
 
 
+def split_position(names: Sequence[str], data: Source) -> int | None:
+    given = data.split_column if data.version > 1 else None
+    for wanted in _SPLIT_COLUMNS if given == Source.split_column else [{plain(given)}] if given else ():
+        if found := [position for position, name in enumerate(names) if plain(name) in wanted]:
+            return found[0]
+    return None
+
+
 def needed_role(data: Request) -> str:
     return "image" if data.needs.images else "caption"
 
@@ -58,28 +63,35 @@ class Columns:
 
     def __init__(self, names: Sequence[str], manifest: Path, data: Request, strict: bool = True) -> None:
         self.names = names
-        self._manifest = manifest
-        self._folder = image_folder(manifest, data)
-        self._separator = data.label_separator
-        self._reads_images = data.needs.images
+        self._manifest, self._data, self._folder = manifest, data, ImageFolder(manifest, data)
         self.image, self.caption, self.label = (self.find(role, data, strict) for role in USUAL_NAMES)
+        self._split = split_position(names, data)
+        self.has_split = self._split is not None
+
+    def used(self) -> list[str]:
+        """The names of the columns that have a role."""
+        return [self.names[n] for n in (self.image, self.caption, self.label, self._split) if n is not None]
+
+    def split(self, cells: Sequence[Any]) -> str:
+        cell = _cell(cells, self._split)
+        return "" if cell is None else str(cell[0] if isinstance(cell, list) and len(cell) == 1 else cell).strip()
+
+    def image_path(self, cells: Sequence[Any]) -> str:
+        return name.strip().replace("\\", "/") if isinstance(name := _cell(cells, self.image), str) else ""
 
     def row(self, cells: Sequence[Any], place: str, store: ImageStore | None = None) -> Row:
         """The record in a row of cells. With a `store`, the image's cell may hold the image itself."""
-        name, captions, labels = (
-            cells[position] if position is not None and position < len(cells) else None
-            for position in (self.image, self.caption, self.label)
-        )
+        name, captions, labels = (_cell(cells, position) for position in (self.image, self.caption, self.label))
         try:
-            captions = [] if self.caption is None else _captions(captions)
-            labels = label_names(labels, self._separator)
+            captions = [] if self.caption is None else captions_in(captions, self._data.version)
+            labels = self._labels(labels)
             if isinstance(name := store.take(name) if store else name, StoredImage):
                 return Row(place, Record(name, captions, labels))
             # A column such as `file` may only say where a text is from, and then each row has labels of its own.
-            name = _text(name).strip()
-            if not (self._reads_images or (is_image_name(name) if labels else name)):
+            name = text_of(name).strip()
+            if not (self._data.needs.images or (is_image_name(name) if labels else name)):
                 return Row(place, document(captions, labels, place))
-            return Row(place, Record(named_image(name, self._folder, place), captions, labels))
+            return Row(place, Record(self._folder.image(name, place), captions, labels))
         except TypeError as error:
             raise InputError(f"{self._manifest}, {place}: {error}.") from None
 
@@ -101,58 +113,22 @@ class Columns:
             )
         return found[0] if found else None
 
-
-def image_folder(manifest: Path, data: Request) -> str:
-    return data.images or str(manifest.parent)
-
-
-def named_image(name: str, folder: str, place: str) -> StoredImage:
-    name = name.strip().replace("\\", "/")
-    if not name:
-        return StoredImage(f"(no name in {place})", folder)
-    return StoredImage(name if "://" in name else posixpath.normpath(name), folder)
-
-
-def texts(cell: Any) -> list[str]:
-    """The texts in a cell, which holds one or a list of them."""
-    return [_text(item) for item in cell] if isinstance(cell, list) else [_text(cell)]
+    def _labels(self, cell: Any) -> list[str]:
+        separator = self._data.label_separator
+        labels = label_names(cell, separator, self._data.version)
+        if len(labels) > 1 and separator == Source.label_separator and isinstance(cell, str) and cell[0] not in "[{":
+            self._data.warn_once(
+                f"{self._manifest}: a cell such as {cell[:60]!r} is read as {len(labels)} labels, which makes the data "
+                "multi-label. If it is one class, pass --data.label_separator null. "
+                "Naming the separator ends this warning.",
+                topic="several labels",
+            )
+        return labels
 
 
-def label_names(cell: Any, separator: str | None) -> list[str]:
-    if cell is None:
-        return []
-    if isinstance(cell, str) and separator:
-        if listed := re.fullmatch(r"\[(.*)\]|\{(.*)\}", cell.strip(), re.DOTALL):
-            inner = listed[1] or listed[2] or ""
-            if _PRINTED_LIST.fullmatch(f"[{inner}]"):
-                cell = _captions(f"[{inner}]")
-            else:
-                cell = inner.split("," if "," in inner or re.search(r"[^\d\s.]", inner) else None)
-        else:
-            cell = re.split(f"[{re.escape(separator)}]", cell)
-    names = [re.sub(r"^(\d+)\.0?$", r"\1", name.strip()) for name in texts(cell) if name.strip()]
-    if len(names) > 2 and set(names) <= {"0", "1"}:
-        raise TypeError("the labels are a row of 0 and 1. List the names of an image's classes instead")
-    return names
+def _cell(cells: Sequence[Any], position: int | None) -> Any:
+    return cells[position] if position is not None and position < len(cells) else None
 
 
 def preview(names: Iterable[str]) -> str:
     return ", ".join(repr(name[:30]) for name in list(names)[:12]) or "an empty row"
-
-
-def _text(value: Any) -> str:
-    if isinstance(value, str):
-        return value
-    if value is None or (isinstance(value, float) and math.isnan(value)):
-        return ""
-    if isinstance(value, int | float):
-        return str(value).removesuffix(".0")
-    raise TypeError(f"expected text, but found a {type(value).__name__}")
-
-
-def _captions(cell: Any) -> list[str]:
-    """A cell's captions. pandas writes a list as Python prints it, and an array as NumPy does, with no commas."""
-    if isinstance(cell, str) and cell.startswith("[") and _PRINTED_LIST.fullmatch(cell):
-        with suppress(ValueError, SyntaxError):
-            return [ast.literal_eval(item) for item in re.findall(_QUOTED, cell)]
-    return texts(cell)

@@ -6,13 +6,15 @@ from pathlib import Path
 from typing import Any
 
 from vtssl.console import is_main_process, track
-from vtssl.data.sources.listing import Listing, Request
-from vtssl.data.sources.readers.json_files import entry_rows
-from vtssl.data.sources.scratch import ImageStore
+from vtssl.data.sources.listing import Request, SplitReaders
+from vtssl.data.sources.readers.cells import plain_value
+from vtssl.data.sources.readers.columns import split_position
+from vtssl.data.sources.readers.json_files import entry_lines
+from vtssl.data.sources.readers.manifest import Line, Manifest
 from vtssl.errors import InputError
 
 
-def read(rows: Any, name: str, data: Request) -> Listing:
+def read(rows: Any, name: str, data: Request) -> SplitReaders:
     """`name` is the argument that gave `rows`. Relative paths start from the working directory, or data.images."""
     if isinstance(rows, str | os.PathLike | Mapping) or not hasattr(rows, "__len__") or hasattr(rows, "iloc"):
         raise InputError(
@@ -20,7 +22,17 @@ def read(rows: Any, name: str, data: Request) -> Listing:
             '[{"image": "a.jpg", "caption": "a dog"}]. For a DatasetDict pass one split, for a DataFrame '
             'to_dict("records"), and for files set data.train.'
         )
-    return Listing(name, entry_rows(_entries(rows, name), Path(name), data, ImageStore(name)))
+
+    def may_have_split_column() -> bool:
+        # Not every row of a data set that computes its rows, which would double the time that they take.
+        known = rows if isinstance(rows, list | tuple) else [rows[0]] if len(rows) else []
+        keys = {str(key) for row in known if isinstance(row, Mapping) for key in row}
+        return split_position(list(keys), data) is not None
+
+    def lines() -> Iterator[Line]:
+        return entry_lines(_entries(rows, name), Path(name), data)
+
+    return Manifest(Path(name), lines, may_have_split_column, holds_images=True).splits(data)
 
 
 def _entries(rows: Any, name: str) -> Iterator[tuple[str, Any]]:
@@ -33,13 +45,8 @@ def _entries(rows: Any, name: str) -> Iterator[tuple[str, Any]]:
     classes = {column: getattr(getattr(own, "feature", own), "names", None) for column, own in features.items()}
     for index in track(range(len(rows)), f"Reading {name}", len(rows), show=is_main_process()):
         if isinstance(row := rows[index], Mapping):
-            row = {str(column): _cell(value, classes.get(column)) for column, value in row.items()}
+            try:
+                row = {str(column): plain_value(value, classes.get(column)) for column, value in row.items()}
+            except TypeError as error:
+                raise InputError(f"{name}, row {index}: {error}.") from None
         yield f"row {index}", row
-
-
-def _cell(value: Any, classes: list[str] | None) -> Any:
-    """A value as a manifest would hold it. `classes` are the names of a ClassLabel, in which -1 means no label."""
-    value = value.tolist() if getattr(value, "ndim", 2) < 2 else value
-    if classes and isinstance(value, int | list):
-        return [classes[number] for number in (value if isinstance(value, list) else [value]) if number >= 0]
-    return os.fspath(value) if isinstance(value, os.PathLike) else list(value) if isinstance(value, tuple) else value

@@ -7,17 +7,18 @@ from pathlib import Path
 
 from vtssl.data.records import Record
 from vtssl.data.sources.listing import Listing, Request, Row, SplitReaders
-from vtssl.data.sources.readers.columns import image_folder, named_image
+from vtssl.data.sources.readers.image_paths import ImageFolder
 from vtssl.data.sources.readers.text import read_lines
 from vtssl.errors import InputError
 
-# Copies of the file have a space in place of some tabs.
-_LINE = re.compile(r"([^\t]+?\.[\w.]{1,12})#\d+(?:\s|$)(.*)")
+# Copies of the file have a space in place of some tabs, and translations have `name.jpg#zhc#0`.
+_LINE = re.compile(r"([^\t]+?\.[\w.]{1,12})(#[A-Za-z][\w-]{0,9})?#\d+(?:\s|$)(.*)")
 
 
 def fits(path: Path, data: Request) -> bool:
     top = itertools.islice(read_lines(path, data.encoding), 50)
-    return bool(_LINE.match(next((line for line in top if line.strip()), "").strip()))
+    match = _LINE.match(next((line for line in top if line.strip()), "").strip())
+    return match is not None and (data.version > 1 or not match[2])
 
 
 def read(path: Path, data: Request) -> SplitReaders:
@@ -25,9 +26,9 @@ def read(path: Path, data: Request) -> SplitReaders:
 
 
 def _rows(path: Path, data: Request) -> Iterator[Row]:
-    folder = image_folder(path, data)
+    folder = ImageFolder(path, data)
     for number, line in enumerate(read_lines(path, data.encoding), start=1):
         if match := _LINE.match(line.strip()):
-            yield Row(f"line {number}", Record(named_image(match[1], folder, f"line {number}"), [match[2]]))
+            yield Row(f"line {number}", Record(folder.image(match[1], f"line {number}"), [match[3]]))
         elif line.strip():
             raise InputError(f"{path}, line {number} should be like `name.jpg#0`, a tab, and the caption.")

@@ -1,8 +1,10 @@
 """Folders of images: plain, with a .txt of captions beside each, or in a folder for each class."""
 
+import itertools
 import os
 from collections import Counter
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 
 from vtssl.console import log
@@ -10,14 +12,35 @@ from vtssl.data.images.decoding import StoredImage, is_image_name
 from vtssl.data.records import Record
 from vtssl.data.sources.listing import Listing, Request, Row, SplitReaders
 from vtssl.data.sources.readers.text import read_lines
+from vtssl.data.sources.split_names import folder_split, split_of, splits_of_folders
 from vtssl.errors import InputError
+
+# The thumbnails, snapshots and deleted files of Synology's and QNAP's servers, and of Windows.
+_OF_THE_SYSTEM = {"@eadir", "#recycle", "#snapshot", "@recycle", "@recently-snapshot", "@__thumb", "$recycle.bin"}
+_OF_THE_SYSTEM |= {"system volume information", "lost+found"}
 
 
 def read(folder: Path, data: Request) -> SplitReaders:
-    return {"train": lambda: _listing(folder, data)}
+    """A folder at any depth may name a split, as in cats/train and cats/test."""
+    files = list(image_files(folder, version=data.version))
+    splits = splits_of_folders((name for name, _ in files), str(folder)) if data.finds_splits else []
+    inner = _below_splits(files) if splits else {name: name for name, _ in files}
+
+    def listing(split: str | None) -> Listing:
+        own = [(name, text) for name, text in files if not split or folder_split(name) == split]
+        labelled = _is_by_class(folder, [(inner[name], text) for name, text in files], data)
+
+        def row(name: str, text: str | None) -> Row:
+            lines = read_lines(folder / text, data.encoding) if text and data.format != "images" else ()
+            labels = [inner[name].partition("/")[0]] if labelled else []
+            return Row(name, Record(StoredImage(name, str(folder)), [line for line in lines if line.strip()], labels))
+
+        return Listing(f"{folder} ({split})" if split else str(folder), itertools.starmap(row, own))
+
+    return {split or "train": partial(listing, split) for split in splits or [""]}
 
 
-def visible_files(folder: Path) -> Iterator[tuple[str, list[str]]]:
+def visible_files(folder: Path, version: int = 2) -> Iterator[tuple[str, list[str]]]:
     """Each folder from `folder` down, as a prefix, with its files, in an order that is the same anywhere."""
 
     def refuse(error: OSError) -> None:
@@ -27,15 +50,15 @@ def visible_files(folder: Path) -> Iterator[tuple[str, list[str]]]:
     for parent, folders, files in os.walk(folder, onerror=refuse, followlinks=True):
         visited.add(Path(parent).resolve())
         folders[:] = sorted(
-            name for name in folders if is_visible(name) and Path(parent, name).resolve() not in visited
+            name for name in folders if is_visible(name, version) and Path(parent, name).resolve() not in visited
         )
         yield "".join(f"{part}/" for part in Path(parent).relative_to(folder).parts), sorted(filter(is_visible, files))
 
 
-def image_files(folder: Path, warn: bool = True) -> Iterator[tuple[str, str | None]]:
+def image_files(folder: Path, warn: bool = True, version: int = 2) -> Iterator[tuple[str, str | None]]:
     """Each image below `folder` and its caption file, as relative paths."""
     endings = Counter[str]()
-    for above, files in visible_files(folder):
+    for above, files in visible_files(folder, version):
         texts = {name[:-4]: above + name for name in files if name.lower().endswith(".txt")}
         texts = {stem.casefold(): text for stem, text in texts.items()} | texts
         unused = {above + name for name in files if not is_image_name(name)}
@@ -52,21 +75,18 @@ def image_files(folder: Path, warn: bool = True) -> Iterator[tuple[str, str | No
         )
 
 
-def is_visible(name: str) -> bool:
+def is_visible(name: str, version: int = 2) -> bool:
     """Whether a name is not hidden. macOS leaves a ._ file beside each image, and a __MACOSX folder in each zip."""
-    return not name.startswith(".") and name != "__MACOSX"
+    return not name.startswith(".") and name != "__MACOSX" and (version == 1 or name.lower() not in _OF_THE_SYSTEM)
 
 
-def _listing(folder: Path, data: Request) -> Listing:
-    files = list(image_files(folder))
-    labelled = _is_by_class(folder, files, data)
-
-    def row(name: str, text: str | None) -> Row:
-        lines = read_lines(folder / text, data.encoding) if text and data.format != "images" else ()
-        labels = [name.partition("/")[0]] if labelled else []
-        return Row(name, Record(StoredImage(name, str(folder)), [line for line in lines if line.strip()], labels))
-
-    return Listing(str(folder), (row(name, text) for name, text in files))
+def _below_splits(files: list[tuple[str, str | None]]) -> dict[str, str]:
+    """Each path without the folder of its split, and without the folders that all then start with."""
+    paths = {name: name.split("/") for name, _ in files}
+    for parts in paths.values():
+        parts.remove(next(filter(split_of, parts)))
+    shared = len(os.path.commonprefix([p[:-1] for p in paths.values()]))  # noqa: RUF071, these are lists.
+    return {name: "/".join(parts[shared:]) for name, parts in paths.items()}
 
 
 def _is_by_class(folder: Path, files: list[tuple[str, str | None]], data: Request) -> bool:

@@ -1,18 +1,21 @@
 """JSON and JSON Lines. A JSON file's shape says whether it is COCO's, Karpathy's or a plain list."""
 
 import json
+import re
 from collections.abc import Iterable, Iterator
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from vtssl.data.images.decoding import is_image_name
-from vtssl.data.sources.listing import Listing, Request, Row, SplitReaders
+from vtssl.data.sources.listing import Request, SplitReaders
 from vtssl.data.sources.readers import coco, karpathy
 from vtssl.data.sources.readers.columns import USUAL_NAMES, Columns, preview
+from vtssl.data.sources.readers.manifest import Line, Manifest
 from vtssl.data.sources.readers.text import parse_json, read_lines, read_text
-from vtssl.data.sources.scratch import ImageStore
 from vtssl.errors import InputError
+
+_SPLIT_KEY = re.compile(r'(?:split|set|partition)[\w -]{0,8}"\s*:', re.IGNORECASE)
 
 
 def read(path: Path, data: Request) -> SplitReaders:
@@ -32,16 +35,24 @@ def read(path: Path, data: Request) -> SplitReaders:
         content = _entries(content, text, path)
     if not isinstance(content, list):
         raise InputError(f'{path} is no manifest. Expected a list such as [{{"image": "a.jpg", "caption": "a dog"}}].')
-    entries = ((f"entry {number}", entry) for number, entry in enumerate(content, start=1))
-    return {"train": lambda: Listing(str(path), entry_rows(entries, path, data))}
+
+    def lines() -> Iterator[Line]:
+        return entry_lines(((f"entry {number}", entry) for number, entry in enumerate(content, start=1)), path, data)
+
+    has_key = bool(_SPLIT_KEY.search(text))
+    return Manifest(path, lines, lambda: has_key).splits(data)
 
 
 def read_json_lines(path: Path, data: Request) -> SplitReaders:
     if next(read_lines(path, data.encoding), "").lstrip().startswith("["):
         raise InputError(f"{path} begins a JSON list, where JSON Lines has an object a line. Set data.format to json.")
-    lines = enumerate(read_lines(path, data.encoding), start=1)
-    entries = ((f"line {n}", parse_json(line, f"{path}, line {n}")) for n, line in lines if line.strip())
-    return {"train": lambda: Listing(str(path), entry_rows(entries, path, data))}
+
+    def lines() -> Iterator[Line]:
+        numbered = enumerate(read_lines(path, data.encoding), start=1)
+        entries = ((f"line {n}", parse_json(line, f"{path}, line {n}")) for n, line in numbered if line.strip())
+        return entry_lines(entries, path, data)
+
+    return Manifest(path, lines, lambda: any(map(_SPLIT_KEY.search, read_lines(path, data.encoding)))).splits(data)
 
 
 def _entries(content: dict[str, Any], text: str, path: Path) -> list[Any]:
@@ -58,9 +69,7 @@ def _entries(content: dict[str, Any], text: str, path: Path) -> list[Any]:
     return content[lists[0]] if lists else [content]
 
 
-def entry_rows(
-    entries: Iterable[tuple[str, Any]], path: Path, data: Request, store: ImageStore | None = None
-) -> Iterator[Row]:
+def entry_lines(entries: Iterable[tuple[str, Any]], path: Path, data: Request) -> Iterator[Line]:
     """The rows of dictionaries, each given with its place in the source."""
     headers: dict[tuple[str, ...], Columns] = {}
     for place, entry in entries:
@@ -69,7 +78,7 @@ def entry_rows(
         if entry:
             if (keys := tuple(entry)) not in headers:
                 headers[keys] = Columns(keys, path, data, strict=False)
-            yield headers[keys].row(list(entry.values()), place, store)
+            yield Line(headers[keys], list(entry.values()), place)
     # An entry may leave out what is empty, but some entry must have each column.
     for role in USUAL_NAMES:
         if headers and all(getattr(columns, role) is None for columns in headers.values()):

@@ -7,10 +7,10 @@ from typing import Any
 
 from vtssl.data.records import Record
 from vtssl.data.sources.listing import Listing, Request, Row, SplitReaders
-from vtssl.data.sources.readers.columns import image_folder, named_image, texts
+from vtssl.data.sources.readers.cells import texts
+from vtssl.data.sources.readers.image_paths import ImageFolder
+from vtssl.data.sources.split_names import SPLITS, split_of
 from vtssl.errors import InputError
-
-_SPLITS = {"train": "train", "restval": "train", "val": "val", "test": "test"}
 
 
 def fits(content: dict[str, Any]) -> bool:
@@ -20,14 +20,12 @@ def fits(content: dict[str, Any]) -> bool:
 
 def read(images: list[Any], path: Path, data: Request) -> SplitReaders:
     rows: dict[str, list[Row]] = {}
-    for split, row in _rows(images, path, image_folder(path, data)):
+    for split, row in _rows(images, path, ImageFolder(path, data)):
         rows.setdefault(split, []).append(row)
-    return {
-        split: partial(Listing, f"{path} ({split})", rows[split]) for split in ("train", "val", "test") if split in rows
-    }
+    return {split: partial(Listing, f"{path} ({split})", rows[split]) for split in SPLITS if split in rows}
 
 
-def _rows(images: list[Any], path: Path, folder: str) -> Iterator[tuple[str, Row]]:
+def _rows(images: list[Any], path: Path, folder: ImageFolder) -> Iterator[tuple[str, Row]]:
     for number, image in enumerate(images, start=1):
         place = f"image {number}"
         try:
@@ -36,6 +34,6 @@ def _rows(images: list[Any], path: Path, folder: str) -> Iterator[tuple[str, Row
             split = image.get("split", "train").strip().lower()
         except (KeyError, TypeError, AttributeError):
             raise InputError(f"{path}, {place} needs a filename, and sentences that each have a raw text.") from None
-        if split not in _SPLITS:
-            raise InputError(f"{path}, {place}: the split is {split!r}, but must be one of {', '.join(_SPLITS)}.")
-        yield _SPLITS[split], Row(place, Record(named_image(name, folder, place), captions))
+        if not (known := split_of(split)):
+            raise InputError(f"{path}, {place}: the split is {split!r}, but must be one of train, restval, val, test.")
+        yield known, Row(place, Record(folder.image(name, place), captions))

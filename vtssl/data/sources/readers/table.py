@@ -5,11 +5,13 @@ import itertools
 import re
 from collections import deque
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 
 from vtssl.data.images.decoding import is_image_name
-from vtssl.data.sources.listing import Listing, Request, Row, SplitReaders
+from vtssl.data.sources.listing import Request, SplitReaders
 from vtssl.data.sources.readers.columns import USUAL_NAMES, Columns, matching, needed_role, preview
+from vtssl.data.sources.readers.manifest import Line, Manifest
 from vtssl.data.sources.readers.text import MAX_ROW, read_lines
 from vtssl.errors import InputError
 
@@ -23,7 +25,10 @@ _ADVICE = {
 
 
 def read(path: Path, data: Request) -> SplitReaders:
-    return {"train": lambda: Listing(str(path), _rows(path, data))}
+    lines = partial(_lines, path, data)
+    return Manifest(path, lines, lambda: any(line.columns.has_split for line in itertools.islice(lines(), 1))).splits(
+        data
+    )
 
 
 def fits(path: Path, data: Request) -> bool:
@@ -34,7 +39,7 @@ def fits(path: Path, data: Request) -> bool:
     return bool((caption and (image or label)) or data.caption_column or data.label_column)
 
 
-def _rows(path: Path, data: Request) -> Iterator[Row]:
+def _lines(path: Path, data: Request) -> Iterator[Line]:
     csv.field_size_limit(max(MAX_ROW, csv.field_size_limit()))
     lines = read_lines(path, data.encoding)
     top = list(itertools.islice(lines, HEADER_WITHIN))
@@ -42,7 +47,7 @@ def _rows(path: Path, data: Request) -> Iterator[Row]:
     columns = Columns(header, path, data)
     table = Table(itertools.chain(top[above + 1 :], lines), delimiter, len(header) if columns.image is None else None)
     for number, cells in table.rows(path, header, above + 2):
-        yield columns.row(cells, f"row {number}")
+        yield Line(columns, cells, f"row {number}")
 
 
 def _find_header(top: list[str], path: Path, data: Request) -> tuple[int, str, list[str]]:

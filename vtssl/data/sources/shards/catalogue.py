@@ -1,6 +1,7 @@
 """Which shards a source names, and what its shards.json says of them."""
 
 import glob
+import math
 import re
 from collections.abc import Sequence
 from pathlib import Path
@@ -11,13 +12,17 @@ from braceexpand import braceexpand
 
 from vtssl.data.sources.readers.folders import is_visible
 from vtssl.data.sources.shards.remote import fetch_if_there
+from vtssl.data.sources.split_names import split_in
 from vtssl.errors import InputError
 from vtssl.files import parse_versioned, read_versioned
+from vtssl.settings.sections import Source
 
 DESCRIPTION = "shards.json"
 
+_MOST_SHARDS = 1_000_000
+_RANGE = re.compile(r"(-?\d+|[A-Za-z])\.\.(-?\d+|[A-Za-z])(?:\.\.-?(\d+))?\n?")
 _COMPRESSED = (".gz", ".tgz", ".bz2", ".xz", ".zst")
-_SPLIT_NAMES = {"test": r"(^|[-_])test[-_.\d]", "val": r"(^|[-_])val(id|idation)?[-_.\d]"}
+_SPLITS_IN_VERSION_1 = {"test": r"(^|[-_])test[-_.\d]", "val": r"(^|[-_])val(id|idation)?[-_.\d]"}
 
 
 class Shard(NamedTuple):
@@ -45,7 +50,7 @@ def names_shards(source: str) -> bool:
     return is_url(source) or source.lower().endswith((".tar", ".tgz", DESCRIPTION)) or ".tar." in Path(source).name
 
 
-def catalogues(source: str) -> dict[str, Catalogue]:
+def catalogues(source: str, data: Source | None = None) -> dict[str, Catalogue]:
     """The splits of a folder, a tar, a pattern such as train-{00..15}.tar or *.tar, or a URL of one of these."""
     name = urlsplit(source).path if is_url(source) else source
     if name.endswith(_COMPRESSED):
@@ -64,7 +69,7 @@ def catalogues(source: str) -> dict[str, Catalogue]:
         raise InputError(f"There is no {DESCRIPTION} at {source}. Name the shards, such as .../{{00000..00015}}.tar.")
     known = {shard.address: shard for catalogue in described.values() for shard in catalogue.shards}
     about = next(iter(described.values()), Catalogue(source, []))
-    splits = _in_folder(Path(source)) if whole else {"train": _expand(source)}
+    splits = _by_split(_in_folder(Path(source)) if whole else _expand(source), whole, data or Source())
     return {
         split: about._replace(source=source, shards=[known.get(address, Shard(address)) for address in addresses])
         for split, addresses in splits.items()
@@ -89,8 +94,11 @@ def _expand(pattern: str) -> list[str]:
     if not is_url(pattern) and Path(pattern).exists():
         return [pattern]
     try:
+        # Counted first, since braceexpand builds whole lists before it yields anything.
+        if _count(pattern) > _MOST_SHARDS:
+            raise InputError(f"{pattern} names more than {_MOST_SHARDS:,} shards. Check its ranges.")
         addresses = list(dict.fromkeys(braceexpand(pattern, escape=False)))
-    except ValueError:
+    except (ValueError, RecursionError):
         raise InputError(f"The braces of {pattern} do not match. A range is written {{00000..00015}}.") from None
     if is_url(pattern) or not re.search(r"[*?]", pattern):
         return addresses
@@ -100,7 +108,25 @@ def _expand(pattern: str) -> list[str]:
     return found
 
 
-def _in_folder(folder: Path) -> dict[str, list[str]]:
+def _count(pattern: str) -> int:
+    """How many names a pattern stands for at most. Braces are replaced by their counts, from the inside out."""
+
+    def product(text: str) -> int:
+        return math.prod(map(int, text.split("\0")[1::2]))
+
+    def counted(braces: re.Match[str]) -> str:
+        if ends := _RANGE.fullmatch(braces[1]):
+            first, last = (ord(end) if end.isalpha() else int(end) for end in ends.groups()[:2])
+            return f"\0{abs(last - first) // max(1, int(ends[3] or 1)) + 1}\0"
+        return f"\0{sum(map(product, braces[1].split(',')))}\0"
+
+    pattern, replaced = pattern.replace("\0", " "), 1
+    while replaced:
+        pattern, replaced = re.subn(r"\{([^{}]*)\}", counted, pattern)
+    return product(pattern)
+
+
+def _in_folder(folder: Path) -> list[str]:
     names = {path.name for path in folder.glob("*.tar") if is_visible(path.name)}
     # A missing shard shows as a gap in the numbers, or as img2dataset's statistics with no tar beside them.
     names |= {path.name.replace("_stats.json", ".tar") for path in folder.glob("[0-9]*_stats.json")}
@@ -113,8 +139,15 @@ def _in_folder(folder: Path) -> dict[str, list[str]]:
                 f"The shard {folder / f'{prefix}{min(gaps):0{digits}}.tar'} is missing. "
                 f"If the gap is meant, name the shards as '{folder / '*.tar'}'."
             )
+    return [str(folder / name) for name in sorted(names)]
+
+
+def _by_split(addresses: list[str], is_folder: bool, data: Source) -> dict[str, list[str]]:
+    """Groups shards by the split in their names. A pattern that matches one split alone is taken as it is."""
     splits: dict[str, list[str]] = {}
-    for name in sorted(names):
-        split = next((split for split, mark in _SPLIT_NAMES.items() if re.search(mark, name)), "train")
-        splits.setdefault(split, []).append(str(folder / name))
-    return splits
+    for address in addresses:
+        name = Path(address).name
+        earlier = (split for split, mark in _SPLITS_IN_VERSION_1.items() if re.search(mark, name))
+        splits.setdefault((split_in(name) if data.version > 1 else next(earlier, None)) or "train", []).append(address)
+    divides = len(splits) > 1 and data.version > 1 and data.split_column is not None
+    return splits if is_folder or divides else {"train": addresses}

@@ -16,30 +16,41 @@ from vtssl.data.sources.listing import Listing, Request, Row, SplitReaders
 from vtssl.data.sources.scratch import cache_folder
 from vtssl.data.sources.shards import remote
 from vtssl.data.sources.shards.catalogue import Catalogue, Shard, catalogues, is_url
-from vtssl.data.sources.shards.samples import MAX_TEXT_BYTES, check_end, damaged, describe, key_and_kind
+from vtssl.data.sources.shards.samples import MAX_TEXT_BYTES, Member, check_end, damaged, member_of, samples_of
+from vtssl.data.sources.split_names import split_of, splits_of_column
 from vtssl.errors import InputError, first_line
 from vtssl.seeds import stable_hash
 
-# Raise it when `_scan` or `describe` changes what it returns.
-_INDEX_VERSION = 1
+# Raise it when `_scan` or `samples_of` changes what it returns.
+_INDEX_VERSION = 2
 
 
 def read(source: str | Path, data: Request) -> SplitReaders:
-    return {split: partial(_listing, catalogue, data) for split, catalogue in catalogues(str(source)).items()}
+    found = catalogues(str(source), data)
+    if data.finds_splits and found.keys() == {"train"} and not is_url(str(source)):
+        whole = found["train"]
+        if any(split for split, _ in _rows(whole._replace(shards=whole.shards[:1]), data)):
+            cells = ((row.place, split) for split, row in _rows(whole, data))
+            if splits := splits_of_column(cells, whole.source, data):
+                return {split: partial(_listing, whole, data, split) for split in splits}
+    return {split: partial(_listing, catalogue, data) for split, catalogue in found.items()}
 
 
-def _listing(catalogue: Catalogue, data: Request) -> Listing:
-    def rows() -> Iterator[Row]:
-        for shard in track(catalogue.shards, "Indexing shards", len(catalogue.shards)):
-            # Evaluation needs every row at hand, so it downloads what training would stream.
-            path = remote.download(shard.address) if is_url(shard.address) else Path(shard.address)
-            _check_size(path, shard)
-            samples = _scan(path, shard.address, data) if is_url(shard.address) else _remembered(path, data)
-            for key, offset, size, name, captions, labels in samples:
-                image = StoredImage(name, str(path), offset, size)
-                yield Row(f"{path.name}, sample {key}", Record(image, captions, labels))
+def _listing(catalogue: Catalogue, data: Request, only: str | None = None) -> Listing:
+    rows = (row for split, row in _rows(catalogue, data) if only in (None, split_of(split)))
+    return Listing(catalogue.source + (f" ({only})" if only else ""), rows, catalogue.classes, catalogue.multi_label)
 
-    return Listing(catalogue.source, rows(), catalogue.classes, catalogue.multi_label)
+
+def _rows(catalogue: Catalogue, data: Request) -> Iterator[tuple[str, Row]]:
+    """Each row, after the split that its JSON names, if any."""
+    for shard in track(catalogue.shards, "Indexing shards", len(catalogue.shards)):
+        # Evaluation needs every row at hand, so it downloads what training would stream.
+        path = remote.download(shard.address) if is_url(shard.address) else Path(shard.address)
+        _check_size(path, shard)
+        samples = _scan(path, shard.address, data) if is_url(shard.address) else _remembered(path, data)
+        for key, offset, size, name, captions, labels, split in samples:
+            image = StoredImage(name, str(path), offset, size)
+            yield split, Row(f"{path.name}, sample {key}", Record(image, captions, labels))
 
 
 def _check_size(path: Path, shard: Shard) -> None:
@@ -52,7 +63,8 @@ def _check_size(path: Path, shard: Shard) -> None:
 def _remembered(path: Path, data: Request) -> list[Any]:
     """A shard's samples, cached until the file changes, since scanning millions of headers takes minutes."""
     status = path.stat()
-    settings = (data.encoding, data.caption_column, data.label_column, data.label_separator)
+    settings: tuple[object, ...] = (data.encoding, data.caption_column, data.label_column, data.label_separator)
+    settings += (data.image_column, data.split_column, data.version)
     stamp = [_INDEX_VERSION, status.st_size, status.st_mtime_ns, status.st_ctime_ns, *settings]
     cached = cache_folder() / "shards" / f"{stable_hash(path.resolve()):x}.json"
     with suppress(OSError, ValueError):
@@ -70,24 +82,26 @@ def _remembered(path: Path, data: Request) -> list[Any]:
 
 def _scan(path: Path, shard: str, data: Request) -> list[Any]:
     """Lists a shard's samples. Members of one key need not be adjacent, since `tar` packs a folder in any order."""
-    images: list[tuple[str, tarfile.TarInfo]] = []
-    beside: dict[str, dict[str, bytes]] = {}
+    by_key: dict[str, list[tuple[Member, tarfile.TarInfo]]] = {}
+    contents: dict[str, bytes] = {}
     with path.open("rb") as file:
         try:
             with tarfile.open(fileobj=file, mode="r:") as tar:
-                for member in filter(tarfile.TarInfo.isreg, tar):
-                    key, kind = key_and_kind(member.name)
-                    if kind == "image":
-                        images.append((key, member))
-                    elif kind and member.size > MAX_TEXT_BYTES:
-                        raise InputError(f"{member.name} in {shard} has more than {MAX_TEXT_BYTES:,} bytes.")
-                    elif kind:
-                        beside.setdefault(key, {})[kind] = cast(IO[bytes], tar.extractfile(member)).read()
+                for entry in filter(tarfile.TarInfo.isreg, tar):
+                    if not (member := member_of(entry.name, data.version)):
+                        continue
+                    by_key.setdefault(member.key, []).append((member, entry))
+                    if not member.is_image:
+                        if entry.size > MAX_TEXT_BYTES:
+                            raise InputError(f"{entry.name} in {shard} has more than {MAX_TEXT_BYTES:,} bytes.")
+                        contents[entry.name] = cast(IO[bytes], tar.extractfile(entry)).read()
                 file.seek(tar.offset)
         except tarfile.TarError as error:
             raise damaged(shard, first_line(error)) from None
         check_end(shard, file)
-    return [
-        (key, member.offset_data, member.size, *describe(member.name, beside.get(key, {}), shard, data))
-        for key, member in images
+    samples = [
+        (key, own[position][1].offset_data, own[position][1].size, *described)
+        for key, own in by_key.items()
+        for position, described in samples_of([member for member, _ in own], contents, shard, data)
     ]
+    return sorted(samples, key=lambda sample: sample[1])

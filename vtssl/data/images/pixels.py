@@ -1,0 +1,77 @@
+"""From any kind of image to 8-bit sRGB, or to an error that says how to convert it."""
+
+import io
+from contextlib import suppress
+from functools import cache, lru_cache
+
+import numpy as np
+from PIL import ExifTags, Image, ImageCms
+
+from vtssl.console import log
+
+_RESCALE = "Rescale it to 8 bits, to the whole range of 16, or to floats from 0 to 1, with one window for all images"
+# Resampling leaves a few floats a little beyond 0 and 1.
+_MOST_CLIPPED, _BARELY = 0.05, 0.01
+
+
+def to_srgb(image: Image.Image) -> Image.Image:
+    """Raises a ValueError for values whose meaning the file does not tell."""
+    profile = image.info.get("icc_profile")
+    if image.mode.startswith("I") or image.mode == "F":
+        image = _to_eight_bits(image)
+    opacity = image.convert("RGBA").getchannel("A") if image.has_transparency_data else None
+    if image.mode == "P":
+        image = image.convert("RGBA")
+    mode = {"CMYK": "CMYK", "L": "L", "LA": "L"}.get(image.mode, "RGB")
+    image = image if image.mode == mode else image.convert(mode)
+    if isinstance(profile, bytes) and (transform := _from_profile(profile, mode)):
+        image = transform.apply(image)
+    image = image if image.mode == "RGB" else image.convert("RGB")
+    if opacity is None:
+        return image
+    return Image.alpha_composite(
+        Image.new("RGBA", image.size, "white"), Image.merge("RGBA", [*image.split(), opacity])
+    ).convert("RGB")
+
+
+@lru_cache(32)
+def _from_profile(profile: bytes, mode: str) -> ImageCms.ImageCmsTransform | None:
+    """None for a profile that is damaged, which viewers ignore too, or that is sRGB by another name."""
+    with suppress(ImageCms.PyCMSError, OSError):
+        transform = ImageCms.buildTransform(io.BytesIO(profile), ImageCms.createProfile("sRGB"), mode, "RGB")
+        colours = np.indices((6, 6, 6)).reshape(3, 1, -1).transpose(1, 2, 0) * 51
+        sample = Image.fromarray(colours.astype(np.uint8)).convert(mode)
+        moved = np.abs(np.asarray(transform.apply(sample), dtype=int) - np.asarray(sample.convert("RGB")))
+        return transform if moved.max() > 2 else None
+    return None
+
+
+def _to_eight_bits(image: Image.Image) -> Image.Image:
+    """Pillow's `convert` would clip at 255, which turns nearly all of a 16-bit image white."""
+    values, tags = np.nan_to_num(np.asarray(image, dtype=np.float32)), getattr(image, "tag_v2", {})
+    # Pillow leaves the values of a 12-bit TIFF as they are.
+    white = 1 if image.mode == "F" else 2 ** min(16, *tags.get(ExifTags.Base.BitsPerSample, [16])) - 1
+    lowest, highest, shares = values.min(), values.max(), values / white
+    if image.mode == "F":
+        is_clipped = lowest < -0.5 or highest > 1.5 or (np.abs(shares - 0.5) > 0.5 + _BARELY).mean() > _MOST_CLIPPED
+    else:
+        is_clipped = lowest < 0 or highest > white
+    if is_clipped or 0 < highest < white / 256:
+        raise ValueError(f"its values run from {lowest:g} to {highest:g}, and white is {white}. {_RESCALE}")
+    if white == 65535 and 0 < highest < 4096:
+        _warn_of_dark_images()
+    levels = (values * (255 / white)).round().clip(0, 255).astype(np.uint8)
+    # A TIFF, as radiographs often do, may say that 0 is white.
+    if tags.get(ExifTags.Base.PhotometricInterpretation) == 0:
+        levels = 255 - levels
+    if "transparency" in image.info:
+        levels[values == image.info["transparency"]] = 255
+    return Image.fromarray(levels)
+
+
+@cache
+def _warn_of_dark_images() -> None:
+    log.warning(
+        "A 16-bit image has no value above 4095, so it is read as nearly black. "
+        "If your images hold 12-bit data, multiply their values by 16."
+    )

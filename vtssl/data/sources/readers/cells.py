@@ -1,0 +1,79 @@
+"""What the cells of a manifest mean: texts, lists of them as programs print them, and labels."""
+
+import ast
+import json
+import math
+import os
+import re
+import warnings
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import Any
+
+_QUOTED = r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*\""""
+_PRINTED_LIST = {
+    1: re.compile(rf"\[\s*(?:(?:{_QUOTED})[,\s]*)+\]"),
+    2: re.compile(rf"\s*\[\s*(?:(?:{_QUOTED}|None|null|nan|NaN|<NA>)[,\s]*)*\]\s*", re.DOTALL),
+}
+
+
+def text_of(value: Any) -> str:
+    if isinstance(value, str):
+        return value
+    if value is None or (isinstance(value, float) and math.isnan(value)):
+        return ""
+    if isinstance(value, int | float):
+        return str(value).removesuffix(".0")
+    raise TypeError(f"expected text, but found a {type(value).__name__}")
+
+
+def texts(cell: Any) -> list[str]:
+    """The texts in a cell, which holds one or a list of them."""
+    return [text_of(item) for item in cell] if isinstance(cell, list) else [text_of(cell)]
+
+
+def captions_in(cell: Any, version: int = 2) -> list[str]:
+    """The same, for a list that is printed too: as JSON, as Python prints it, or as NumPy does, with no commas."""
+    if isinstance(cell, str) and _PRINTED_LIST[version].fullmatch(cell):
+        with suppress(ValueError, SyntaxError), warnings.catch_warnings(action="ignore"):
+            items = re.findall(_QUOTED, cell, re.DOTALL)
+            return list(map(ast.literal_eval if version == 1 else _unquoted, items))
+    return texts(cell)
+
+
+def label_names(cell: Any, separator: str | None, version: int = 2) -> list[str]:
+    if cell is None:
+        return []
+    if isinstance(cell, str) and separator:
+        if listed := re.fullmatch(r"\[(.*)\]|\{(.*)\}", cell.strip(), re.DOTALL):
+            inner = listed[1] or listed[2] or ""
+            if _PRINTED_LIST[version].fullmatch(f"[{inner}]"):
+                cell = captions_in(f"[{inner}]", version)
+            else:
+                cell = inner.split("," if "," in inner or re.search(r"[^\d\s.]", inner) else None)
+        else:
+            cell = re.split(f"[{re.escape(separator)}]", cell)
+    elif version > 1:
+        cell = captions_in(cell)
+    names = [re.sub(r"^(\d+)\.0?$", r"\1", name.strip()) for name in texts(cell) if name.strip()]
+    if len(names) > 2 and set(names) <= {"0", "1"}:
+        raise TypeError("the labels are a row of 0 and 1. List the names of an image's classes instead")
+    return names
+
+
+def plain_value(value: Any, classes: Sequence[str] | None = None) -> Any:
+    """A value as a manifest would hold it. `classes` are the names of a ClassLabel, in which -1 means no label."""
+    value = value.tolist() if getattr(value, "ndim", 2) < 2 else value
+    if classes and isinstance(value, int | list):
+        numbers = [n for n in (value if isinstance(value, list) else [value]) if n is not None and n != -1]
+        if not all(isinstance(number, int) and 0 <= number < len(classes) for number in numbers):
+            raise TypeError(f"the label is {value}, but the data set names only the classes 0 to {len(classes) - 1}")
+        return [classes[number] for number in numbers]
+    return os.fspath(value) if isinstance(value, os.PathLike) else list(value) if isinstance(value, tuple) else value
+
+
+def _unquoted(item: str) -> str:
+    # JSON first, since only it knows \/ and joins the two halves of an emoji.
+    with suppress(ValueError):
+        return json.loads(item, strict=False)
+    return ast.literal_eval(item.replace("\n", r"\n"))

@@ -1,0 +1,63 @@
+"""A folder that holds a folder for each split."""
+
+from pathlib import Path
+
+from vtssl.data.images.decoding import is_image_name
+from vtssl.data.sources.listing import Request
+from vtssl.data.sources.readers.columns import preview
+from vtssl.data.sources.readers.folders import is_visible, visible_files
+from vtssl.data.sources.split_names import split_of
+from vtssl.errors import InputError
+
+_IN_VERSION_1 = {"train": "train", "val": "val", "valid": "val", "validation": "val", "test": "test"}
+
+
+def split_folders(folder: Path, data: Request) -> dict[str, Path]:
+    """The folder of each split, or nothing if `folder` is not divided so."""
+    entries = [path for path in sorted(folder.iterdir()) if is_visible(path.name, data.version)]
+    inner = list(filter(Path.is_dir, entries))
+    if data.version == 1:
+        return _as_version_1(folder, inner)
+    loose = [path.name for path in entries if _is_data(path.name, data) and path.is_file()]
+    named = [path for path in inner if split_of(path.name)]
+    if not named and len(inner) == 1 and not loose and not inner[0].is_symlink():
+        return split_folders(inner[0], data)  # As an archive unpacks.
+    splits = {str(split_of(path.name)): path for path in named}
+    if not splits or (loose and "train" not in splits):
+        return {}
+    if any(_holds_data(path, data) for path in inner if path not in named):
+        # "train" beside "bus" is a class, and so is "valid" beside "invalid".
+        if len(splits) < 2 or "train" not in splits or data.split_column is None:
+            return {}
+        raise _ambiguous(folder, inner)
+    if len(splits) < len(named):
+        raise _ambiguous(folder, inner)
+    if loose:
+        data.warn_once(
+            f"{len(loose)} files of {folder}, such as {loose[0]}, are in no split's folder and are left out."
+        )
+    return splits
+
+
+def _holds_data(folder: Path, data: Request) -> bool:
+    return any(_is_data(name, data) for _, files in visible_files(folder) for name in files)
+
+
+def _is_data(name: str, data: Request) -> bool:
+    return is_image_name(name) or (not data.needs.images and name.lower().endswith(".txt"))
+
+
+def _as_version_1(folder: Path, inner: list[Path]) -> dict[str, Path]:
+    splits = {_IN_VERSION_1.get(path.name.lower(), ""): path for path in inner}
+    if "train" not in splits or ("" in splits and "val" not in splits):
+        return {}
+    if "" in splits or len(splits) < len(inner):
+        raise _ambiguous(folder, inner)
+    return splits
+
+
+def _ambiguous(folder: Path, inner: list[Path]) -> InputError:
+    return InputError(
+        f"{folder} holds {preview(path.name for path in inner)}. Name the two that you mean as data.train and "
+        "data.val; or, if these are classes, pass --data.split_column null."
+    )
