@@ -1,12 +1,45 @@
 """Writes images and their captions in each format. A writer takes a folder and {image name: captions}."""
 
 import csv
+import io
 import json
+import tarfile
 
+import numpy as np
 import pyarrow.parquet
+from PIL import Image
 
 from vtssl.data.sources.splits import Splits
 from vtssl.settings.sections import Data
+
+
+def png(number):
+    pixels = np.random.default_rng(number).integers(256, size=(8, 8, 3), dtype=np.uint8)
+    Image.fromarray(pixels).save(file := io.BytesIO(), "PNG")
+    return file.getvalue()
+
+
+def as_csv(path, rows, **dialect):
+    with path.open("w", newline="", encoding="utf-8") as file:
+        csv.writer(file, **dialect).writerows([rows[0].keys(), *(row.values() for row in rows)])
+    return path
+
+
+def as_parquet(path, rows, classes=None):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    features = {"info": {"features": {"label": {"names": classes, "_type": "ClassLabel"}}}}
+    about = {"huggingface": json.dumps(features)} if classes else None
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows, metadata=about), path)
+    return path
+
+
+def as_tar(path, members):
+    with tarfile.open(path, "w") as tar:
+        for name, data in members:
+            entry, data = tarfile.TarInfo(name), data if isinstance(data, bytes) else data.encode()
+            entry.size = len(data)
+            tar.addfile(entry, io.BytesIO(data))
+    return path
 
 
 def pairs(images):

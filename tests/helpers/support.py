@@ -30,6 +30,7 @@ TINY = {
     "train.batch_size": 16,
     "train.steps": 4,
 }
+SMALL = {"train.batch_size": 2, "train.steps": None, "train.epochs": 1, "data.workers": 0}
 
 
 def tiny(root, out, changes=None):

@@ -11,6 +11,7 @@ import vtssl
 from vtssl.settings import schema
 from vtssl.settings.config import SCHEMA
 from vtssl.settings.presets import version_1_values
+from vtssl.settings.schema import AS_IN_VERSION_1
 
 STEPS = {"train.steps": 6, "train.checkpoint_every": 2}
 
@@ -34,8 +35,9 @@ def improve(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("recorded", [True, False], ids=["recorded", "format version 1"])
 def test_the_same_command_resumes_with_the_old_values(improve, recorded, scenes, tmp_path):
-    unbroken = vtssl.pretrain(tiny(scenes, tmp_path / "unbroken", STEPS))
-    crash(tiny(scenes, tmp_path / "run", STEPS), at=3)
+    first = STEPS | ({} if recorded else AS_IN_VERSION_1)
+    unbroken = vtssl.pretrain(tiny(scenes, tmp_path / "unbroken", first))
+    crash(tiny(scenes, tmp_path / "run", first), at=3)
     if not recorded:
         edit_json(tmp_path / "run/run.json", lambda stored: stored.pop("preset"))
     improve()
@@ -74,7 +76,7 @@ def test_the_settings_file_of_an_older_run_gains_nothing_from_todays_preset(tmp_
 
 
 def test_no_default_has_changed_since_runs_that_lack_a_setting_take_it():
-    assert vtssl.Config().flat().items() >= version_1_values("").items()
+    assert (vtssl.Config().flat() | AS_IN_VERSION_1).items() >= version_1_values("").items()
 
 
 def test_evaluating_on_other_data_resets_only_what_describes_the_source():

@@ -8,7 +8,9 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from support import metrics
+from crashing import crash
+from manifests import as_csv, png
+from support import assert_same_weights, edit_json, metrics, tiny
 
 import vtssl
 from vtssl.settings.sweeps import read_sweep
@@ -72,3 +74,45 @@ def test_the_command_that_started_it_resumes_it_to_the_same_losses(run, command)
 def test_a_sweep_still_knows_the_runs_that_it_has_measured():
     (cell,) = read_sweep(str(STORED / "sweep.yaml"), {}, None, None).cells
     assert {"folder": cell.folder.as_posix(), "of": _identity(cell)} == EXPECTED["sweep"]
+
+
+def _split_column(folder, rows):
+    return as_csv(folder / "m.csv", [row | {"split": "train" if n < 12 else "test"} for n, row in enumerate(rows)])
+
+
+def _copies(folder, rows):
+    for n, row in enumerate(rows):
+        (folder / row["image"]).write_bytes(png(n % 5))
+    return as_csv(folder / "m.csv", rows)
+
+
+def _captions_cut_alike(folder, rows):
+    return as_csv(
+        folder / "m.csv", [row | {"caption": "long " * 200 + "ab"[n % 2]} for n, row in enumerate(rows[:2])] + rows[2:]
+    )
+
+
+@pytest.mark.parametrize(
+    ("write", "warning"),
+    [
+        (
+            _split_column,
+            "with 18 training examples, which is now known to be wrong.*finds 11 training, 1 validation, 8 test",
+        ),
+        (_copies, "keeps its split .* known to be wrong"),
+        (_captions_cut_alike, "keeps its loss, which is now known to be wrong"),
+        (lambda folder, rows: as_csv(folder / "m.csv", rows), None),
+    ],
+)
+def test_a_run_of_version_1_keeps_its_split_and_loss_and_says_where_they_are_wrong(write, warning, tmp_path, caplog):
+    rows = [{"image": f"{n}.png", "caption": f"tile {n}"} for n in range(20)]
+    for n, row in enumerate(rows):
+        (tmp_path / row["image"]).write_bytes(png(n))
+    settings = {"data.train": write(tmp_path, rows), "train.batch_size": 18, "train.checkpoint_every": 1}
+    unbroken = vtssl.pretrain(tiny(None, tmp_path / "unbroken", settings | {"data.version": 1}))
+    crash(tiny(None, run := tmp_path / "run", settings | {"data.version": 1}), at=2)
+    edit_json(run / "run.json", lambda stored: stored.pop("preset"))
+    (run / "config.yaml").write_text((run / "config.yaml").read_text().replace("  version: 1\n", ""))
+    caplog.clear()
+    assert_same_weights(vtssl.pretrain(tiny(None, run, settings)), unbroken)
+    assert re.search(warning, caplog.text) if warning else "known to be wrong" not in caplog.text

@@ -11,8 +11,8 @@ from vtssl.data.images.decoding import StoredImage
 from vtssl.features.cached_tower import cached_part
 from vtssl.tasks.base import task_of
 from vtssl.towers.adapters import adapter_weights, merged
+from vtssl.towers.patch_dropout import PatchDropout
 from vtssl.training.module import TrainingModule
-from vtssl.training.optimizer import build_optimizer
 
 _THREE = {"num_hidden_layers": 3, "n_layers": 3, "n_layer": 3, "num_layers": 3}
 TEXT = {name: {key: _THREE.get(key, n) for key, n in options.items()} for name, options in ARCHITECTURES.items()}
@@ -106,13 +106,13 @@ def test_a_trunk_has_another_cache_for_other_weights_or_another_depth_but_not_fo
     assert computed(2) == 1
 
 
-def test_the_trunk_is_frozen_and_keeps_its_statistics_and_the_rest_trains():
+def test_the_trunk_is_frozen_and_the_rest_trains_with_the_statistics_that_it_had():
     tower = built().image_tower
     tower.train_only(1)
     tower.train()
     assert {name.split(".")[1] for name, p in tower.named_parameters() if p.requires_grad} == {"layer4"}
-    norms = [name for name, m in tower.named_modules() if isinstance(m, torch.nn.BatchNorm2d) and m.training]
-    assert {name.split(".")[1] for name in norms} == {"layer4"}
+    assert tower.backbone.layer4[0].training
+    assert {m.training for m in tower.modules() if isinstance(m, torch.nn.BatchNorm2d)} == {False}
 
 
 def test_a_tower_from_scratch_trains_whole():
@@ -140,10 +140,35 @@ def test_merged_adapters_give_the_same_features_under_the_plain_names(side, text
     assert torch.equal(tower(tower.other_example()), adapted)
 
 
-def test_the_learning_rate_falls_by_layer_decay_with_each_block():
-    config = vtssl.Config.load("coco-paper", {"train.layer_decay": 0.5, "text.lr_scale": 0.1})
-    groups = build_optimizer(built(), config).param_groups
-    scales = {name: group["lr_scale"] for group in groups for name in group["param_names"]}
-    parts = ["embeddings.LayerNorm", *(f"encoder.layer.{n}.output.dense" for n in range(3))]
-    assert [scales[f"text_tower.backbone.{part}.weight"] for part in parts] == [0.0125, 0.025, 0.05, 0.1]
-    assert scales["head.weight"] == 1
+def patches_seen(tower, dropout):
+    """The tokens that the last block gets in training, as their positions among those that it gets in eval mode."""
+    seen = []
+    assert dropout.attach(tower)
+    with tower.blocks.modules[-1].register_forward_pre_hook(lambda _, args: seen.append(args[0])):
+        tower.eval()(tower.other_example())
+        tower.train()(tower.other_example())
+    return torch.cdist(seen[1], seen[0]).argmin(dim=2).tolist()
+
+
+def test_patch_dropout_keeps_the_class_token_and_other_patches_for_each_image_and_step():
+    def kept(step, first_row):
+        tower, dropout = (
+            built("vit_tiny_patch16_224", changes={"data.image_size": 64}).image_tower,
+            PatchDropout(0.75, 0),
+        )
+        tower.train_only(1)
+        dropout.step, dropout.first_row = step, first_row
+        return patches_seen(tower, dropout)
+
+    rows = kept(0, 0)
+    assert [(row[0], len(set(row))) for row in rows] == [(0, 1 + 4)] * 3
+    assert len({tuple(row) for row in rows + kept(1, 0)}) == 6
+    assert kept(0, 1)[:2] == rows[1:]
+
+
+@pytest.mark.parametrize("name", ["resnet10t", "convnext_atto", "vit_small_patch16_dinov3"])
+def test_patch_dropout_leaves_alone_a_tower_that_needs_its_patches_in_order(name, monkeypatch):
+    monkeypatch.setitem(IMAGE, "vit_small_patch16_dinov3", ({"embed_dim": 48, "depth": 2}, 2))
+    tower = built(name).image_tower
+    tower.train_only(1)
+    assert not PatchDropout(0.5, 0).attach(tower)

@@ -19,7 +19,7 @@ from vtssl.training import loop
 from vtssl.training.step import Step
 
 LAST = {"train.keep": "last", "train.patience": None}
-EVERYTHING = {"text.lora_rank": 2, "train.layer_decay": 0.8, "train.micro_batch_size": 6, "train.checkpoint_every": 3}
+EVERYTHING = {"text.lora_rank": 2, "train.micro_batch_size": 6, "train.checkpoint_every": 3}
 
 
 def test_cached_trunks_give_the_losses_and_gradients_of_recomputed_ones(towers, tmp_path):

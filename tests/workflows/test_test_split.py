@@ -169,10 +169,13 @@ def test_a_source_has_its_own_test_split(make, images, data, tmp_path):
     assert len(Splits(Data(train=source, test=str(data["data.val"]))).test) == 12
 
 
-def test_one_split_never_stands_in_for_another(images, scenes, tmp_path):
+def test_one_split_never_silently_stands_in_for_another(images, scenes, tmp_path, caplog):
     entry = {"filename": str(images[0]), "split": "test", "sentences": [{"raw": "a scene"}]}
-    with pytest.raises(InputError, match="neither a train nor a val part"):
-        _ = Splits(Data(val=str(dump(tmp_path / "only.json", {"images": [entry]})))).val
+    only = str(dump(tmp_path / "only.json", {"images": [entry]}))
+    with pytest.raises(InputError, match="has no training split, only test"):
+        _ = Splits(Data(train=only)).train
+    assert len(Splits(Data(val=only)).val) == 1
+    assert "is a test set, and is used for validation" in caplog.text
     with pytest.raises(InputError, match="has no test part"):
         _ = Splits(Data(test=str(scenes))).test
 

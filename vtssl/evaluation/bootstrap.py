@@ -9,6 +9,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
+from scipy.sparse import csr_array
 
 RESAMPLES = 500
 
@@ -67,21 +68,37 @@ def micro_roc_auc(labels: np.ndarray, logits: np.ndarray) -> Statistic:
     return statistic
 
 
+def average_precisions(labels: np.ndarray, logits: np.ndarray) -> Callable[[np.ndarray], np.ndarray]:
+    """Gives the average precision of each class from how often each image was drawn. It is NaN with no positive."""
+    class_of, positives = np.nonzero(labels.T)
+    order = np.lexsort((-logits[positives, class_of], class_of))
+    positives, bounds = positives[order], class_of.searchsorted(np.arange(labels.shape[1] + 1))
+    # An image counts from the first positive of a class that it ties with or beats. Most beat none.
+    firsts, images = [], []
+    for scores, start, stop in zip(-logits.T, bounds, bounds[1:], strict=False):
+        first = scores[positives[start:stop]].searchsorted(scores)
+        images.append(np.flatnonzero(first < stop - start).astype(np.int32))
+        firsts.append((start + first[images[-1]]).astype(np.int32))
+    where = np.concatenate(firsts), np.concatenate(images)
+    right = labels[where[1], class_of[where[0]]].astype(np.float32)
+    shape = len(positives), len(labels)
+    passing = [csr_array((weights, where), shape) for weights in (right, np.ones_like(right))]
+
+    def precisions(counts: np.ndarray) -> np.ndarray:
+        totals = (np.concatenate([[0], (matrix @ counts.astype(np.float32)).cumsum(dtype=float)]) for matrix in passing)
+        hits, found = (total[1:] - total[bounds[class_of]] for total in totals)
+        drawn, classes = counts[positives], labels.shape[1]
+        with np.errstate(invalid="ignore"):
+            return np.bincount(class_of, drawn * hits / found.clip(1), classes) / np.bincount(class_of, drawn, classes)
+
+    return precisions
+
+
 def mean_average_precision(labels: np.ndarray, logits: np.ndarray) -> Statistic:
-    classes = []
-    for truth, scores in zip(labels.T, -logits.T, strict=True):
-        order = scores.argsort()
-        positives = order[truth[order]]
-        # Tied images are all counted at the last of them.
-        last = [scores[among].searchsorted(scores[positives], "right") - 1 for among in (positives, order)]
-        classes.append((order, positives, *last))
+    of_classes = average_precisions(labels, logits)
 
     def statistic(counts: np.ndarray) -> float:
-        precisions = [
-            drawn @ (drawn.cumsum()[among_positives] / counts[order].cumsum()[among_all].clip(1)) / drawn.sum()
-            for order, positives, among_positives, among_all in classes
-            if (drawn := counts[positives]).any()
-        ]
-        return np.sum(precisions) / len(precisions)
+        known = np.isfinite(precisions := of_classes(counts))
+        return precisions[known].sum() / known.sum()
 
     return statistic

@@ -76,7 +76,6 @@ def multi_label_metrics(labels: np.ndarray, logits: np.ndarray) -> dict[str, flo
 
 def average_precisions(labels: np.ndarray, logits: np.ndarray) -> list[float | None]:
     """The average precision of each class, or None for one that no image has, where it is undefined."""
-    return [
-        float(metrics.average_precision_score(truth, scores)) if truth.any() else None
-        for truth, scores in zip(labels.T, logits.T, strict=True)
-    ]
+    # scikit-learn's takes milliseconds for each class, and there may be thousands.
+    precisions = bootstrap.average_precisions(labels, logits)(np.ones(len(labels)))
+    return [None if np.isnan(precision) else precision for precision in precisions.tolist()]

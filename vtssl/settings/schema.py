@@ -3,7 +3,6 @@
 import ast
 import inspect
 import itertools
-import re
 import sys
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
@@ -19,6 +18,7 @@ import yaml
 
 from vtssl.errors import InputError, did_you_mean
 from vtssl.settings.rules import Rule
+from vtssl.settings.yaml_files import load_yaml
 from vtssl.tables import TERMS
 
 Layer = dict[str, Any]
@@ -40,7 +40,7 @@ def reading(path: Path) -> Iterator[Any]:
     """Yields the content of a YAML file. An error in the block names the file."""
     try:
         with path.open("rb") as file:
-            yield yaml.load(file, _Loader)
+            yield load_yaml(file)
     except (yaml.YAMLError, InputError) as error:
         raise InputError(f"{path}: {error}") from None
 
@@ -125,7 +125,7 @@ class Schema:
                 raise self.unknown(key)
             return self.check({key: text})
         try:
-            return self.check({key: yaml.load(text, _Loader)})
+            return self.check({key: load_yaml(text)})
         except yaml.YAMLError:
             raise InputError(f"{key} is {text!r}, which is not a YAML value.") from None
 
@@ -185,7 +185,7 @@ class Schema:
         elif isinstance(value, str) and value.strip() and (kind is not str or (null and (choices or value == "null"))):
             with suppress(yaml.YAMLError, ValueError):
                 # YAML 1.1 would read 010 as eight.
-                parsed = int(value) if value.isdecimal() else yaml.load(value, _Loader)
+                parsed = int(value) if value.isdecimal() else load_yaml(value)
         if parsed is None and null:
             return None
         if choices and parsed in tuple(choices):
@@ -194,25 +194,11 @@ class Schema:
         if not isinstance(parsed, accepted) or parsed == "" or isinstance(parsed, bool) != (kind is bool):
             names = [*choices] or [_TYPE_NAMES.get(kind, "a mapping, such as {name: value}")]
             raise InputError(f"{key} is {value!r}, but must be {' or '.join(map(str, names + ['null'] * len(null)))}.")
+        if isinstance(parsed, int) and abs(parsed) >= 2**63:
+            raise InputError(f"{key} is far too large.")
         return kind(parsed)
 
 
 def _alternatives(kind: Any) -> tuple[Any, ...]:
     """A setting's type, followed by NoneType if it may be null."""
     return get_args(kind) if type(None) in get_args(kind) else (kind,)
-
-
-class _Loader(yaml.SafeLoader):
-    """A YAML loader that refuses a repeated key. PyYAML would silently drop the first of two `train:` sections."""
-
-    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
-        seen = set()
-        for key, _ in node.value:
-            if str(key.value) in seen:
-                raise InputError(f"{key.value} appears again on line {key.start_mark.line + 1}. Join the two.")
-            seen.add(str(key.value))
-        return super().construct_mapping(node, deep)
-
-
-# PyYAML follows YAML 1.1, in which 1e-3 is text.
-_Loader.add_implicit_resolver("tag:yaml.org,2002:float", re.compile(r"[-+]?[\d.]*\d[eE][-+]?\d+$"), "-+.0123456789")

@@ -255,8 +255,6 @@ class Train(Section):
     """How many of the newest checkpoints are kept."""
     fit_to_data: bool = False
     """Choose the batch size, the epochs and the like from the size of the data, where you have not set them."""
-    layer_decay: float = setting(1.0, within=(0.01, 1))
-    """In a pretrained tower, each block's learning rate is this share of the next block's."""
     keep: Literal["last", "best"] = "last"
     """The weights that become the model. best goes by validation, and keeps the start unless it is clearly beaten."""
     patience: int | None = setting(None, at_least=1, resume="free")

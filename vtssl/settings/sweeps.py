@@ -28,6 +28,7 @@ _KEYS: dict[str, type] = {
 }
 _KINDS: dict[type, str] = {str: "text", list: "a list in brackets", dict: "names with their values"}
 _OF_THE_WHOLE = ("title", "seeds", "panels")
+_MOST_CELLS = 5000
 
 
 @dataclass(frozen=True)
@@ -84,12 +85,14 @@ def read_sweep(source: str, flags: Layer, seeds: Sequence[int] | None, only: Seq
         shared = {key: value for key, value in whole.items() if key not in _OF_THE_WHOLE}
         own_keys = [key for key in _KEYS if key not in _OF_THE_WHOLE]
         panels = {str(name): _checked(own, own_keys) for name, own in (whole.get("panels") or {"": {}}).items()}
-        cells = [
+        every = (
             cell
             for seed in _distinct(seeds or whole.get("seeds", [0]), "seeds")
             for name, own in panels.items()
             for cell in _cells(name, shared, own, flags, seed)
-        ]
+        )
+        if len(cells := list(itertools.islice(every, _MOST_CELLS + 1))) > _MOST_CELLS:
+            raise InputError(f"it has more than {_MOST_CELLS:,} cells. Shorten its grid, or list fewer seeds.")
     names = list(dict.fromkeys(name for cell in cells for name in (cell.panel, cell.variant) if name))
     for name in only or ():
         if name not in names:

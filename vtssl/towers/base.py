@@ -31,6 +31,8 @@ class Tower(nn.Module, ABC):
     """The part that is frozen, if the rest trains."""
     separable = True
     """False if the blocks take more from an input than the block before them hands on, as a mask of its pixels."""
+    shapes_vary = False
+    """True if every batch has its own shape, so that compiling a graph for each would never end."""
     library: str | None = None
     """The export format that can hold this tower alone, if there is one."""
 
@@ -95,8 +97,9 @@ class Tower(nn.Module, ABC):
 
     def train_only(self, count: int | None, lora_rank: int | None = None) -> None:
         """Freezes all before the last `count` blocks. With `lora_rank`, adapters train in the place of those blocks."""
-        blocks = self.blocks.modules
-        if not blocks and (count is not None or lora_rank):
+        if count is None and not lora_rank:
+            return
+        if not (blocks := self.blocks.modules):
             log.warning(f"{type(self.backbone).__name__} has no blocks to choose among, so all of it trains.")
         depth = 0 if count is None else max(0, len(blocks) - count)
         if blocks and (depth or lora_rank):
@@ -120,8 +123,10 @@ class Tower(nn.Module, ABC):
         """What the tower is called with when the output of its trunk is known."""
         return inputs
 
-    def compile_backbone(self) -> None:
-        self.backbone.compile()
+    def compile_trained_part(self) -> None:
+        # Block by block after a trunk, whose own blocks are swapped for their outputs in every pass.
+        for part in self.blocks.modules[self.trunk.depth :] if self.trunk else [self.backbone]:
+            part.compile(dynamic=self.shapes_vary or None)
 
     def freeze(self) -> None:
         self.frozen = True

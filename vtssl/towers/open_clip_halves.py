@@ -179,8 +179,11 @@ class OpenClipTextTower(TextTower):
         else:
             self.backbone.transformer.set_grad_checkpointing()
 
-    def compile_backbone(self) -> None:
-        self.backbone.encode_text = torch.compile(self.backbone.encode_text)
+    def compile_trained_part(self) -> None:
+        if self.trunk:
+            super().compile_trained_part()
+        else:
+            self.backbone.encode_text = torch.compile(self.backbone.encode_text)
 
     def forward(self, tokens: Mapping[str, Tensor]) -> Tensor:
         device = next(self.parameters()).device

@@ -1,56 +1,63 @@
 """Patch dropout (FLIP, Li et al., 2023): the blocks that train see a random share of an image's patches."""
 
-from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from vtssl.seeds import stable_hash
 from vtssl.towers.image import ImageTower
 from vtssl.towers.modes import evaluating
 
 
-def drop_patches(tower: ImageTower, share: float) -> bool:
-    """Returns whether the tower allows it. They are dropped after the trunk, whose output can thus still be cached."""
-    blocks, depth = tower.blocks.modules, tower.trunk.depth if tower.trunk else 0
-    if depth == len(blocks) or not _ignores_order(tower, blocks[depth]):
-        return False
+class PatchDropout:
+    """Patches are dropped after the trunk, whose output can thus still be cached.
 
-    def random_patches(tokens: Tensor, patches: int) -> Tensor:
-        order = torch.rand(len(tokens), patches, device=tokens.device).argsort(dim=1)
-        return order[:, : max(1, round(patches * (1 - share)))]
+    An image's choice follows from its step and its place in the whole batch, so it is the same for any split of that.
+    """
 
-    dropping = _keeping(random_patches, tower.prefix_tokens)
-    blocks[depth].register_forward_pre_hook(lambda block, args: dropping(block, args) if block.training else None)
-    return True
+    def __init__(self, share: float, seed: int) -> None:
+        self._share, self._seed, self._prefix = share, seed, 0
+        self.step, self.first_row = 0, 0
+        """Where the next images that pass through the tower belong."""
 
+    def attach(self, tower: ImageTower) -> bool:
+        """Returns whether the tower allows it."""
+        blocks, depth = tower.blocks.modules, tower.trunk.depth if tower.trunk else 0
+        self._prefix = tower.prefix_tokens
+        if allowed := depth < len(blocks) and self._ignores_order(tower, blocks[depth]):
+            blocks[depth].register_forward_pre_hook(self._drop)
+        return allowed
 
-def _ignores_order(tower: ImageTower, block: nn.Module) -> bool:
-    """Whether the patches are a mere set from `block` on. Convolutions, windows and rotary positions need more."""
+    @torch.compiler.disable
+    def _drop(self, block: nn.Module, args: Any) -> Any:
+        if not block.training:
+            return None
+        images, patches = len(args[0]), args[0].shape[1] - self._prefix
+        seeds = (stable_hash(self._seed, "patches", self.step, self.first_row + row) for row in range(images))
+        order = torch.stack([torch.randperm(patches, generator=torch.Generator().manual_seed(seed)) for seed in seeds])
+        return self._keeping(order[:, : max(1, round(patches * (1 - self._share)))], args)
 
-    def reversed_order(tokens: Tensor, patches: int) -> Tensor:
-        return torch.arange(patches, device=tokens.device).flip(0).expand(len(tokens), -1)
-
-    def all_but_one(tokens: Tensor, patches: int) -> Tensor:
-        return reversed_order(tokens, patches)[:, 1:]
-
-    with evaluating(tower), suppress(RuntimeError, ValueError, IndexError, AssertionError):
-        whole = tower(pixels := tower.other_example())
-        with block.register_forward_pre_hook(_keeping(all_but_one, tower.prefix_tokens)):
-            tower(pixels)
-        with block.register_forward_pre_hook(_keeping(reversed_order, tower.prefix_tokens)):
-            return whole.allclose(tower(pixels), rtol=1e-3, atol=1e-4 * whole.abs().max().item())
-    return False
-
-
-def _keeping(choose: Callable[[Tensor, int], Tensor], prefix: int) -> Callable[[nn.Module, Any], Any]:
-    """A hook that hands a block the tokens before the patches, and the patches that `choose` names."""
-
-    def hook(_: nn.Module, args: Any) -> Any:
+    def _keeping(self, patches: Tensor, args: Any) -> Any:
+        """A block's arguments, with only these patches of each image, and the tokens before them."""
         tokens, *others = args
-        patches = tokens[:, prefix:]
-        kept = patches.take_along_dim(choose(tokens, patches.shape[1])[..., None], dim=1)
-        return torch.cat([tokens[:, :prefix], kept], dim=1), *others
+        rows = patches.to(tokens.device, non_blocking=True)[..., None].expand(-1, -1, tokens.shape[2])
+        return torch.cat([tokens[:, : self._prefix], tokens[:, self._prefix :].gather(1, rows)], dim=1), *others
 
-    return hook
+    def _ignores_order(self, tower: ImageTower, block: nn.Module) -> bool:
+        """Whether the patches are a mere set from `block` on. Convolutions, windows and rotary positions need more."""
+
+        def reversed_without(count: int) -> Tensor:
+            def hook(_: nn.Module, args: Any) -> Any:
+                order = torch.arange(count, args[0].shape[1] - self._prefix).flip(0)
+                return self._keeping(order.expand(len(args[0]), -1), args)
+
+            with block.register_forward_pre_hook(hook):
+                return tower(tower.other_example())
+
+        with evaluating(tower), suppress(RuntimeError, ValueError, IndexError, AssertionError):
+            reversed_without(1)  # Raises if the rest depends on their number.
+            whole = tower(tower.other_example())
+            return whole.allclose(reversed_without(0), rtol=1e-3, atol=1e-4 * whole.abs().max().item())
+        return False

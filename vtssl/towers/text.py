@@ -30,7 +30,7 @@ class TextTower(Tower):
     """A transformers encoder and its pooling. It takes input_ids and attention_mask, each (n, length)."""
 
     library: str | None = "transformers"
-    packs = False
+    packs, shapes_vary = False, True
 
     def __init__(self, network: Any, tokenizer: Any, max_length: int, pooling: str, fixed_length: bool = False) -> None:
         super().__init__()
@@ -142,10 +142,6 @@ class TextTower(Tower):
             # transformers renamed it.
             enable = getattr(self.backbone, "activation_checkpointing_enable", None)
             (enable or self.backbone.gradient_checkpointing_enable)({"use_reentrant": False})
-
-    def compile_backbone(self) -> None:
-        # Every batch has its own number of tokens, and a graph for each would never stop compiling.
-        self.backbone.compile(dynamic=True)
 
     def identity(self) -> list[object]:
         vocabulary = self.tokenizer.inner.get_vocab()

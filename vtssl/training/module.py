@@ -18,7 +18,7 @@ from vtssl.seeds import stable_hash
 from vtssl.settings.config import Config
 from vtssl.tasks.base import task_of
 from vtssl.terms.base import BaseTerm, Encoded, Share
-from vtssl.towers.patch_dropout import drop_patches
+from vtssl.towers.patch_dropout import PatchDropout
 
 
 class Outputs(NamedTuple):
@@ -43,6 +43,7 @@ class TrainingModule(nn.Module):
         self.term_modules = nn.ModuleDict({f"term:{name}": term for name, term in self.terms.items()}).to(model.device)
         self.weights = {name: term.weight for name, term in self.terms.items()}
         self.joint_terms = {name: term for name, term in self.terms.items() if term.joint}
+        self.patch_dropout = PatchDropout(config.image.patch_dropout, config.seed)
         compares = any(term.compares for term in self.terms.values())
         self._sides = config.task.sides if compares else config.task.sides[:1]
         # The weights that a batch may or may not reach: those of a mixture of experts, and of the terms.
@@ -59,19 +60,15 @@ class TrainingModule(nn.Module):
                 torch.manual_seed(stable_hash(self._config.seed, "adapters", name))
                 tower.train_only(settings.trainable_blocks, settings.lora_rank)
         share, images = self._config.image.patch_dropout, self.model.image_tower
-        if share and images and not images.frozen and not drop_patches(images, share) and is_main_process():
+        if share and images and not images.frozen and not self.patch_dropout.attach(images) and is_main_process():
             log.info("image.patch_dropout has no effect, since this tower's blocks need all of the patches in order.")
         use_fastest_kernel(self.model)
         self._freeze_unused()
         for tower in (tower for tower in self.model.towers().values() if not tower.frozen):
             if self._config.train.checkpoint_activations:
                 tower.checkpoint_activations()
-            if self._config.train.compile and tower.trunk:
-                # Block by block, since the trunk's blocks are swapped for their outputs in every pass.
-                for block in tower.blocks.modules[tower.trunk.depth :]:
-                    block.compile()
-            elif self._config.train.compile:
-                tower.compile_backbone()
+            if self._config.train.compile:
+                tower.compile_trained_part()
         return self
 
     def train(self, mode: bool = True) -> Self:

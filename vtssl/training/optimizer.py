@@ -31,9 +31,6 @@ def build_optimizer(model: Model, config: Config, terms: nn.Module | None = None
             head += model.projection(side).parameters() if model.origin and not tower.frozen else ()
             scales |= dict.fromkeys([*tower.parameters(), *head], config.towers[side].lr_scale)
             scales |= dict.fromkeys(adapter_weights(tower), 1.0)
-            if config.train.layer_decay < 1:
-                for weight, depth in tower.blocks.weight_depths().items():
-                    scales[weight] *= config.train.layer_decay ** max(0, len(tower.blocks.modules) - depth)
     groups: dict[tuple[float, bool], list[tuple[str, nn.Parameter]]] = {}
     for name, parameter in [*model.named_parameters(), *(terms.named_parameters() if terms else ())]:
         if parameter.requires_grad:

@@ -152,6 +152,9 @@ class Step:
     def _encode(self, chunks: list[Batch], index: int, step: int, only_joint: bool = False) -> Outputs:
         # Both passes over a chunk, and a resumed run, draw the same dropout.
         self._seed_generators("dropout", step, self.processes.rank, index)
+        before = sum(len(chunk.keys) // chunk.pairs_per_x for chunk in chunks[:index])
+        patches = self.module.patch_dropout
+        patches.step, patches.first_row = step, self.processes.share(self._train.batch_size).start + before
         return self._wrapped(chunks[index], only_joint)
 
     def _seed_generators(self, *position: object) -> None:

@@ -51,6 +51,7 @@ def _to_eight_bits(image: Image.Image) -> Image.Image:
     values, tags = np.nan_to_num(np.asarray(image, dtype=np.float32)), getattr(image, "tag_v2", {})
     # Pillow leaves the values of a 12-bit TIFF as they are.
     white = 1 if image.mode == "F" else 2 ** min(16, *tags.get(ExifTags.Base.BitsPerSample, [16])) - 1
+    values = np.where(values == image.info.get("transparency", np.nan), white, values)
     lowest, highest, shares = values.min(), values.max(), values / white
     if image.mode == "F":
         is_clipped = lowest < -0.5 or highest > 1.5 or (np.abs(shares - 0.5) > 0.5 + _BARELY).mean() > _MOST_CLIPPED
@@ -64,8 +65,6 @@ def _to_eight_bits(image: Image.Image) -> Image.Image:
     # A TIFF, as radiographs often do, may say that 0 is white.
     if tags.get(ExifTags.Base.PhotometricInterpretation) == 0:
         levels = 255 - levels
-    if "transparency" in image.info:
-        levels[values == image.info["transparency"]] = 255
     return Image.fromarray(levels)
 
 

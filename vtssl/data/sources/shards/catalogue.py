@@ -19,7 +19,8 @@ from vtssl.settings.sections import Source
 
 DESCRIPTION = "shards.json"
 
-_MOST_SHARDS = 1_000_000
+# Each name with a wildcard costs a pass over its folder.
+_MOST_SHARDS, _MOST_WITH_WILDCARDS = 300_000, 2000
 _RANGE = re.compile(r"(-?\d+|[A-Za-z])\.\.(-?\d+|[A-Za-z])(?:\.\.-?(\d+))?\n?")
 _COMPRESSED = (".gz", ".tgz", ".bz2", ".xz", ".zst")
 _SPLITS_IN_VERSION_1 = {"test": r"(^|[-_])test[-_.\d]", "val": r"(^|[-_])val(id|idation)?[-_.\d]"}
@@ -93,14 +94,15 @@ def _described(description: dict[str, Any], where: str, source: str) -> dict[str
 def _expand(pattern: str) -> list[str]:
     if not is_url(pattern) and Path(pattern).exists():
         return [pattern]
+    has_wildcards = not is_url(pattern) and bool(re.search(r"[*?]", pattern))
     try:
         # Counted first, since braceexpand builds whole lists before it yields anything.
-        if _count(pattern) > _MOST_SHARDS:
-            raise InputError(f"{pattern} names more than {_MOST_SHARDS:,} shards. Check its ranges.")
+        if _count(pattern) > (most := _MOST_WITH_WILDCARDS if has_wildcards else _MOST_SHARDS):
+            raise InputError(f"{pattern} stands for more than {most:,} names. Check its ranges.")
         addresses = list(dict.fromkeys(braceexpand(pattern, escape=False)))
     except (ValueError, RecursionError):
         raise InputError(f"The braces of {pattern} do not match. A range is written {{00000..00015}}.") from None
-    if is_url(pattern) or not re.search(r"[*?]", pattern):
+    if not has_wildcards:
         return addresses
     found = sorted({match for address in addresses for match in glob.glob(address)})  # noqa: PTH207
     if not found:

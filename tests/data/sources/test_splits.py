@@ -1,0 +1,322 @@
+"""Splits as people lay them out, and copies of an image."""
+
+import json
+import random
+import shutil
+import unicodedata
+
+import pytest
+from manifests import as_csv, as_parquet, as_tar, dump, json_lines, png
+from PIL import Image
+from support import SMALL, tiny
+
+import vtssl
+from vtssl.data.sources.split_names import split_of
+from vtssl.data.sources.splits import Splits
+from vtssl.errors import InputError
+from vtssl.settings.sections import Data
+from vtssl.tasks.captions import CaptionCollator
+from vtssl.workflows.pack import pack_shards
+
+SPELLINGS = {
+    "train": ["train", "Training", "TRAIN", "train_set", "train2017"],
+    "val": ["val", "Validation", "valid", "dev"],
+    "test": ["test", "Testing", "test_images", "eval"],
+}
+CLASSES = ["red", "train station", "blue"]
+
+
+def invented(seed):
+    """Rows in a random order, whose splits have one of their spellings each."""
+    rng = random.Random(seed)
+    splits = [split for split in SPELLINGS for _ in range(rng.randint(6, 9))]
+    spelt = {split: rng.choice(names) for split, names in SPELLINGS.items()}
+    rows = [
+        {"image": f"{n}.png", "caption": f"picture {n}, café", "label": CLASSES[n % 3], "split": spelt[split]}
+        for n, split in enumerate(splits)
+    ]
+    return rng.sample(rows, len(rows))
+
+
+def content(row):
+    return png(int(row["image"].rpartition("/")[2].removesuffix(".png")))
+
+
+def placed(folder, rows, pattern="i/{image}", without=()):
+    """Writes the images, and returns the rows with their paths."""
+    for row in rows:
+        (path := folder / pattern.format(**row)).parent.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(content(row))
+    return [{k: v for k, v in (row | {"image": pattern.format(**row)}).items() if k not in without} for row in rows]
+
+
+def by_split(rows):
+    return {name: [row for row in rows if row["split"] == name] for name in sorted({row["split"] for row in rows})}
+
+
+def members(rows, *fields):
+    for row in rows:
+        key = row["image"].removesuffix(".png")
+        yield from {f"{key}.png": content(row), f"{key}.cls": row["label"]}.items()
+        yield f"{key}.json", json.dumps({field: row[field] for field in ("caption", *fields)})
+
+
+def metadata_above(folder, rows):
+    return json_lines(folder / "metadata.jsonl", placed(folder, rows, "{split}/{image}", ["split"])).parent
+
+
+def metadata_below(folder, rows):
+    for name, own in by_split(rows).items():
+        as_csv(folder / "data" / name / "metadata.csv", placed(folder / "data" / name, own, "{image}", ["split"]))
+    return folder
+
+
+def class_folders(pattern):
+    def write(folder, rows):
+        placed(folder, rows, pattern)
+        return folder
+
+    return write
+
+
+def sidecars(folder, rows):
+    for row in placed(folder, rows, "{split}/{image}"):
+        (folder / row["image"]).with_suffix(".txt").write_text(row["caption"], encoding="utf-8")
+    return folder
+
+
+def hub_parquet(pattern):
+    def write(folder, rows):
+        for name, own in by_split(rows).items():
+            for n in range(2):
+                images = [
+                    {
+                        "image": {"bytes": content(r), "path": None},
+                        "text": r["caption"],
+                        "label": CLASSES.index(r["label"]),
+                    }
+                    for r in own[n::2]
+                ]
+                as_parquet(folder / pattern.format(name, n), images, CLASSES)
+        (folder / "README.md").write_text("A data set")
+        return folder
+
+    return write
+
+
+def named_tars(folder, rows):
+    for name, own in by_split(rows).items():
+        as_tar(folder / f"pictures-{name}-0.tar", members(own))
+    return folder
+
+
+def karpathy(folder, rows):
+    images = [{"filename": r["image"], "split": r["split"], "sentences": [{"raw": r["caption"]}]} for r in rows]
+    return dump(folder / "karpathy.json", {"images": images})
+
+
+def a_file_each(write):
+    def each(folder, rows):
+        own = by_split(placed(folder, rows))
+        return {split_of(name): str(write(folder / name, own[name])) for name in own}
+
+    return each
+
+
+def coco(path, rows):
+    images = [{"id": n, "file_name": row["image"]} for n, row in enumerate(rows)]
+    captions = [{"image_id": n, "caption": row["caption"]} for n, row in enumerate(rows)]
+    return dump(path.with_suffix(".json"), {"images": images, "annotations": captions})
+
+
+def tokens(path, rows):
+    path.with_suffix(".token").write_text("".join(f"{r['image']}#0\t{r['caption']}\n" for r in rows), encoding="utf-8")
+    return path.with_suffix(".token")
+
+
+def packed(folder, rows):
+    pack_shards(Data(train=str(as_csv(folder / "m.csv", placed(folder, rows)))), folder / "shards", 4)
+    return folder / "shards"
+
+
+# Each writer, with what its format has no place for.
+FORMATS = {
+    "csv": (lambda folder, rows: as_csv(folder / "m.csv", placed(folder, rows)), None),
+    "tsv": (lambda folder, rows: as_csv(folder / "m.tsv", placed(folder, rows), delimiter="\t"), None),
+    "json": (lambda folder, rows: dump(folder / "m.json", placed(folder, rows)), None),
+    "jsonl": (lambda folder, rows: json_lines(folder / "m.jsonl", placed(folder, rows)), None),
+    "parquet": (lambda folder, rows: as_parquet(folder / "m.parquet", placed(folder, rows)), None),
+    "csv above": (lambda f, rows: as_csv(f / "m.csv", placed(f, rows, "images/{split}/{image}", ["split"])), None),
+    "metadata above": (metadata_above, None),
+    "metadata below": (metadata_below, None),
+    "hub parquet": (hub_parquet("data/{}-{:05}-of-00002.parquet"), None),
+    "converted parquet": (hub_parquet("default/{}/{:04}.parquet"), None),
+    "named tars": (named_tars, None),
+    "tar pattern": (lambda folder, rows: named_tars(folder, rows) / "*.tar", None),
+    "one tar": (lambda folder, rows: as_tar(folder / "all.tar", members(rows, "split")), None),
+    "packed": (packed, None),
+    "splits of classes": (class_folders("{split}/{label}/{image}"), "caption"),
+    "classes of splits": (class_folders("archive/{label}/{split}/{image}"), "caption"),
+    "doubled folders": (class_folders("{split}/{split}/{label}/{image}"), "caption"),
+    "sidecars": (sidecars, "label"),
+    "karpathy": (lambda folder, rows: karpathy(folder, placed(folder, rows)), "label"),
+    "coco": (a_file_each(coco), "label"),
+    "tokens": (a_file_each(tokens), "label"),
+}
+
+
+def written(kind, folder, rows):
+    source = FORMATS[kind][0](folder, rows)
+    return source if isinstance(source, dict) else {"train": str(source)}
+
+
+@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("kind", FORMATS)
+def test_one_data_set_gives_the_same_splits_in_every_format(kind, seed, tmp_path):
+    rows, lacks = invented(seed), FORMATS[kind][1]
+    splits = Splits(Data(**written(kind, tmp_path, rows)), labels=True)
+    for split, names in SPELLINGS.items():
+        found = [(image.read(), list(captions), list(labels)) for image, captions, labels in getattr(splits, split)]
+        own = [row for row in rows if row["split"] in names]
+        expected = [(content(row), *([row[part]] * (part != lacks) for part in ("caption", "label"))) for row in own]
+        assert sorted(found) == sorted(expected)
+
+
+@pytest.fixture
+def seen(monkeypatch):
+    """The bytes of each image that is put into a batch, for training or for validation."""
+    images, make = set(), CaptionCollator.make
+    monkeypatch.setattr(CaptionCollator, "make", lambda self, one: images.add(one.image.read()) or make(self, one))
+    return images
+
+
+@pytest.mark.parametrize("kind", [*FORMATS, "python"])
+def test_no_test_image_reaches_a_step(kind, seen, tmp_path):
+    rows = invented(9)
+    if kind == "python":
+        vtssl.pretrain(tiny(None, tmp_path, SMALL), dataset=[row | {"image": content(row)} for row in rows])
+    else:
+        data = {f"data.{split}": source for split, source in written(kind, tmp_path, rows).items()}
+        vtssl.pretrain(tiny(None, tmp_path / "run", SMALL | data))
+    assert seen == {content(row) for row in rows if row["split"] not in SPELLINGS["test"]}
+
+
+def test_check_data_shows_the_splits_and_the_classes(command, tmp_path):
+    rows = [row | {"split": split} for row, split in zip(invented(0), ["train"] * 9 + ["test"] * 4, strict=False)]
+    flags = ["check-data", "--config", "demo", "--data.train", FORMATS["hub parquet"][0](tmp_path, rows)]
+    found = json.loads(command(*flags, "--json").out)
+    assert ({split: own["images"] for split, own in found["splits"].items()}, found["classes"]) == (
+        {"train": 9, "test": 4},
+        CLASSES,
+    )
+    assert "test: 4 images, 4 captions\n3 classes: 'red', 'train station', 'blue'" in command(*flags).out
+
+
+@pytest.mark.parametrize(("value", "message"), [("", "row 3: the split is empty"), ("extra", "row 3: .* is 'extra'")])
+def test_a_row_in_no_split_is_refused_unless_the_column_is_turned_off(value, message, tmp_path):
+    rows = placed(tmp_path, invented(0))
+    rows[1]["split"] = value
+    source = str(as_csv(tmp_path / "m.csv", rows))
+    with pytest.raises(InputError, match=f"{message}.*--data.split_column null"):
+        _ = Splits(Data(train=source)).train
+    assert len(Splits(Data(train=source, split_column=None, val_share=0)).train) == len(rows)
+
+
+def test_a_column_of_another_name_must_be_named_and_one_of_numbers_is_ignored_aloud(tmp_path, caplog):
+    rows = [row | {"use": row["split"], "split": n % 5} for n, row in enumerate(placed(tmp_path, invented(0)))]
+    source = str(as_csv(tmp_path / "m.csv", rows))
+    assert not Splits(Data(train=source)).has_test
+    assert "is ignored: it has '0'" in caplog.text
+    assert len(Splits(Data(train=source, split_column="Use")).test) == sum(split_of(r["use"]) == "test" for r in rows)
+    with pytest.raises(InputError, match="has no column fold"):
+        _ = Splits(Data(train=source, split_column="fold")).train
+
+
+@pytest.mark.parametrize("classes", [["bus", "train"], ["invalid", "valid"], ["test_tube", "train_station"]])
+def test_classes_that_sound_like_splits_stay_classes(classes, tmp_path):
+    placed(tmp_path, [row | {"label": classes[n % 2]} for n, row in enumerate(invented(0))], "{label}/{image}")
+    assert Splits(Data(train=str(tmp_path), val_share=0)).train.classes == classes
+
+
+def test_a_manifest_that_is_named_for_a_split_keeps_its_rows_from_any_folder(tmp_path):
+    rows = placed(tmp_path, invented(0), "{split}/{image}", ["split"])
+    assert len(Splits(Data(train=str(as_csv(tmp_path / "train.csv", rows)), val_share=0)).train) == len(rows)
+
+
+def test_a_missing_parquet_shard_is_refused_and_a_single_one_is_said_to_be_a_part(tmp_path, caplog):
+    FORMATS["hub parquet"][0](tmp_path, [row | {"split": "train"} for row in invented(0)])
+    first, second = sorted(tmp_path.glob("data/*"))
+    count = len(Splits(Data(train=str(first), val_share=0)).train)
+    assert "is one of 2 shards" in caplog.text
+    second.unlink()
+    with pytest.raises(InputError, match="only 1 of the 2 shards"):
+        _ = Splits(Data(train=str(tmp_path))).train
+    assert len(Splits(Data(train=str(tmp_path / "data/*.parquet"), val_share=0)).train) == count
+
+
+def five_times_in_a_tar(folder):
+    """As img2dataset writes COCO: a sample for each caption."""
+    pairs = [{f"{n:05}.png": png(n % 30), f"{n:05}.txt": f"caption {n}"} for n in range(150)]
+    return as_tar(folder / "00000.tar", (member for pair in pairs for member in pair.items()))
+
+
+def five_times_as_files(folder):
+    for n in range(150):
+        (folder / f"{n}.png").write_bytes(png(n % 30))
+    return as_csv(folder / "m.csv", [{"image": f"{n}.png", "caption": f"caption {n}"} for n in range(150)])
+
+
+def in_two_unicode_forms(folder):
+    for n in range(30):
+        (folder / f"é{n}.png").write_bytes(png(n))
+    names = [unicodedata.normalize(form, f"é{n}.png") for form in ("NFC", "NFD") for n in range(30)]
+    return as_csv(folder / "m.csv", [{"image": name, "caption": f"caption {n}"} for n, name in enumerate(names)])
+
+
+@pytest.mark.parametrize("write", [five_times_in_a_tar, five_times_as_files, in_two_unicode_forms])
+def test_copies_stay_on_one_side_and_count_as_one_image(write, tmp_path, monkeypatch):
+    source, keys, make = write(tmp_path), set(), CaptionCollator.make
+    splits = Splits(Data(train=str(source), val_share=0.2))
+    train, val = ({image.read() for image, _, _ in records} for records in (splits.train, splits.val))
+    assert (len(train), len(val), train & val) == (24, 6, set())
+
+    def noting(self, sample):
+        keys.add((sample.image.read(), (pair := make(self, sample)).keys[0]))
+        return pair
+
+    monkeypatch.setattr(CaptionCollator, "make", noting)
+    settings = SMALL | {"data.train": source, "data.val_share": 0.2, "train.batch_size": 24}
+    run = vtssl.pretrain(tiny(None, tmp_path / "run", settings))
+    assert len(keys) == len({key for _, key in keys}) == 30
+    found = vtssl.evaluate(run, report=False)["retrieval"]
+    assert (found["images"], found["captions"], found["text_to_image_r10"]) == (6, len(splits.val), 1)
+
+
+def test_large_uncompressed_images_that_differ_in_one_place_are_no_copies(tmp_path):
+    for n, place in enumerate([(5, 60), (9, 60), (5, 60)]):
+        image = Image.new("L", (300, 300))
+        image.putpixel(place, 255)
+        image.save(tmp_path / f"{n}.bmp")
+    assert Splits(Data(train=str(tmp_path), val_share=0)).train.first_copies().tolist() == [0, 1, 0]
+
+
+def test_a_picture_that_stands_in_for_many_missing_ones_is_not_held_out(tmp_path):
+    for n in range(100):
+        (tmp_path / f"{n}.png").write_bytes(png(max(n, 60)))
+    assert len(Splits(Data(train=str(tmp_path))).val) == 10
+
+
+def test_copies_across_given_splits_are_reported_before_training(tmp_path, caplog):
+    rows = placed(tmp_path, invented(0))
+    train, val, test = (next(r["image"] for r in rows if split_of(r["split"]) == split) for split in SPELLINGS)
+    for name in (val, test):
+        shutil.copy(tmp_path / train, tmp_path / name)
+    vtssl.pretrain(
+        tiny(None, tmp_path / "run", SMALL | {"data.train": as_csv(tmp_path / "m.csv", rows), "train.steps": 0})
+    )
+    for split, name, other in [
+        ("validation", val, "training"),
+        ("test", test, "training"),
+        ("test", test, "validation"),
+    ]:
+        assert f"1 {split} images, such as {name}, are {other} images too" in caplog.text
