@@ -47,7 +47,7 @@ class Captions(Task):
         if all(key == first for key in keys):
             warn(
                 f"The text tower reads every caption as it does {records.captions[0][:60]!r}, so there is nothing to "
-                "contrast, and the loss will be 0. Check data.caption_column, or train on images with --config simclr."
+                "contrast. Check data.caption_column, or train on images with --config simclr."
             )
         elif not records.first_copies().any():
             warn(f"Every image of {records.source} is a copy of {records.names[0]}, so there is nothing to contrast.")

@@ -31,8 +31,8 @@ class Counts(NamedTuple):
             return None
         return (
             f"{self.unknown / self.tokens:.0%} of the tokens are unknown to the text tower, which cannot read "
-            f"{self.unread / self.texts:.0%} of the texts. Choose one that knows their language, such as --text.name "
-            "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2."
+            f"{self.unread / self.texts:.0%} of the texts. Choose a model that knows their language, such as "
+            "--text.name sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2."
         )
 
 

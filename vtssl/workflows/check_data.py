@@ -21,7 +21,7 @@ def check_data(config: Config) -> dict[str, Any]:
         (inspection.add if config.task.needs.images else inspection.add_texts)(split, listing)
         if not any(inspection.counts[split].values()):
             raise lists_nothing(listing.source, config.task.needs)
-        if config.task.needs.texts and inspection.counts[split].get("captions") == 0:
+        if config.task.needs.texts and inspection.counts[split].get("captions") == 0 and not inspection.classes:
             log.warning(
                 f"{listing.source} has no captions.{hint_for(listing.source) or ' Is data.caption_column needed?'}"
             )
