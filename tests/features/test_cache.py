@@ -100,6 +100,7 @@ def test_a_damaged_row_is_encoded_and_stored_again(tmp_path):
     cache = FeatureCache(file := tmp_path / "cache", 1)
     encode_through(cache, "123")
     file.write_bytes(file.read_bytes().replace(struct.pack("<4f", *[2] * 4), struct.pack("<4f", *[7] * 4), 1))
+    cache = FeatureCache(file, 1)  # The first still has the undamaged page in memory.
     assert (encode_through(cache, "123"), encode_through(cache, "123")) == (["2"], [])
 
 

@@ -116,3 +116,4 @@ def test_a_run_of_version_1_keeps_its_split_and_loss_and_says_where_they_are_wro
     caplog.clear()
     assert_same_weights(vtssl.pretrain(tiny(None, run, settings)), unbroken)
     assert re.search(warning, caplog.text) if warning else "known to be wrong" not in caplog.text
+    assert vtssl.evaluate(run, {"data.train": settings["data.train"]}, report=False)["retrieval"]["captions"] == 2

@@ -2,10 +2,12 @@
 
 import hashlib
 import math
+import os
 import sqlite3
+import threading
 import zlib
 from collections.abc import Callable, Iterable, Sequence
-from contextlib import closing, suppress
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -38,12 +40,35 @@ class CachedRows(NamedTuple):
     entries: list[Entry]
 
 
+class _Connection(sqlite3.Connection):
+    def __del__(self) -> None:
+        self.close()
+
+
+class _Connections(threading.local):
+    """A connection for each thread of each process, since one must pass to neither another thread nor a worker."""
+
+    def __init__(self, file: Path, most_pages: int) -> None:
+        self._file, self._most_pages, self._by_process = file, most_pages, dict[int, _Connection]()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Connections, (self._file, self._most_pages)
+
+    def own(self) -> sqlite3.Connection:
+        if os.getpid() not in self._by_process:
+            database = sqlite3.connect(self._file, timeout=60, factory=_Connection, check_same_thread=False)
+            # A crash may then damage the file, which the checksums notice.
+            database.executescript(f"PRAGMA synchronous = OFF; PRAGMA max_page_count = {self._most_pages}")
+            self._by_process[os.getpid()] = database
+        return self._by_process[os.getpid()]
+
+
 class FeatureCache:
     """One tower's features in an SQLite file, which processes share. If it fails, features are computed again."""
 
     def __init__(self, file: Path, gigabytes: float) -> None:
         self._file = file
-        self._most_pages = math.ceil(gigabytes * 1e9 / _PAGE)
+        self._connections = _Connections(file, math.ceil(gigabytes * 1e9 / _PAGE))
         self._usable = {_CREATE, _INSERT, _SELECT} if gigabytes else set()
         if gigabytes:
             with suppress(OSError):
@@ -89,10 +114,7 @@ class FeatureCache:
     def _execute(self, statement: str, rows: Sequence[tuple]) -> list[Any]:
         if statement in self._usable:
             try:
-                # Opened for one use, since a connection must not pass to another thread or a forked worker.
-                with closing(sqlite3.connect(self._file, timeout=60)) as database, database:
-                    if statement == _INSERT:
-                        database.execute(f"PRAGMA max_page_count = {self._most_pages}")
+                with self._connections.own() as database:
                     return [found for row in rows for found in database.execute(statement, row)]
             except sqlite3.Error as error:
                 # One that is full or read-only still gives what it has.

@@ -53,7 +53,7 @@ class Source(Section):
     """The number of usable images in streamed shards. It saves a counting pass if they have no shards.json."""
     split_column: str | None = of_source("split")
     """The column that assigns rows to train, val and test. With null, neither a column nor a path assigns them."""
-    version: Literal[1, 2] = of_source(2)
+    version: Literal[1, 2] = setting(2, evaluation="free")
     """The rules by which data is read and split. A run of format 1 keeps 1, so that it resumes on the data it had."""
 
 

@@ -150,8 +150,7 @@ def _context(
     with ExitStack() as held:
         busy = f"Another evaluation is writing to {run.out}. Wait for it to end, or choose another --out."
         processes.on_main(lambda: held.enter_context(locked(run.out, busy, ".evaluation.lock")))
-        if same_source:
-            splits.warn_if_outdated(processes.warn)
+        splits.warn_if_outdated(processes.warn)
         model = load(run.path, accelerator.device)
         yield Context(run, model, config, trained, splits, fingerprint, processes, config == trained)
 

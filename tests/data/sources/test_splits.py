@@ -139,6 +139,41 @@ def packed(folder, rows):
     return folder / "shards"
 
 
+def absolute_paths(folder, rows):
+    rows = placed(folder / "dev", rows, "x-ray/{split}/{image}", ["split"])
+    return as_csv(folder / "train_test.csv", [row | {"image": folder / "dev" / row["image"]} for row in rows])
+
+
+def column_in_shards(folder, rows):
+    as_parquet(folder / "test-00000-of-00001.parquet", placed(folder, rows))
+    return folder
+
+
+def validation_rows_in_a_folder(folder, rows):
+    for name in ("train", "test"):
+        own = [row for row in rows if (split_of(row["split"]) == "test") == (name == "test")]
+        as_csv(folder / name / "metadata.csv", placed(folder / name, own))
+    (folder / "val").mkdir()
+    return folder
+
+
+def folders_in_a_tar(folder, rows):
+    return as_tar(folder / "all.tar", members([row | {"image": f"{row['split']}/{row['image']}"} for row in rows]))
+
+
+def prefixed_folders(folder, rows):
+    placed(
+        folder, [row | {"split": split_of(row["split"])} for row in rows], "cars_{split}/cars_{split}/{label}/{image}"
+    )
+    return folder
+
+
+def uneven_depths(folder, rows):
+    for name, own in by_split(rows).items():
+        placed(folder, own, ("" if split_of(name) == "test" else "Plants/Plants/") + "{split}/{label}/{image}")
+    return folder
+
+
 # Each writer, with what its format has no place for.
 FORMATS = {
     "csv": (lambda folder, rows: as_csv(folder / "m.csv", placed(folder, rows)), None),
@@ -147,6 +182,12 @@ FORMATS = {
     "jsonl": (lambda folder, rows: json_lines(folder / "m.jsonl", placed(folder, rows)), None),
     "parquet": (lambda folder, rows: as_parquet(folder / "m.parquet", placed(folder, rows)), None),
     "csv above": (lambda f, rows: as_csv(f / "m.csv", placed(f, rows, "images/{split}/{image}", ["split"])), None),
+    "absolute paths": (absolute_paths, None),
+    "a column in shards": (column_in_shards, None),
+    "validation rows in a folder": (validation_rows_in_a_folder, None),
+    "folders in a tar": (folders_in_a_tar, None),
+    "prefixed folders": (prefixed_folders, "caption"),
+    "uneven depths": (uneven_depths, "caption"),
     "metadata above": (metadata_above, None),
     "metadata below": (metadata_below, None),
     "hub parquet": (hub_parquet("data/{}-{:05}-of-00002.parquet"), None),
@@ -232,7 +273,9 @@ def test_a_column_of_another_name_must_be_named_and_one_of_numbers_is_ignored_al
         _ = Splits(Data(train=source, split_column="fold")).train
 
 
-@pytest.mark.parametrize("classes", [["bus", "train"], ["invalid", "valid"], ["test_tube", "train_station"]])
+@pytest.mark.parametrize(
+    "classes", [["bus", "train"], ["invalid", "valid"], ["test_tube", "train_station"], ["test1", "test2"]]
+)
 def test_classes_that_sound_like_splits_stay_classes(classes, tmp_path):
     placed(tmp_path, [row | {"label": classes[n % 2]} for n, row in enumerate(invented(0))], "{label}/{image}")
     assert Splits(Data(train=str(tmp_path), val_share=0)).train.classes == classes
@@ -296,7 +339,7 @@ def test_large_uncompressed_images_that_differ_in_one_place_are_no_copies(tmp_pa
     for n, place in enumerate([(5, 60), (9, 60), (5, 60)]):
         image = Image.new("L", (300, 300))
         image.putpixel(place, 255)
-        image.save(tmp_path / f"{n}.bmp")
+        image.save(tmp_path / f"{n}.png", "BMP")
     assert Splits(Data(train=str(tmp_path), val_share=0)).train.first_copies().tolist() == [0, 1, 0]
 
 
@@ -320,3 +363,17 @@ def test_copies_across_given_splits_are_reported_before_training(tmp_path, caplo
         ("test", test, "validation"),
     ]:
         assert f"1 {split} images, such as {name}, are {other} images too" in caplog.text
+
+
+def test_a_split_column_is_not_needed_in_a_file_that_is_named_as_a_split(tmp_path):
+    rows = placed(tmp_path, invented(0), without=["split"])
+    train = as_csv(tmp_path / "m.csv", [row | {"fold": ["train", "test"][n % 2]} for n, row in enumerate(rows[:8])])
+    splits = Splits(Data(train=str(train), val=str(as_csv(tmp_path / "v.csv", rows[8:11])), split_column="fold"))
+    assert (len(splits.train), len(splits.val), len(splits.test)) == (4, 3, 4)
+
+
+def test_a_source_with_no_training_split_can_be_taken_whole(tmp_path):
+    as_tar(tmp_path / "dev-0000.tar", members(rows := invented(0)))
+    with pytest.raises(InputError, match=r"no training split, only val.*--data.split_column null"):
+        _ = Splits(Data(train=str(tmp_path))).train
+    assert len(Splits(Data(train=str(tmp_path), split_column=None, val_share=0)).train) == len(rows)

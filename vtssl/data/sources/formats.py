@@ -4,7 +4,8 @@ from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
-from vtssl.data.sources.listing import Listing, Request, SplitReaders
+from vtssl.data.sources.listing import Request, SplitReaders
+from vtssl.data.sources.parts import Opener, joined
 from vtssl.data.sources.readers import cifar10, coco, documents, flickr, folders, json_files, omniglot, parquet, table
 from vtssl.data.sources.shards import local
 from vtssl.data.sources.shards.catalogue import is_url, names_shards
@@ -91,30 +92,13 @@ def _open_folder(folder: Path, data: Request, key: str) -> SplitReaders:
     if not (splits := split_folders(folder, data)):
         return (documents if _holds_documents(folder, data) else folders).read(folder, data)
 
-    def part(split: str) -> Callable:
-        own = replace(data, images=None)
-        return lambda: only_part(open_source(str(splits[split]), own, key), split, splits[split], data)()
+    def opener(path: Path) -> Opener:
+        return lambda own: open_source(str(path), replace(own, images=None), key)
 
-    return {split: part(split) for split in SPLITS if split in splits}
+    return joined({split: (splits[split], opener(splits[split])) for split in SPLITS if split in splits}, data)
 
 
 def _holds_documents(folder: Path, data: Request) -> bool:
     if data.format or data.needs.images:
         return data.format == "text"
     return not any(text for _, text in folders.image_files(folder, warn=False, version=data.version))
-
-
-def only_part(parts: SplitReaders, wanted: str, source: object, data: Request) -> Callable[[], Listing]:
-    """The reader of the split `wanted`, for a source that was named as that split. Failing that, its only other."""
-    if wanted in parts:
-        return parts[wanted]
-    if wanted == "test" and len(parts) != 1:
-        raise InputError(f"{source} has no test part. Name the part that you mean as data.test.")
-    if others := [split for split in parts if split != "test"] or (wanted == "test" and list(parts)):
-        if len(parts) > 1 and data.version > 1:
-            raise InputError(f"{source} has the parts {' and '.join(parts)}, but no {wanted}. Name a source that has.")
-        return parts[others[0]]
-    if wanted == "train" or not parts:
-        raise InputError(f"{source} has neither a train nor a val part.")
-    data.warn_once(f"{source} is a test set, and is used for validation. Figures on it may then have chosen the model.")
-    return parts["test"]

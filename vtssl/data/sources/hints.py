@@ -12,6 +12,7 @@ from vtssl.data.sources.readers.columns import preview
 from vtssl.data.sources.shards.catalogue import catalogues, is_url, names_shards
 from vtssl.data.sources.shards.remote import RemoteFile
 from vtssl.data.sources.shards.samples import MAX_TEXT_BYTES, member_of
+from vtssl.data.sources.split_names import split_in
 from vtssl.errors import InputError
 
 _MEMBERS_LOOKED_AT = 20
@@ -26,7 +27,9 @@ def hint_for(source: str) -> str:
                 best = max(fields, key=lambda name: len(fields[name].split()) if isinstance(fields[name], str) else 0)
                 return f" Its samples have the fields {preview(fields)}. Name one, as in --data.caption_column {best}."
         return ""
-    found = sorted(path for suffix in SUFFIXES for path in Path(source).glob(f"*{suffix}"))
+    found = sorted(
+        path for suffix in SUFFIXES for path in Path(source).glob(f"*{suffix}") if split_in(path.stem) != "test"
+    )
     return f" Did you mean --data.train {found[0]}?" if found else ""
 
 
@@ -38,5 +41,6 @@ def _fields(address: str) -> dict[str, Any]:
             if (member := member_of(entry.name)) and not member.is_image:
                 content = cast(IO[bytes], tar.extractfile(entry)).read(MAX_TEXT_BYTES)
                 with suppress(ValueError, TypeError, RecursionError):
-                    fields |= json.loads(content) if member.field.endswith("json") else {member.field: content.decode()}
+                    own = json.loads(content) if member.field.endswith("json") else {member.field: content.decode()}
+                    fields |= own if isinstance(own, dict) else {}
     return fields

@@ -19,6 +19,8 @@ class Request(Source):
     """What a reader is told: the settings of the source, and what each record must have."""
 
     needs: Needs = Needs(images=True, texts=True)  # noqa: RUF009
+    is_for_training: bool = True
+    """False for a source that is named as the validation or the test set."""
     _said: set[str] = field(default_factory=set, compare=False)
 
     @classmethod

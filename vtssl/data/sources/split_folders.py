@@ -6,7 +6,7 @@ from vtssl.data.images.decoding import is_image_name
 from vtssl.data.sources.listing import Request
 from vtssl.data.sources.readers.columns import preview
 from vtssl.data.sources.readers.folders import is_visible, visible_files
-from vtssl.data.sources.split_names import split_of
+from vtssl.data.sources.split_names import splits_among
 from vtssl.errors import InputError
 
 _IN_VERSION_1 = {"train": "train", "val": "val", "valid": "val", "validation": "val", "test": "test"}
@@ -19,24 +19,29 @@ def split_folders(folder: Path, data: Request) -> dict[str, Path]:
     if data.version == 1:
         return _as_version_1(folder, inner)
     loose = [path.name for path in entries if _is_data(path.name, data) and path.is_file()]
-    named = [path for path in inner if split_of(path.name)]
-    if not named and len(inner) == 1 and not loose and not inner[0].is_symlink():
+    names = splits_among(path.name for path in inner)
+    if not names and len(inner) == 1 and not loose and not inner[0].is_symlink():
         return split_folders(inner[0], data)  # As an archive unpacks.
-    splits = {str(split_of(path.name)): path for path in named}
-    if not splits or (loose and "train" not in splits):
-        return {}
-    if any(_holds_data(path, data) for path in inner if path not in named):
+    named = [path for path in inner if path.name in names and any(files for _, files in visible_files(path))]
+    splits = {names[path.name]: _unwrapped(path) for path in named}
+    if len(splits) < len(named) or any(_holds_data(path, data) for path in inner if path.name not in names):
         # "train" beside "bus" is a class, and so is "valid" beside "invalid".
-        if len(splits) < 2 or "train" not in splits or data.split_column is None:
+        if not {"train"} < splits.keys() or data.split_column is None:
             return {}
         raise _ambiguous(folder, inner)
-    if len(splits) < len(named):
-        raise _ambiguous(folder, inner)
+    if "train" not in splits and (loose or not splits or data.split_column is None):
+        return {}
     if loose:
         data.warn_once(
             f"{len(loose)} files of {folder}, such as {loose[0]}, are in no split's folder and are left out."
         )
     return splits
+
+
+def _unwrapped(folder: Path) -> Path:
+    """Archives often unpack to cars_train/cars_train."""
+    entries = (path for path in folder.iterdir() if is_visible(path.name))
+    return folder / folder.name if list(entries) == [folder / folder.name] else folder
 
 
 def _holds_data(folder: Path, data: Request) -> bool:

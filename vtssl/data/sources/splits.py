@@ -11,11 +11,12 @@ import numpy as np
 from vtssl.data.images.decoding import StoredImage
 from vtssl.data.records import Records, Warn
 from vtssl.data.sources.copies import digests_of
-from vtssl.data.sources.formats import only_part, open_root, open_source
+from vtssl.data.sources.formats import open_root, open_source
 from vtssl.data.sources.hints import hint_for
 from vtssl.data.sources.holding_out import held_out
 from vtssl.data.sources.listing import AlsoVal, Listing, Request, SplitReaders
 from vtssl.data.sources.overlap import overlap
+from vtssl.data.sources.parts import only_part
 from vtssl.data.sources.readers import dataset
 from vtssl.data.sources.shards.catalogue import Catalogue, catalogues, is_url
 from vtssl.errors import InputError
@@ -136,7 +137,8 @@ class Splits:
         if differs or has_copies:
             warn(
                 f"This run keeps its split of {self.train.source}, with {len(self.train)} training examples, which is "
-                f"now known to be wrong, so its results may look better than they are. A new run {today}."
+                f"now known to be wrong, so its results may look better than they are. "
+                f"With --data.version 2, as in a new run, vtssl {today}."
             )
 
     @cached_property
@@ -172,7 +174,7 @@ class Splits:
     def _listing(self, split: str) -> Listing:
         named = {"val": self._data.val, "test": self._data.test}.get(split)
         # Version 1 had no data.test, so no run depends on how that was read.
-        data = replace(self._data, version=2) if split == "test" else self._data
+        data = replace(self._data, version=2 if split == "test" else self._data.version, is_for_training=False)
         if split == "val" and "val_dataset" in self._datasets:
             parts = dataset.read(self._datasets["val_dataset"], "val_dataset", data)
             listing = only_part(parts, split, "val_dataset", data)()

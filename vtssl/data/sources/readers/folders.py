@@ -12,7 +12,7 @@ from vtssl.data.images.decoding import StoredImage, is_image_name
 from vtssl.data.records import Record
 from vtssl.data.sources.listing import Listing, Request, Row, SplitReaders
 from vtssl.data.sources.readers.text import read_lines
-from vtssl.data.sources.split_names import folder_split, split_of, splits_of_folders
+from vtssl.data.sources.split_names import FolderSplits
 from vtssl.errors import InputError
 
 # The thumbnails, snapshots and deleted files of Synology's and QNAP's servers, and of Windows.
@@ -23,21 +23,25 @@ _OF_THE_SYSTEM |= {"system volume information", "lost+found"}
 def read(folder: Path, data: Request) -> SplitReaders:
     """A folder at any depth may name a split, as in cats/train and cats/test."""
     files = list(image_files(folder, version=data.version))
-    splits = splits_of_folders((name for name, _ in files), str(folder)) if data.finds_splits else []
-    inner = _below_splits(files) if splits else {name: name for name, _ in files}
+    folders = FolderSplits((name for name, _ in files if data.finds_splits), str(folder))
 
     def listing(split: str | None) -> Listing:
-        own = [(name, text) for name, text in files if not split or folder_split(name) == split]
-        labelled = _is_by_class(folder, [(inner[name], text) for name, text in files], data)
+        def of_split(wanted: str | None) -> list[tuple[str, str | None]]:
+            return [(name, text) for name, text in files if not split or folders.split(name) == wanted]
+
+        def class_of(name: str) -> str:
+            return folders.class_of(name) if split else name[: max(0, name.find("/"))]
+
+        labelled = _is_by_class(folder, {name: (class_of(name), text) for name, text in of_split("train")}, data)
 
         def row(name: str, text: str | None) -> Row:
             lines = read_lines(folder / text, data.encoding) if text and data.format != "images" else ()
-            labels = [inner[name].partition("/")[0]] if labelled else []
+            labels = [class_of(name)] if labelled and class_of(name) else []
             return Row(name, Record(StoredImage(name, str(folder)), [line for line in lines if line.strip()], labels))
 
-        return Listing(f"{folder} ({split})" if split else str(folder), itertools.starmap(row, own))
+        return Listing(f"{folder} ({split})" if split else str(folder), itertools.starmap(row, of_split(split)))
 
-    return {split or "train": partial(listing, split) for split in splits or [""]}
+    return {split or "train": partial(listing, split) for split in folders.found or [""]}
 
 
 def visible_files(folder: Path, version: int = 2) -> Iterator[tuple[str, list[str]]]:
@@ -80,19 +84,11 @@ def is_visible(name: str, version: int = 2) -> bool:
     return not name.startswith(".") and name != "__MACOSX" and (version == 1 or name.lower() not in _OF_THE_SYSTEM)
 
 
-def _below_splits(files: list[tuple[str, str | None]]) -> dict[str, str]:
-    """Each path without the folder of its split, and without the folders that all then start with."""
-    paths = {name: name.split("/") for name, _ in files}
-    for parts in paths.values():
-        parts.remove(next(filter(split_of, parts)))
-    shared = len(os.path.commonprefix([p[:-1] for p in paths.values()]))  # noqa: RUF071, these are lists.
-    return {name: "/".join(parts[shared:]) for name, parts in paths.items()}
-
-
-def _is_by_class(folder: Path, files: list[tuple[str, str | None]], data: Request) -> bool:
-    subfolders = {name.partition("/")[0] for name, _ in files if "/" in name}
-    strays = [name for name, _ in files if "/" not in name]
-    captioned = sum(text is not None for _, text in files)
+def _is_by_class(folder: Path, files: dict[str, tuple[str, str | None]], data: Request) -> bool:
+    """`files` has the subfolder and the caption file of each image."""
+    subfolders = {subfolder for subfolder, _ in files.values() if subfolder}
+    strays = [name for name, (subfolder, _) in files.items() if not subfolder]
+    captioned = sum(text is not None for _, text in files.values())
     # Captioned images are often split into folders that mean nothing.
     if data.format != "classes" and (data.format or len(subfolders) < 2 or captioned > len(files) / 2):
         return False

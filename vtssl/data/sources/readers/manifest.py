@@ -1,5 +1,6 @@
 """What all manifests share, whatever their format: a column or the images' folders may divide them into splits."""
 
+import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
@@ -8,8 +9,10 @@ from typing import Any, NamedTuple
 from vtssl.data.sources.listing import Listing, Request, Row, SplitReaders
 from vtssl.data.sources.readers.columns import Columns
 from vtssl.data.sources.scratch import ImageStore
-from vtssl.data.sources.split_names import folder_split, split_in, split_of, splits_of_column, splits_of_folders
+from vtssl.data.sources.split_names import FolderSplits, may_name_a_split, split_of, splits_in, splits_of_column
 from vtssl.errors import InputError
+
+_ROWS_LOOKED_AT = 5
 
 
 class Line(NamedTuple):
@@ -34,28 +37,22 @@ class Manifest(NamedTuple):
             for found, split in self._divisions(data):
                 if found:
                     return {name: partial(self._listing, f" ({name})", split, name) for name in found}
-        return {"train": self.whole}
-
-    def whole(self) -> Listing:
-        return self._listing("", lambda _: None, None)
+        return {"train": partial(self._listing, "", lambda _: None, None)}
 
     def _divisions(self, data: Request) -> Iterator[tuple[list[str], Callable[[Line], str | None]]]:
         """For each way to divide the rows, the splits that it gives, and the function that gives a row's."""
-        if data.split_column != Request.split_column and not any(line.columns.has_split for line in self.lines()):
+        is_named = data.split_column != Request.split_column
+        has_column = any(line.columns.has_split for line in self.lines()) if is_named else self.may_have_split_column()
+        if is_named and not has_column and data.is_for_training:
             raise InputError(f"{self.path} has no column {data.split_column}. Check data.split_column.")
-        if data.split_column != Request.split_column or self.may_have_split_column():
+        if has_column:
             cells = ((line.place, _split_cell(line)) for line in self.lines())
             yield splits_of_column(cells, str(self.path), data), lambda line: split_of(_split_cell(line))
-        if self._may_have_split_folders(data):
-            yield splits_of_folders(map(_path, self.lines()), str(self.path)), lambda line: folder_split(_path(line))
-
-    def _may_have_split_folders(self, data: Request) -> bool:
-        """A file such as train.csv is a split itself, whichever folders its images come from."""
-        if split_in(self.path.stem) or not self.path.is_file():
-            return False
-        folder = Path(data.images or self.path.parent)
-        splits = (split_of(path.name) for pattern in ("*/", "images/*/", "data/*/") for path in folder.glob(pattern))
-        return self.path.stem.lower() == "metadata" or "train" in splits
+        # A file such as train.csv is a split itself, whichever folders its images come from.
+        first = map(_path, itertools.islice(self.lines(), _ROWS_LOOKED_AT))
+        if len(splits_in(self.path.stem)) != 1 and any(map(may_name_a_split, first)):
+            folders = FolderSplits(map(_path, self.lines()), str(self.path))
+            yield folders.found, lambda line: folders.split(_path(line))
 
     def _listing(self, suffix: str, split: Callable[[Line], str | None], wanted: str | None) -> Listing:
         def rows() -> Iterator[Row]:

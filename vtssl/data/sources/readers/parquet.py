@@ -9,11 +9,12 @@ from typing import Any
 
 from vtssl.data.images.decoding import is_image_name
 from vtssl.data.sources.listing import Request, SplitReaders
+from vtssl.data.sources.parts import Opener, joined
 from vtssl.data.sources.readers.cells import plain_value
 from vtssl.data.sources.readers.columns import Columns, preview
 from vtssl.data.sources.readers.folders import is_visible, visible_files
 from vtssl.data.sources.readers.manifest import Line, Manifest
-from vtssl.data.sources.split_names import folder_split, split_in
+from vtssl.data.sources.split_names import split_in, split_of
 from vtssl.errors import InputError, first_line, needs_extra
 
 _NUMBERED = re.compile(r"(.*-)(\d{1,6})-of-(\d{1,6})(?:-\w+)?\.parquet")
@@ -27,9 +28,9 @@ def read(path: Path, data: Request) -> SplitReaders:
 
 def shards_in(folder: Path, data: Request) -> list[Path]:
     """The Parquet files of a folder, unless they only lie beside its images or texts, as img2dataset leaves them."""
-    near = sorted([*folder.glob("*.parquet"), *folder.glob("data/*.parquet")])
-    if any(_NUMBERED.fullmatch(path.name) for path in near):
-        return [path for path in near if is_visible(path.name)]
+    near = [path for path in sorted([*folder.glob("*.parquet"), *folder.glob("*/*.parquet")]) if is_visible(path.name)]
+    if any(_NUMBERED.fullmatch(path.name) or split_in(path.stem) for path in near):
+        return near
     found = []
     for above, files in visible_files(folder):
         if not data.format and any(is_image_name(name) or name.endswith(".txt") for name in files):
@@ -44,7 +45,9 @@ def read_shards(source: Path, files: Sequence[Path], data: Request) -> SplitRead
         raise InputError(f"There is no Parquet file at {source}.")
     root, groups = source if source.is_dir() else source.parent, dict[str | None, list[Path]]()
     for file in files:
-        groups.setdefault(split_in(file.stem) or folder_split(file.relative_to(root).as_posix()), []).append(file)
+        groups.setdefault(split_in(file.stem) or split_of(file.parent.name if file.parent != root else ""), []).append(
+            file
+        )
     if source.is_dir():
         _check_whole(files)
     if groups.keys() == {None}:
@@ -54,9 +57,16 @@ def read_shards(source: Path, files: Sequence[Path], data: Request) -> SplitRead
     for own in groups.values():
         if len(folders := dict.fromkeys(file.parent.relative_to(root).as_posix() for file in own)) > 1:
             raise InputError(f"{source} holds several data sets, in {preview(folders)}. Name the folder of one.")
-    if groups.keys() == {"train"}:
-        return _manifest(source, groups["train"], data).splits(data)
-    return {str(split): _manifest(Path(f"{source} ({split})"), own, data).whole for split, own in groups.items()}
+    if len(groups) == 1:
+        ((split, own),) = groups.items()
+        parts = _manifest(source, own, data).splits(data)
+        # A column overrules the one name that all files have.
+        return parts if parts.keys() != {"train"} or not data.finds_splits else {str(split): parts["train"]}
+
+    def part(label: Path, own: list[Path]) -> tuple[Path, Opener]:
+        return label, lambda request: _manifest(label, own, request).splits(request)
+
+    return joined({str(split): part(Path(f"{source} ({split})"), own) for split, own in groups.items()}, data)
 
 
 def _check_whole(files: Sequence[Path]) -> None:

@@ -151,5 +151,6 @@ def _by_split(addresses: list[str], is_folder: bool, data: Source) -> dict[str, 
         name = Path(address).name
         earlier = (split for split, mark in _SPLITS_IN_VERSION_1.items() if re.search(mark, name))
         splits.setdefault((split_in(name) if data.version > 1 else next(earlier, None)) or "train", []).append(address)
-    divides = len(splits) > 1 and data.version > 1 and data.split_column is not None
-    return splits if is_folder or divides else {"train": addresses}
+    if data.split_column is None:
+        return splits if is_folder and "train" in splits else {"train": addresses}
+    return splits if is_folder or (len(splits) > 1 and data.version > 1) else {"train": addresses}

@@ -3,7 +3,7 @@
 import json
 import os
 import tarfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
@@ -13,11 +13,12 @@ from vtssl.console import track
 from vtssl.data.images.decoding import StoredImage
 from vtssl.data.records import Record
 from vtssl.data.sources.listing import Listing, Request, Row, SplitReaders
+from vtssl.data.sources.parts import joined
 from vtssl.data.sources.scratch import cache_folder
 from vtssl.data.sources.shards import remote
 from vtssl.data.sources.shards.catalogue import Catalogue, Shard, catalogues, is_url
 from vtssl.data.sources.shards.samples import MAX_TEXT_BYTES, Member, check_end, damaged, member_of, samples_of
-from vtssl.data.sources.split_names import split_of, splits_of_column
+from vtssl.data.sources.split_names import FolderSplits, may_name_a_split, split_in, split_of, splits_of_column
 from vtssl.errors import InputError, first_line
 from vtssl.seeds import stable_hash
 
@@ -27,17 +28,32 @@ _INDEX_VERSION = 2
 
 def read(source: str | Path, data: Request) -> SplitReaders:
     found = catalogues(str(source), data)
-    if data.finds_splits and found.keys() == {"train"} and not is_url(str(source)):
-        whole = found["train"]
-        if any(split for split, _ in _rows(whole._replace(shards=whole.shards[:1]), data)):
-            cells = ((row.place, split) for split, row in _rows(whole, data))
-            if splits := splits_of_column(cells, whole.source, data):
-                return {split: partial(_listing, whole, data, split) for split in splits}
-    return {split: partial(_listing, catalogue, data) for split, catalogue in found.items()}
+    if not data.finds_splits or is_url(str(source)):
+        return {split: partial(_listing, catalogue, data) for split, catalogue in found.items()}
+    if found.keys() == {"train"}:
+        return _divided(found["train"], data)
+    return joined({split: (own.source, partial(_divided, own)) for split, own in found.items()}, data)
 
 
-def _listing(catalogue: Catalogue, data: Request, only: str | None = None) -> Listing:
-    rows = (row for split, row in _rows(catalogue, data) if only in (None, split_of(split)))
+def _divided(whole: Catalogue, data: Request) -> SplitReaders:
+    """The splits that the samples' JSON or folders name. The first shard shows whether they may name any."""
+    first, splits = list(_rows(whole._replace(shards=whole.shards[:1]), data)), list[str]()
+    if any(split for split, _ in first):
+        splits = splits_of_column(((row.place, split) for split, row in _rows(whole, data)), whole.source, data)
+    if splits:
+        return {name: partial(_listing, whole, data, name, lambda split, _: split_of(split)) for name in splits}
+    is_one_split = any(shard.size or split_in(Path(shard.address).name) for shard in whole.shards[:1])
+    if not is_one_split and any(may_name_a_split(row.record.image.name) for _, row in first):
+        folders = FolderSplits((row.record.image.name for _, row in _rows(whole, data)), whole.source)
+        if folders.found:
+            return {n: partial(_listing, whole, data, n, lambda _, name: folders.split(name)) for n in folders.found}
+    return {"train": partial(_listing, whole, data)}
+
+
+def _listing(
+    catalogue: Catalogue, data: Request, only: str = "", split_by: Callable[[str, str], str | None] = lambda *_: ""
+) -> Listing:
+    rows = (row for split, row in _rows(catalogue, data) if split_by(split, row.record.image.name) == only)
     return Listing(catalogue.source + (f" ({only})" if only else ""), rows, catalogue.classes, catalogue.multi_label)
 
 

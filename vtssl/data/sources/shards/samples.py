@@ -64,8 +64,7 @@ def samples_of(
     if data.image_column and data.version > 1:
         images = {n: m for n, m in images.items() if data.image_column.lower() in (m.field, m.stem)} or images
     plain = [position for position, member in images.items() if not member.stem]
-    kinds = ("txt",) if plain else TEXTS
-    apart = [n for n, m in images.items() if m.stem and any(f"{m.stem}.{kind}" in fields for kind in kinds)]
+    apart = [n for n, m in images.items() if m.stem and any(f"{m.stem}.{kind}" in fields for kind in TEXTS)]
     others = plain or sorted(images.keys() - apart)
     shared = _shared(fields, data, guess=not apart and len(others) == 1)
     if not plain and len(others) > 1 and shared:
