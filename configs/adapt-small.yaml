@@ -1,4 +1,4 @@
-# DINOv2-small and MiniLM, aligned in closed form. Then the last three blocks of each train.
+# DINOv2-small and MiniLM, aligned in closed form. Then MiniLM and the last two blocks of DINOv2 train.
 data:
   captions_per_image: 5
   cache_gigabytes: 20
@@ -8,13 +8,11 @@ augment:  # With no augmentation, the frozen blocks see each image once.
 image:
   name: facebook/dinov2-small
   pooling: class_and_mean
-  trainable_blocks: 3
-  patch_dropout: 0.75
-  lr_scale: 0.1
+  trainable_blocks: 2
+  lr_scale: 0.3
 text:
   name: sentence-transformers/all-MiniLM-L6-v2
-  trainable_blocks: 3
-  lr_scale: 0.1
+  lr_scale: 0.3
 head:
   start: fitted
   shared: false
@@ -24,6 +22,6 @@ train:
   fit_to_data: true
   batch_size: 64
   epochs: 3
-  lr: 1.5e-3
+  lr: 5.0e-4
   keep: best
   patience: 3

@@ -39,6 +39,11 @@ OBJECTIVES = {
     "two heads": {"head.shared": False, "objective.inverse_on": "projections"},
     "three captions": {"data.captions_per_image": 3},
     "three captions, sigmoid": {"data.captions_per_image": 3, "objective.bound": "sigmoid"},
+    "patch dropout": {
+        "image.name": "vit_tiny_patch16_224",
+        "image.options": {"channels": None, "stem_width": None, "embed_dim": 12, "depth": 2},
+        "image.patch_dropout": 0.5,
+    },
     "inverse alone": VIEWS | {"objective.contrastive": 0},
 }
 

@@ -19,10 +19,12 @@ from vtssl.training import loop
 from vtssl.training.step import Step
 
 LAST = {"train.keep": "last", "train.patience": None}
-EVERYTHING = {"text.lora_rank": 2, "train.micro_batch_size": 6, "train.checkpoint_every": 3}
+EVERYTHING = {"text.lora_rank": 2, "image.patch_dropout": 0.5, "train.micro_batch_size": 6}
+EVERYTHING |= {"train.checkpoint_every": 3}
 
 
 def test_cached_trunks_give_the_losses_and_gradients_of_recomputed_ones(towers, tmp_path):
+    towers = towers | {"image.patch_dropout": 0.5}
     cached = vtssl.pretrain(adapting(towers, tmp_path / "cached", LAST))
     plain = vtssl.pretrain(adapting(towers, tmp_path / "plain", LAST | {"data.cache_gigabytes": 0}))
     full = vtssl.pretrain(adapting(towers, tmp_path / "full", LAST | {"data.cache_gigabytes": 2e-5}))

@@ -165,6 +165,7 @@ _ALIASES = "".join(f"x{n}: &x{n} [{', '.join([f'*x{n - 1}'] * 9)}]\n" for n in r
         ("sweep", "x0: &x0 1\n" + _ALIASES, "more than 100,000 values"),
         ("shard range", "{0..99999999999}.tar", "more than 300,000 names"),
         ("shard range", "{a,{0..9999}{0..9999}}.tar", "more than 300,000 names"),
+        ("shard range", "*" + "/i" * 1500 + ".tar", "more than 200 folders deep"),
         ("shard range", "*{0..99}{0..99}.tar", "more than 2,000 names"),
     ],
     ids=lambda value: value[:30],

@@ -21,6 +21,7 @@ DESCRIPTION = "shards.json"
 
 # Each name with a wildcard costs a pass over its folder.
 _MOST_SHARDS, _MOST_WITH_WILDCARDS = 300_000, 2000
+_DEEPEST = 200
 _RANGE = re.compile(r"(-?\d+|[A-Za-z])\.\.(-?\d+|[A-Za-z])(?:\.\.-?(\d+))?\n?")
 _COMPRESSED = (".gz", ".tgz", ".bz2", ".xz", ".zst")
 _SPLITS_IN_VERSION_1 = {"test": r"(^|[-_])test[-_.\d]", "val": r"(^|[-_])val(id|idation)?[-_.\d]"}
@@ -94,6 +95,8 @@ def _described(description: dict[str, Any], where: str, source: str) -> dict[str
 def _expand(pattern: str) -> list[str]:
     if not is_url(pattern) and Path(pattern).exists():
         return [pattern]
+    if pattern.count("/") > _DEEPEST:  # glob recurses at each.
+        raise InputError(f"{pattern[:60]}... is more than {_DEEPEST} folders deep, which no path is.")
     has_wildcards = not is_url(pattern) and bool(re.search(r"[*?]", pattern))
     try:
         # Counted first, since braceexpand builds whole lists before it yields anything.
