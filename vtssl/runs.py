@@ -27,7 +27,7 @@ SPLITS = {"val": "validation", "test": "test"}
 
 # Every name that some command may write in a run folder.
 _WRITTEN = "run.json config.yaml metrics.jsonl information.jsonl checkpoints model .partial cache eval report.html"
-_WRITTEN += " tensorboard wandb wandb-id.txt"
+_WRITTEN += " tensorboard wandb wandb-id.txt .evaluation.lock"
 _NOT_TERMS = "step epoch loss lr gradient_norm skipped temperature pairs_per_second data_seconds"
 
 

@@ -41,7 +41,8 @@ OBJECTIVES = {
     "three captions, sigmoid": {"data.captions_per_image": 3, "objective.bound": "sigmoid"},
     "patch dropout": {
         "image.name": "vit_tiny_patch16_224",
-        "image.options": {"channels": None, "stem_width": None, "embed_dim": 12, "depth": 2},
+        "image.options": dict.fromkeys(["channels", "stem_width", "features"]) | {"embed_dim": 12, "depth": 2},
+        "data.image_size": 32,
         "image.patch_dropout": 0.5,
     },
     "inverse alone": VIEWS | {"objective.contrastive": 0},

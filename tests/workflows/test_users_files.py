@@ -21,7 +21,7 @@ def mine(folder, *names):
     return contents(folder)
 
 
-NAMES = "run.json config.yaml report.html metrics.jsonl information.jsonl wandb-id.txt .lock"
+NAMES = "run.json config.yaml report.html metrics.jsonl information.jsonl wandb-id.txt .lock .evaluation.lock"
 FOLDERS = "model checkpoints eval cache tensorboard wandb .partial"
 
 
