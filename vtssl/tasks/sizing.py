@@ -16,7 +16,6 @@ _USUAL_IMAGES = 10_000
 _SMALLEST_BATCH = 32
 _VALIDATIONS = 10
 _SAMPLED = 32
-_ENLARGED = 1.25
 
 
 def sized_settings(config: Config, preset: Layer, sampler: Sampler) -> Layer:
@@ -37,7 +36,7 @@ def sized_settings(config: Config, preset: Layer, sampler: Sampler) -> Layer:
 
 
 def _image_size(config: Config, most: int, records: Records) -> int:
-    """Small images are enlarged a little, and to at least half of `most`. More would add much work for little."""
+    """Enlarging an image adds work but no detail, so small images stay about their size, down to half of `most`."""
     sides = []
     for row in range(0, len(records), math.ceil(len(records) / _SAMPLED)):
         with suppress(BadImage):
@@ -45,4 +44,4 @@ def _image_size(config: Config, most: int, records: Records) -> int:
     patch = (read_config("image.name", config.image.name, "config.json") or {}).get("patch_size")
     if not sides or not isinstance(patch, int):
         return most
-    return min(most, patch * round(max(_ENLARGED * median(sides), most / 2) / patch))
+    return min(most, patch * round(max(median(sides), most / 2) / patch))
