@@ -202,7 +202,7 @@ def compare(theirs: list[Curve], ours: list[Curve]) -> None:
         if curve.task != theirs[0].task:
             print(f"Not comparable: {curve.name} ran on {curve.task}, and {theirs[0].name} on {theirs[0].task}.")
     points = [(curve.name, point) for curve in theirs for point in curve.points]
-    name, best = max(points, key=lambda named: (named[1].recall, -named[1].seconds))
+    name, best = max(points, key=lambda named: (round(named[1].recall, 6), -named[1].seconds))
     print(f"open_clip's best is {describe(best)}, by {name}.")
     for curve in ours:
         if reached := next((point for point in curve.points if point.recall >= best.recall), None):
