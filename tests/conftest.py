@@ -6,7 +6,7 @@ from types import SimpleNamespace
 
 import published
 import pytest
-import torch
+from accelerators import DEVICE
 from adapting import save_towers
 from hypothesis import settings
 from support import draw_characters, one_tower, stories, tiny
@@ -27,7 +27,7 @@ def pytest_collection_modifyitems(items):
 
 
 def pytest_runtest_setup(item):
-    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+    if item.get_closest_marker("gpu") and DEVICE is None:
         pytest.skip("needs a GPU")
     if item.get_closest_marker("real_data") and not os.environ.get("VTSSL_TEST_DATA"):
         pytest.skip("needs VTSSL_TEST_DATA")
@@ -38,6 +38,20 @@ def own_cache(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("VTSSL_CACHE", str(tmp_path_factory.mktemp("cache")))
         yield
+
+
+@pytest.fixture(scope="session", autouse=True)
+def on_the_cpu():
+    """Most tests compare bits, which a GPU does not promise. So `auto` is the CPU, in other processes too."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("ACCELERATE_USE_CPU", "1")
+        yield
+
+
+@pytest.fixture(autouse=True)
+def on_the_gpu_if_marked(request, monkeypatch):
+    if request.node.get_closest_marker("gpu"):
+        monkeypatch.delenv("ACCELERATE_USE_CPU")
 
 
 @pytest.fixture(scope="session")

@@ -1,24 +1,19 @@
 """The processes of a launch, and how rows are shared among them. One process is the plain case of many."""
 
-import atexit
 import os
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, TypeVar
 
+import joblib
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
 from vtssl.console import log
-from vtssl.errors import Error, InputError, first_line
-
-if TYPE_CHECKING:
-    from accelerate import Accelerator
+from vtssl.errors import Error
 
 T = TypeVar("T")
-
-_START_THEM = "Start them with `accelerate launch --multi_gpu` or torchrun, or unset WORLD_SIZE."
 
 
 @dataclass(frozen=True)
@@ -98,40 +93,10 @@ class _Gather(torch.autograd.Function):
         return total[share.start : share.stop], None, None
 
 
-def join_launch() -> tuple["Accelerator", Processes]:
-    """Joins the processes that `accelerate launch` or torchrun started, if there are any."""
-    from accelerate import Accelerator, DistributedDataParallelKwargs
-
-    started_here = not dist.is_initialized()
-    try:
-        accelerator = Accelerator(
-            # With no GPU, processes meet only if they are told that they are on the CPU.
-            cpu=not torch.accelerator.is_available(),
-            # The step applies the precision itself; see kernels/precision.py.
-            mixed_precision="no",
-            kwargs_handlers=[DistributedDataParallelKwargs(broadcast_buffers=False, gradient_as_bucket_view=True)],
-        )
-    except (ValueError, dist.DistError) as error:
-        raise InputError(f"The processes cannot meet ({first_line(error)}). {_START_THEM}") from None
-    # NCCL's shutdown waits for the other processes, so one that has failed alone would never exit.
-    if started_here and dist.is_initialized() and accelerator.device.type == "cpu":
-        atexit.register(dist.destroy_process_group)
-    kind = accelerator.distributed_type.value
-    if kind != "NO" and not kind.startswith("MULTI_"):
-        raise InputError(f"vtssl is data-parallel only, and this launch asks for {kind}. Use --multi_gpu.")
-    launched = int(os.environ.get("WORLD_SIZE", accelerator.num_processes))
-    if launched != accelerator.num_processes:
-        raise InputError(f"WORLD_SIZE is {launched}, but {accelerator.num_processes} processes met. {_START_THEM}")
-    # Both launchers choose one thread by default. That suits a GPU, but on a CPU it leaves the other cores idle.
-    if accelerator.device.type == "cpu" and has_launcher() and os.environ.get("OMP_NUM_THREADS") == "1":
-        torch.set_num_threads(cores_per_process())
-    return accelerator, Processes(accelerator.process_index, accelerator.num_processes)
-
-
 def has_launcher() -> bool:
     return "ACCELERATE_MIXED_PRECISION" in os.environ or "TORCHELASTIC_RUN_ID" in os.environ
 
 
 def cores_per_process() -> int:
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return max(1, cores // int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
+    """This process's share of the cores that the machine, or its container's CPU quota, allows."""
+    return max(1, joblib.cpu_count() // int(os.environ.get("LOCAL_WORLD_SIZE", 1)))

@@ -1,4 +1,4 @@
-"""The model that `vtssl.load` returns: its parts, how it encodes images and texts, and how it is saved."""
+"""The model that `vtssl.load` returns: its parts, and how it encodes images and texts."""
 
 import math
 import os
@@ -7,7 +7,6 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, Self
 
-import safetensors.torch
 import torch
 from PIL import Image
 from torch import Tensor, nn
@@ -16,8 +15,8 @@ from torch.nn import functional as F
 from vtssl.aligned import Parts, read_published
 from vtssl.console import log
 from vtssl.data.images.decoding import ImageInput, decode
+from vtssl.devices import choose_device
 from vtssl.errors import InputError, checks_arguments, first_line, unknown
-from vtssl.files import RUN_FORMAT, read_versioned, write_versioned
 from vtssl.heads.classifier import Classifier
 from vtssl.heads.image_decoder import ImageDecoder
 from vtssl.heads.predictor import Predictor
@@ -27,17 +26,15 @@ from vtssl.inference.gallery import Images, open_gallery
 from vtssl.inference.search import search_images
 from vtssl.kernels.onednn import fastest_kernel
 from vtssl.kernels.precision import computing_in, gpu_kernels
+from vtssl.model_files import begin_saving, restore_model
 from vtssl.runs import MODEL_DESCRIPTION, Run
 from vtssl.settings.sections import Head
-from vtssl.tables import TASKS, TOWERS, resolve
+from vtssl.tables import TOWERS
 from vtssl.threads import batched, in_threads
-from vtssl.towers.adapters import merged
-from vtssl.towers.base import AT_ONCE, Tower, restore_tower
+from vtssl.towers.base import AT_ONCE, Tower
 from vtssl.towers.image import ImageTower
 from vtssl.towers.modes import evaluating
 from vtssl.towers.text import TextTower
-
-WEIGHTS = "model.safetensors"
 
 
 class Model(nn.Module):
@@ -249,9 +246,9 @@ class Model(nn.Module):
         """
         return list(classify_images(self, open_gallery(images), classes))
 
-    def encode(self, modality: str, batches: Iterable[Any], projected: bool = False) -> Tensor:
+    def encode(self, modality: str, batches: Iterable[Any], projected: bool = False, precision: str = "fp32") -> Tensor:
         """The features of batches of a tower's inputs, as one float32 matrix on the CPU."""
-        with self.inferring():
+        with self.inferring(precision):
             parts = [self.represent(modality, inputs).float().cpu() for inputs in batches]
         z = torch.cat(parts) if parts else torch.empty(0, self.tower(modality).width if self.origin else self.width)
         return self.project(z, modality) if projected else z
@@ -263,53 +260,20 @@ class Model(nn.Module):
             yield
 
     def save(self, folder: Path, step: int) -> None:
-        folder.mkdir(parents=True, exist_ok=True)
-        # Unlike save_file, this takes tied and channels-last weights.
-        with merged(self):
-            safetensors.torch.save_model(self, str(folder / WEIGHTS))
-        description = {
-            "step": step,
-            **{name: tower.describe(folder / name) for name, tower in self.towers().items()},
-            "decoder": self.decoder is not None,
-            "head": self.head_settings.shape(),
-            "task": self.task and {"name": self.task.name, "arguments": self.task.arguments()},
-            "origin": self.origin,
-            "logit_bias": self.logit_bias is not None,
-        }
-        write_versioned(folder / MODEL_DESCRIPTION, description, RUN_FORMAT)
+        begin_saving(self, folder, step)()
 
     @classmethod
     def restore(cls, folder: Path) -> Self:
-        description = read_versioned(folder / MODEL_DESCRIPTION)
-        try:
-            # Building draws weights that are then replaced, which should not move the caller's generator.
-            with torch.random.fork_rng(devices=[]):
-                sides = [side for side in TOWERS if side in description]
-                towers = {side: restore_tower(side, description[side], folder / side) for side in sides}
-                model = cls(towers, Head(**description["head"]), origin=description.get("origin"))
-                if description.get("logit_bias"):
-                    model.add_logit_bias(0.0)
-                if description["decoder"]:
-                    model.add_decoder()
-                if stored := description.get("task"):
-                    task = resolve(TASKS["image_label" if stored["name"] == Classifier.name else stored["name"]].code)
-                    model.task = task.predictor_type(model.first_tower, **stored["arguments"])
-                    model.task.name = stored["name"]
-            safetensors.torch.load_model(model, folder / WEIGHTS)
-        except (InputError, MemoryError):
-            raise
-        except Exception as error:  # tokenizers raises a bare Exception.
-            raise InputError(f"The model in {folder} is damaged ({first_line(error)}). Copy it again.") from None
-        return model
+        return restore_model(cls, folder)
 
 
 @checks_arguments
 def load(path: str | os.PathLike[str], device: str | torch.device = "cpu") -> Model:
     """A model in eval mode: that of a run, or a CLIP, SigLIP or open_clip model by its hub name or folder.
 
-    A run is given by its folder, by its model/ alone, or by a checkpoint.
+    A run is given by its folder, by its model/ alone, or by a checkpoint. `device` is any of torch's, or "auto".
     """
-    run = Run.at(path)
+    run, device = Run.at(path), choose_device("auto") if device == "auto" else device
     try:
         torch.empty(0, device=device)
     except (RuntimeError, AssertionError) as error:

@@ -7,7 +7,8 @@ import transformers
 
 import vtssl
 from vtssl.data.batching.batch import Batch
-from vtssl.distributed import ALONE, join_launch
+from vtssl.distributed import ALONE
+from vtssl.launch import join_launch
 from vtssl.training.module import TrainingModule
 from vtssl.training.step import Step
 
@@ -45,5 +46,5 @@ def theirs(folder):
 
 
 if __name__ == "__main__":
-    accelerator, processes = join_launch()
-    torch.save(ours(sys.argv[1], 2, accelerator.prepare, processes), f"{sys.argv[2]}/{processes.rank}.pt")
+    device, processes = place = join_launch()
+    torch.save(ours(sys.argv[1], 2, place.data_parallel, processes), f"{sys.argv[2]}/{processes.rank}.pt")

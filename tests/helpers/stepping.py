@@ -11,7 +11,8 @@ from torch.nn import functional as F
 from vtssl.data.batching.batch import Batch
 from vtssl.data.batching.loader import Loader
 from vtssl.data.records import Records, document
-from vtssl.distributed import ALONE, join_launch
+from vtssl.distributed import ALONE
+from vtssl.launch import join_launch
 from vtssl.tasks.base import task_of
 from vtssl.training.module import TrainingModule
 from vtssl.training.step import Step
@@ -83,7 +84,7 @@ TEXT_TASKS = {
 }
 
 
-def prepared_task(pairs, changes=None, device="cpu", wrap=lambda x: x, processes=ALONE):
+def prepared_task(pairs, changes=None, device="cpu", wrap=lambda x: x, processes=ALONE, dtype=torch.float64):
     """The same for a text tower alone. Its rows have unequal numbers of targets."""
     settings = {"data.pairs": pairs, "train.batch_size": ROWS} | (changes or {})
     config = one_tower(TEXT_TASKS[pairs], None, "unused", settings).resolved()
@@ -94,7 +95,7 @@ def prepared_task(pairs, changes=None, device="cpu", wrap=lambda x: x, processes
             parameter += 0.1 * torch.randn_like(parameter)
     collator, sampler = task_of(config).collator(model, True, {}), task_of(config).sampler(records, print)
     ((batch, _),) = Loader(sampler, collator, processes.share(ROWS), 0, 0).batches(range(1))
-    module = TrainingModule(model.to(device, torch.float64), config).prepare()
+    module = TrainingModule(model.to(device, dtype), config).prepare()
     return Step(module, wrap(module), config, processes), batch
 
 
@@ -145,8 +146,8 @@ def poison(step):
 
 
 if __name__ == "__main__":
-    accelerator, processes = join_launch()
-    launch = {"device": accelerator.device, "wrap": accelerator.prepare, "processes": processes}
+    device, processes = place = join_launch()
+    launch = {"device": device, "wrap": place.data_parallel, "processes": processes}
     found = {}
     for name, changes in SPLITS.items():
         step, batch = prepared(EXACT | changes, **launch)

@@ -3,10 +3,12 @@ import random
 import resource
 import signal
 import sys
+import threading
 import time
 
 import psutil
 import pytest
+import safetensors.torch
 from crashing import RANDOM, TEN, crash
 from launching import PRETRAIN, finish, started, steps_logged, wait_until
 from support import assert_same_weights, column, edit_json, settings_file, tiny
@@ -53,6 +55,7 @@ def test_a_run_that_is_killed_at_random_moments_ends_bit_for_bit_as_the_unbroken
             process.kill()
             assert process.wait() == -signal.SIGKILL
         during_a_save += saving.exists()
+    print(f"{during_a_save} of {kills} kills came during a write.")
     assert during_a_save
     with started(*command) as last, started(*command, "--out", tmp_path / "unbroken") as unbroken:
         finish(last)
@@ -147,6 +150,20 @@ def test_a_write_that_fails_leaves_the_last_good_checkpoint(scenes, unbroken, tm
             vtssl.pretrain(config)
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert saved(tmp_path) == ["step-00000003"]
+    assert_same_run(vtssl.pretrain(config), unbroken)
+
+
+def test_training_goes_on_while_a_checkpoint_of_an_earlier_step_is_written(scenes, unbroken, tmp_path, monkeypatch):
+    two_steps_later, save_model = threading.Event(), safetensors.torch.save_model
+
+    def slowly(model, file):
+        assert "checkpoints" not in file or two_steps_later.wait(60)
+        save_model(model, file)
+
+    monkeypatch.setattr(safetensors.torch, "save_model", slowly)
+    config = tiny(scenes, tmp_path, TEN)
+    crash(config, at=5, callbacks=[lambda row: row["step"] == 5 and two_steps_later.set()])
     assert saved(tmp_path) == ["step-00000003"]
     assert_same_run(vtssl.pretrain(config), unbroken)
 

@@ -35,8 +35,11 @@ def program(*words: str) -> int:
     """The entry point of a process. `words` come before the command line's arguments."""
     argv = [*words, *sys.argv[1:]]
     if argv and argv[0] in _RUN_TOWERS:
-        restart_keeping_freed_memory()
-    return main(argv)
+        restart_keeping_freed_memory(argv)
+    code = main(argv)
+    if not code and (launch := sys.modules.get("vtssl.launch")):  # A command that never joined need not import torch.
+        launch.leave_launch()
+    return code
 
 
 def main(argv: Sequence[str]) -> int:

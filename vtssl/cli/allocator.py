@@ -5,6 +5,7 @@ The command changes that for its own process. Importing the library changes noth
 
 import os
 import platform
+import shutil
 import sys
 
 # Keep what is freed, in huge pages. The last two stop small freed blocks from splitting the large ones,
@@ -15,10 +16,13 @@ TUNABLES = ":".join(
 )
 
 
-def restart_keeping_freed_memory() -> None:
+def restart_keeping_freed_memory(argv: list[str]) -> None:
     """Restarts this program under the same process id, since glibc reads its tunables only as a program starts.
 
-    Someone who sets the allocator themselves is left alone.
+    Someone who sets the allocator themselves is left alone, and so is a run on a GPU, whose activations are not there.
     """
+    on_cpu = "--device cpu" in " ".join(argv).replace("=", " ") or os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
+    if not on_cpu and shutil.which("nvidia-smi"):
+        return
     if platform.libc_ver()[0] == "glibc" and not os.environ.keys() & {"GLIBC_TUNABLES", "LD_PRELOAD"}:
         os.execve(sys.executable, [sys.executable, *sys.orig_argv[1:]], os.environ | {"GLIBC_TUNABLES": TUNABLES})

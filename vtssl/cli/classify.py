@@ -26,7 +26,7 @@ def run(parser: ArgumentParser, argv: list[str]) -> None:
         raise InputError("probe.prompt needs {} where the name of a class goes.")
     from vtssl.workflows.classify import classify
 
-    results = classify(arguments.run, arguments.images, config.data, arguments.classes, prompt)
+    results = classify(arguments.run, arguments.images, config.data, arguments.classes, prompt, config.device)
     # Printed at the end, so that results do not break up the progress bar and an error leaves no half of a list.
     if arguments.json:
         print("[\n" + ",\n".join(f"  {json.dumps(result)}" for result in results) + "\n]")

@@ -8,7 +8,9 @@ from vtssl.settings.config import SCHEMA
 
 def run(parser: ArgumentParser, argv: list[str]) -> None:
     parser.epilog = "The other settings of `vtssl pretrain` work here too."
-    arguments, given = settings.parse(parser, argv, offered=lambda key: key in ("out", "seed", "train.epochs"))
+    arguments, given = settings.parse(
+        parser, argv, offered=lambda key: key in ("out", "seed", "train.epochs", "device")
+    )
     if given.keys() & {"data.root", "data.train"}:
         raise InputError("The demo draws its own data. For its small towers on yours: vtssl pretrain --config demo")
     config = SCHEMA.build({"preset": "demo"} | given, arguments.typed)

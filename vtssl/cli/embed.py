@@ -16,15 +16,21 @@ def run(parser: ArgumentParser, argv: list[str]) -> None:
         action="store_true",
         help="embeddings in the space that images and texts share; use these to compare the two",
     )
-    arguments, given = settings.parse(parser, argv, offered=lambda key: key == "data.encoding")
-    settings.refuse_others(given, lambda key: key == "data.encoding", "embed")
-    encoding, out = SCHEMA.build(given).data.encoding, arguments.out.expanduser()
+    arguments, given = settings.parse(parser, argv, _offered)
+    settings.refuse_others(given, _offered, "embed")
+    config, out = SCHEMA.build(given), arguments.out.expanduser()
     from vtssl.workflows.embed import embed_images, embed_texts
 
     if arguments.images:
-        embed_images(arguments.run, arguments.images.expanduser(), out, arguments.projected)
+        embed_images(arguments.run, arguments.images.expanduser(), out, arguments.projected, config.device)
     else:
-        embed_texts(arguments.run, arguments.texts.expanduser(), encoding, out, arguments.projected)
+        embed_texts(
+            arguments.run, arguments.texts.expanduser(), config.data.encoding, out, arguments.projected, config.device
+        )
+
+
+def _offered(key: str) -> bool:
+    return key in ("data.encoding", "device")
 
 
 def add_model(parser: ArgumentParser) -> None:

@@ -21,4 +21,4 @@ def run(parser: ArgumentParser, argv: list[str]) -> None:
 
 
 def _offered(key: str) -> bool:
-    return names_data(key) or key in ("information.images", "information.estimator")
+    return names_data(key) or key in ("device", "information.images", "information.estimator")

@@ -44,12 +44,14 @@ def _scenes(parser: ArgumentParser, argv: list[str]) -> None:
 def _shards(parser: ArgumentParser, argv: list[str]) -> None:
     parser.add_argument("--out", type=Path, required=True, metavar="DIR", help="a new or empty folder")
     parser.add_argument("--shard-size", type=int, default=5000, metavar="N", help="images (default: %(default)s)")
+    about = "store larger images as JPEGs whose shorter side has this many pixels, such as 256. They then load faster"
+    parser.add_argument("--short-side", type=int, metavar="N", help=about)
     settings.add_config_flag(parser, DEFAULT_PRESET)
     arguments, given = settings.parse(parser, argv, offered=names_data)
     config = SCHEMA.build(given).resolved()
     from vtssl.workflows.pack import pack_shards
 
-    pack_shards(config.data, arguments.out, arguments.shard_size, config.task.needs)
+    pack_shards(config.data, arguments.out, arguments.shard_size, config.task.needs, arguments.short_side)
 
 
 _SOURCES: dict[str, tuple[Callable[[ArgumentParser, list[str]], None], str]] = {

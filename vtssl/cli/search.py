@@ -6,7 +6,7 @@ from vtssl.cli import settings
 from vtssl.cli.embed import add_model
 from vtssl.console import printable
 from vtssl.errors import InputError
-from vtssl.settings.config import SCHEMA
+from vtssl.settings.config import SCHEMA, is_device
 
 _READING = "year images format encoding image_column caption_column label_column label_separator"
 
@@ -30,11 +30,13 @@ def run(parser: ArgumentParser, argv: list[str]) -> None:
         raise InputError("The text to search for is empty.")
     if arguments.top < 1:
         raise InputError(f"--top is {arguments.top}, but must be at least 1.")
-    data = SCHEMA.build(given).data
+    config = SCHEMA.build(given)
     like, page = (path and path.expanduser() for path in (arguments.like, arguments.html))
     from vtssl.workflows.search import search
 
-    found = search(arguments.run, arguments.images, data, arguments.text, like, arguments.top, page)
+    found = search(
+        arguments.run, arguments.images, config.data, arguments.text, like, arguments.top, page, config.device
+    )
     lines = (printable(f"{result['score']:6.3f}  {result['image']}") for result in found)
     print(json.dumps(found, indent=2) if arguments.json else "\n".join(lines))
 
@@ -45,5 +47,5 @@ def add_images(parser: ArgumentParser) -> None:
 
 
 def for_reading(key: str) -> bool:
-    """Whether a setting says how to read the source that --images names."""
-    return key in [f"data.{name}" for name in _READING.split()]
+    """Whether a setting says how to read the source that --images names, or where to encode it."""
+    return is_device(key) or key in [f"data.{name}" for name in _READING.split()]

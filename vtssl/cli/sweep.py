@@ -14,7 +14,7 @@ def run(parser: ArgumentParser, argv: list[str]) -> int:
     parser.add_argument("--out", type=Path, required=True, metavar="DIR", help="repeat the command to resume there")
     parser.add_argument("--seeds", type=int, nargs="+", metavar="N", help="in place of the sweep's own")
     parser.add_argument("--only", nargs="+", metavar="NAME", help="run only these panels or variants")
-    arguments, given = settings.parse(parser, argv, offered=lambda key: key in ("data.root", "train.epochs"))
+    arguments, given = settings.parse(parser, argv, offered=lambda key: key in ("data.root", "train.epochs", "device"))
     plan, out = read_sweep(arguments.sweep, given, arguments.seeds, arguments.only), arguments.out.expanduser()
     from vtssl.reporting.summary import failures, summarise
     from vtssl.reporting.tables import print_means

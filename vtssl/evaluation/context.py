@@ -19,6 +19,7 @@ from vtssl.errors import InputError
 from vtssl.evaluation.gallery import Gallery
 from vtssl.features.cached_tower import CachedTower, cached_part
 from vtssl.features.extraction import Features, image_features, record_text_features
+from vtssl.kernels.precision import evaluation_precision
 from vtssl.model import Model, load
 from vtssl.runs import Result, Run
 from vtssl.seeds import stable_hash
@@ -76,7 +77,8 @@ class Context:
     @cached_property
     def image_tower(self) -> CachedTower:
         """Where only the last blocks trained, the starting and the trained weights share the work of the others."""
-        settings, where = self.trained.image, (self._cache, self.config.data.cache_gigabytes)
+        precision = evaluation_precision(self.config.train.precision, self.model.device)
+        settings, where = self.trained.image, (self._cache, self.config.data.cache_gigabytes, precision)
         # With augmentation, training has left no such cache, and filling one would take more room than it is worth.
         if settings.pretrained and not settings.frozen and not is_random(self.trained.augment):
             self.model.tower("image").train_only(settings.trainable_blocks)

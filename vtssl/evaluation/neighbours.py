@@ -2,6 +2,7 @@
 
 import torch
 
+from vtssl.devices import CPU
 from vtssl.evaluation import bootstrap
 from vtssl.evaluation.base import Evaluation
 from vtssl.evaluation.context import Context, Labelled
@@ -20,15 +21,16 @@ class NearestNeighbour(Evaluation):
         return context.has_labels
 
     def run(self, context: Context) -> Result:
-        scores = score_neighbours(context.labelled_train, context.labelled_val)
+        scores = score_neighbours(context.labelled_train, context.labelled_val, context.model.device)
         return context.about(len(context.labelled_val.z)) | context.about_train() | scores
 
 
-def score_neighbours(train: Labelled, val: Labelled) -> Result:
+def score_neighbours(train: Labelled, val: Labelled, device: torch.device = CPU) -> Result:
     """The share of images whose nearest training image, by cosine, has one of their labels."""
-    lengths = train.z.norm(dim=1).clamp(min=1e-12)
-    blocks = val.z.split(max(1, _SCORES_AT_ONCE // len(lengths)))
-    nearest = torch.cat([(block @ train.z.T / lengths).argmax(dim=1) for block in blocks]).numpy()
+    known = train.z.to(device)
+    lengths = known.norm(dim=1).clamp(min=1e-12)
+    blocks = val.z.to(device).split(max(1, _SCORES_AT_ONCE // len(lengths)))
+    nearest = torch.cat([(block @ known.T / lengths).argmax(dim=1) for block in blocks]).cpu().numpy()
     right = bootstrap.mean((train.labels[nearest] & val.labels).any(axis=1))
     commonest = val.labels[:, train.labels.sum(axis=0).argmax()]
     return bootstrap.with_intervals({"top1": right}, len(nearest)) | {"baseline_top1": float(commonest.mean())}

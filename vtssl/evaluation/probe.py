@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from vtssl.console import Bar
+from vtssl.devices import with_float64
 from vtssl.evaluation.base import CannotScore, Evaluation
 from vtssl.evaluation.context import Context
 from vtssl.evaluation.logistic import Logistic
@@ -35,7 +36,7 @@ class LinearProbe(Evaluation):
 
     def run(self, context: Context) -> Result:
         train, val, config = context.labelled_train, scorable(context), context.config
-        z, labels = train.z.to(context.model.device), torch.from_numpy(train.labels)
+        z, labels = train.z.to(with_float64(context.model.device)), torch.from_numpy(train.labels)
         probe = fit_probe(z, labels, context.exclusive, config.probe.penalty, config.seed, context.processes.is_main)
         scores = score_logits(context, probe(val.z).numpy(), train.labels)
         bias = probe.biases - probe.mean @ probe.weights

@@ -17,7 +17,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 from vtssl.data.feature_cache import Entry, FeatureCache
 from vtssl.threads import batched
-from vtssl.towers.base import AT_ONCE, Tower
+from vtssl.towers.base import Tower, at_once
 from vtssl.towers.trunk import STATES, Trunk
 
 if TYPE_CHECKING:
@@ -43,8 +43,8 @@ class CachedTower:
         """`most` limits how many inputs pass through the tower at once."""
         self._model = model
         self._modality = modality
-        self._precision = precision
-        self._at_once = min(AT_ONCE[modality], most or 2**31)
+        self.precision = precision
+        self.at_once = min(at_once(modality, model.device), most or 2**31)
         self._tower = model.tower(modality)
         self.computed, self.seconds = 0, 0.0
         """How many inputs were not in the cache, and how long they took."""
@@ -57,8 +57,8 @@ class CachedTower:
 
     def _encode(self, needs: list[Any]) -> list[Tensor]:
         started = time.perf_counter()
-        with self._model.inferring(self._precision):
-            rows = [row for batch in batched(needs, self._at_once) for row in self._vectors(self._collate(batch))]
+        with self._model.inferring(self.precision):
+            rows = [row for batch in batched(needs, self.at_once) for row in self._vectors(self._collate(batch))]
         self.computed, self.seconds = self.computed + len(needs), self.seconds + time.perf_counter() - started
         return rows
 

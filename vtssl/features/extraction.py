@@ -16,7 +16,7 @@ from vtssl.distributed import Processes
 from vtssl.errors import InputError
 from vtssl.features.cached_tower import CachedTower
 from vtssl.threads import batched, in_threads
-from vtssl.towers.base import AT_ONCE
+from vtssl.towers.base import AT_ONCE, at_once
 
 if TYPE_CHECKING:
     from vtssl.model import Model
@@ -30,7 +30,7 @@ class Features(NamedTuple):
 
 
 def encode_readable(
-    model: Model, images: Iterable[Any], cached: CachedTower | None = None
+    model: Model, images: Iterable[Any], cached: CachedTower | None = None, precision: str = "fp32"
 ) -> Iterator[Tensor | BadImage]:
     """Yields each image's features, or the reason that it cannot be read."""
     resize = model.needed_image_tower().resize
@@ -42,17 +42,20 @@ def encode_readable(
             return error
 
     def encode(prepared: list[Any]) -> Tensor:
-        return model.encode("image", [cached(prepared) if cached else torch.stack(prepared).to(model.device)])
+        inputs = cached(prepared) if cached else torch.stack(prepared).to(model.device)
+        return model.encode("image", [inputs], precision=precision)
 
-    return encode_prepared(prepare, encode, images)
+    return encode_prepared(prepare, encode, images, cached.at_once if cached else at_once("image", model.device))
 
 
 def encode_prepared(
-    prepare: Callable[[Any], Any], encode: Callable[[list[Any]], Tensor], items: Iterable[Any]
+    prepare: Callable[[Any], Any],
+    encode: Callable[[list[Any]], Tensor],
+    items: Iterable[Any],
+    size: int = AT_ONCE["image"],
 ) -> Iterator[Tensor | BadImage]:
     """Runs `prepare` on the items in threads, and `encode` on batches of those that it could read."""
-    size = AT_ONCE["image"]
-    for batch in batched(in_threads(prepare, items, ahead=size), size):
+    for batch in batched(in_threads(prepare, items, ahead=2 * size), size):
         good = [item for item in batch if not isinstance(item, BadImage)]
         rows = iter(encode(good).unbind() if good else ())
         yield from (item if isinstance(item, BadImage) else next(rows) for item in batch)
@@ -61,7 +64,8 @@ def encode_prepared(
 def image_features(
     model: Model, cached: CachedTower | None, records: Records, processes: Processes, max_bad_share: float
 ) -> Features:
-    rows = encode_readable(model, map(records.image, processes.share(len(records))), cached)
+    images = map(records.image, processes.share(len(records)))
+    rows = encode_readable(model, images, cached, cached.precision if cached else "fp32")
     return collect_features(rows, model.width, model, records, processes, max_bad_share)
 
 
@@ -101,7 +105,7 @@ def text_features(model: Model, texts: Sequence[str], processes: Processes, proj
     parts = [model.encode_texts([], projected)]
     with Bar("Encoding texts", len(share), show=processes.is_main) as bar:
         for batch in batched(texts[share.start : share.stop], 2048):
-            parts.append(model.encode_texts(batch, projected))
+            parts.append(model.encode_texts(batch, projected, at_once("text", model.device)))
             bar.advance(len(batch))
     return _gather(torch.cat(parts), len(texts), model, processes)
 

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from vtssl.data.records import Records
+from vtssl.devices import send
 from vtssl.settings.config import Config
 
 IGNORED = -100
@@ -57,4 +58,4 @@ def counted(targets: Tensor) -> Tensor:
 def at_targets(values: Tensor, targets: Tensor) -> Tensor:
     """The row of `values` for each target that is counted."""
     places = counted(targets).flatten().nonzero()[:, 0]
-    return values.flatten(0, -2).index_select(0, places.to(values.device, non_blocking=True))
+    return values.flatten(0, -2).index_select(0, send(places, values.device))

@@ -48,7 +48,7 @@ def choose_precision(asked: str, device: torch.device) -> str:
             "Launch with --mixed_precision no, so that train.precision decides."
         )
     if asked == "auto" and launched == "no":
-        return "bf16" if _has_bf16(device) else "fp16" if device.type == "cuda" else "fp32"
+        return _fastest(device)
     precision = launched if asked == "auto" else asked
     if precision == "bf16" and device.type == "cuda" and not _has_bf16(device):
         raise InputError("train.precision is bf16, which this GPU does not have. Use fp16 or auto.")
@@ -58,6 +58,15 @@ def choose_precision(asked: str, device: torch.device) -> str:
     if device.type == "cpu" and (precision == "fp16" or (precision == "bf16" and not _has_bf16(device))):
         log.warning(f"This processor may emulate {precision}, many times slower than train.precision auto.")
     return precision
+
+
+def evaluation_precision(asked: str, device: torch.device) -> str:
+    """A GPU's fastest precision, unless train.precision is fp32. On a CPU it is always fp32."""
+    return "fp32" if asked == "fp32" or device.type == "cpu" else _fastest(device)
+
+
+def _fastest(device: torch.device) -> str:
+    return "bf16" if _has_bf16(device) else "fp16" if device.type == "cuda" else "fp32"
 
 
 def _has_bf16(device: torch.device) -> bool:

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from torch import Tensor
 from torch.nn import functional as F
 
+from vtssl.devices import send
 from vtssl.objectives.inputs import check_pairs, widen
 from vtssl.settings.sections import Reconstruction
 
@@ -41,7 +42,7 @@ def inverse_predictive(zx: Tensor, zs: Tensor) -> Tensor:
 
 def discrete_predictive(logits: Tensor, targets: Tensor) -> Tensor:
     """Eq. 2, summed over the rows. Q is categorical for classes, and Bernoulli for rows of booleans."""
-    logits, targets = widen(logits), targets.to(logits.device, non_blocking=True)
+    logits, targets = widen(logits), send(targets, logits.device)
     if targets.ndim > 1:
         return F.binary_cross_entropy_with_logits(logits, targets.to(logits.dtype), reduction="sum")
     return F.cross_entropy(logits, targets, reduction="sum")

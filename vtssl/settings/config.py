@@ -4,7 +4,7 @@ import os
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, Literal, Self
 
 from vtssl.errors import InputError, checks_arguments
 from vtssl.settings.rules import Section, setting
@@ -42,6 +42,8 @@ class Config(Section):
     log: Log = field(default_factory=Log)
     init: str | None = setting(None, path="if_exists", common=True)
     """A model to start from, with its heads: a CLIP, SigLIP or open_clip model by hub name or folder, or a run."""
+    device: Literal["auto", "cpu", "cuda", "mps"] = setting("auto", resume="warns", evaluation="free", common=True)
+    """Where to compute. auto takes a GPU if there is one, but trains on the CPU of a Mac. Another must be present."""
 
     # The keys that the user gave, even if with the preset's own value. See `presets.on_preset`.
     _typed: ClassVar[frozenset[str]] = frozenset()
@@ -156,7 +158,16 @@ def names_data(key: str) -> bool:
 
 
 def for_probes(key: str) -> bool:
-    return names_data(key) or key.startswith("probe.")
+    return names_data(key) or key.startswith("probe.") or is_device(key)
+
+
+def device_of(overrides: Mapping[str, Any]) -> str:
+    """The device of an evaluation. The one that a run was trained on says nothing about this machine."""
+    return SCHEMA.check(overrides).get("device", "auto")
+
+
+def is_device(key: str) -> bool:
+    return key == "device"
 
 
 SCHEMA = Schema(Config)

@@ -241,7 +241,7 @@ class Train(Section):
     """The weight decay. It does not apply to norms, biases and the temperature."""
     clip_norm: float | None = setting(5.0, at_least=1e-6)
     """Gradients are clipped to this norm. null turns clipping off."""
-    precision: Literal["auto", "fp32", "tf32", "fp16", "bf16"] = setting("auto", resume="warns")
+    precision: Literal["auto", "fp32", "tf32", "fp16", "bf16"] = setting("auto", resume="warns", evaluation="free")
     """The precision that the towers compute in. auto is bf16 if the hardware has it, else fp16 on a GPU, else fp32."""
     compile: bool = setting(False, resume="warns")
     """Compile the towers that train with torch.compile. The first steps then take minutes."""
@@ -259,6 +259,8 @@ class Train(Section):
     """The weights that become the model. best goes by validation, and keeps the start unless it is clearly beaten."""
     patience: int | None = setting(None, at_least=1, resume="free")
     """End the run after this many validations in a row without a new best."""
+    sync_batch_norm: bool = setting(True, resume="warns")
+    """On several GPUs, BatchNorm sees the images of all. With false it sees its own GPU's alone, which is faster."""
 
 
 @dataclass(frozen=True)

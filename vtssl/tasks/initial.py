@@ -28,7 +28,7 @@ def implied_settings(start: Model, config: Config) -> Layer:
             "text.pooling": getattr(text, "pooling", "mean"),
         } | values
     if keeps_heads(start, config):
-        values["objective.temperature"] = max(start.log_temperature.double().exp().item(), 1e-4)
+        values["objective.temperature"] = max(start.log_temperature.cpu().double().exp().item(), 1e-4)
         if start.logit_bias is not None and config.objective.negatives != "both_views":
             values["objective.bound"] = "sigmoid"
         # A preset that names a model of its own was tuned for one.

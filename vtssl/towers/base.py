@@ -21,6 +21,12 @@ from vtssl.towers.trunk import STATES, Trunk
 AT_ONCE = {"image": 32, "text": 128}
 
 
+def at_once(modality: str, device: torch.device) -> int:
+    """The same on a device: as many for each 8 GB of a GPU's memory, since a large GPU would wait for the host."""
+    memory = torch.cuda.get_device_properties(device).total_memory if device.type == "cuda" else 0
+    return AT_ONCE[modality] * min(8, max(1, memory // 2**33))
+
+
 class Tower(nn.Module, ABC):
     """A backbone and its pooling: inputs in, one row of `width` features out for each."""
 

@@ -8,6 +8,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
+from vtssl.devices import send
 from vtssl.errors import InputError, needs_extra
 from vtssl.files import write_json
 from vtssl.settings.config import Config
@@ -187,4 +188,4 @@ class OpenClipTextTower(TextTower):
 
     def forward(self, tokens: Mapping[str, Tensor]) -> Tensor:
         device = next(self.parameters()).device
-        return self.backbone.encode_text(tokens["input_ids"].to(device, non_blocking=True))
+        return self.backbone.encode_text(send(tokens["input_ids"], device))

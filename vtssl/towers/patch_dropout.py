@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from vtssl.devices import send
 from vtssl.seeds import stable_hash
 from vtssl.towers.image import ImageTower
 from vtssl.towers.modes import evaluating
@@ -42,7 +43,7 @@ class PatchDropout:
     def _keeping(self, patches: Tensor, args: Any) -> Any:
         """A block's arguments, with only these patches of each image, and the tokens before them."""
         tokens, *others = args
-        rows = patches.to(tokens.device, non_blocking=True)[..., None].expand(-1, -1, tokens.shape[2])
+        rows = send(patches, tokens.device)[..., None].expand(-1, -1, tokens.shape[2])
         return torch.cat([tokens[:, : self._prefix], tokens[:, self._prefix :].gather(1, rows)], dim=1), *others
 
     def _ignores_order(self, tower: ImageTower, block: nn.Module) -> bool:

@@ -12,7 +12,9 @@ from torch import Tensor
 from transformers import CONFIG_MAPPING, AutoConfig
 
 from vtssl.console import log
+from vtssl.devices import send
 from vtssl.errors import InputError
+from vtssl.kernels.masks import masking
 from vtssl.kernels.unpadded import Packing, allow_packing, encode_packed
 from vtssl.settings import sections
 from vtssl.settings.config import Config
@@ -162,14 +164,14 @@ class TextTower(Tower):
         ids = {name: self._on_device(tokens[name]) for name in ("input_ids", "token_type_ids") if name in tokens}
         mask = self._on_device(tokens["attention_mask"])
         if not self.packs:
-            return self.backbone(**ids, attention_mask=mask).last_hidden_state
+            return self.backbone(**ids, **masking(self.backbone, mask)).last_hidden_state
         return encode_packed(self.backbone, ids, mask, self._packing(tokens), _first_position(self.backbone))
 
     def _packing(self, tokens: Mapping[str, Tensor]) -> Packing:
         return Packing(*map(self._on_device, Packing.of(tokens["attention_mask"].cpu())))
 
     def _on_device(self, tensor: Tensor) -> Tensor:
-        return tensor.to(self.backbone.device, non_blocking=True)
+        return send(tensor, self.backbone.device)
 
 
 def _config_and_tokenizer(settings: sections.Text, captions: Iterable[str]) -> tuple[Any, Any]:

@@ -3,8 +3,10 @@
 import re
 import shutil
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
+from copy import deepcopy
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
@@ -16,6 +18,7 @@ from vtssl.console import log
 from vtssl.errors import Error, InputError, first_line, is_write_failure
 from vtssl.files import NewerFormat, checksum, read_versioned, sync, write_versioned
 from vtssl.model import Model
+from vtssl.model_files import begin_saving, host_copy
 from vtssl.runs import MODEL_DESCRIPTION, Run
 
 _STATE = "state.json"
@@ -30,35 +33,83 @@ class Progress:
     skipped_in_a_row: int = 0
 
 
-def save_checkpoint(run: Run, model: Model, stateful: Mapping[str, Any], progress: Progress, keep: int) -> None:
-    """The tensors of each `stateful` object go to <name>.safetensors, and its other values to state.json."""
-    with _staged(run.checkpoints / ".partial") as partial:
-        model.save(partial, progress.step)
-        plain = asdict(progress)
+class Writer:
+    """Writes in a thread of its own, one thing at a time, so that training stops only for a copy in memory."""
+
+    def __init__(self) -> None:
+        self._thread = ThreadPoolExecutor(1, "checkpoint")
+        self._pending: list[Future[None]] = []
+
+    def submit(self, finish: Callable[[], None]) -> None:
+        self._pending.append(self._thread.submit(finish))
+
+    @property
+    def has_failed(self) -> bool:
+        return any(write.done() and write.exception() for write in self._pending)
+
+    def wait(self) -> None:
+        """Returns when all is on the disk, or raises the error of a write."""
+        while self._pending:
+            self._pending.pop(0).result()
+
+    def close(self) -> None:
+        self._thread.shutdown()
+
+
+def begin_checkpoint(
+    run: Run, model: Model, stateful: Mapping[str, Any], progress: Progress, keep: int
+) -> Callable[[], None]:
+    """Copies the state to the host, and returns the function that writes it.
+
+    The tensors of each `stateful` object go to <name>.safetensors, and its other values to state.json.
+    """
+    partial, plain, tensors = run.checkpoints / ".partial", asdict(progress), {}
+    shutil.rmtree(partial, ignore_errors=True)
+    with _cleared_on_failure(partial):
+        write_model = begin_saving(model, partial, progress.step)
         for name, owner in stateful.items():
             state = owner.state_dict()
-            plain[name] = {key: value for key, value in state.items() if not isinstance(value, Tensor)}
-            if tensors := _unshared({key: value for key, value in state.items() if key not in plain[name]}):
-                safetensors.torch.save_file(tensors, partial / f"{name}.safetensors")
-        checksums = {file.relative_to(partial).as_posix(): checksum(file) for file in _synced_files(partial)}
-        write_versioned(partial / _STATE, {"progress": plain, "sha256": checksums})
-        partial.rename(run.checkpoints / f"step-{progress.step:08d}")
-    for old in list_checkpoints(run)[keep:]:
-        # Renamed first, so that a kill during the deletion leaves nothing that looks like a checkpoint.
-        shutil.rmtree(old.rename(run.checkpoints / ".partial"))
+            plain[name] = deepcopy({key: value for key, value in state.items() if not isinstance(value, Tensor)})
+            tensors[name] = host_copy({key: value for key, value in state.items() if key not in plain[name]})
+
+    def finish() -> None:
+        with _cleared_on_failure(partial):
+            write_model()
+            for name in [name for name, own in tensors.items() if own]:
+                safetensors.torch.save_file(_unshared(tensors.pop(name)), partial / f"{name}.safetensors")
+            checksums = {file.relative_to(partial).as_posix(): checksum(file) for file in _synced_files(partial)}
+            write_versioned(partial / _STATE, {"progress": plain, "sha256": checksums})
+            partial.rename(run.checkpoints / f"step-{plain['step']:08d}")
+        for old in list_checkpoints(run)[keep:]:
+            # Renamed first, so that a kill during the deletion leaves nothing that looks like a checkpoint.
+            shutil.rmtree(old.rename(partial))
+
+    return finish
+
+
+def begin_model(run: Run, model: Model, step: int) -> Callable[[], None]:
+    """The same for model/. Its files are replaced one by one, and last model.json, which marks it as complete."""
+    shutil.rmtree(partial := run.path / ".partial", ignore_errors=True)
+    with _cleared_on_failure(partial):
+        write_model = begin_saving(model, partial, step)
+
+    def finish() -> None:
+        with _cleared_on_failure(partial):
+            write_model()
+            files = sorted(_synced_files(partial), key=lambda file: file.name == MODEL_DESCRIPTION)
+            run.set_results_aside()
+            (run.model / MODEL_DESCRIPTION).unlink(missing_ok=True)
+            for file in files:
+                target = run.model / file.relative_to(partial)
+                target.parent.mkdir(parents=True, exist_ok=True)
+                file.replace(target)
+        shutil.rmtree(partial, ignore_errors=True)
+
+    return finish
 
 
 def save_model(run: Run, model: Model, step: int) -> None:
-    """Writes model/. Its files are replaced one by one, and last of all model.json, which marks it as complete."""
-    with _staged(run.path / ".partial") as partial:
-        model.save(partial, step)
-        files = sorted(_synced_files(partial), key=lambda file: file.name == MODEL_DESCRIPTION)
-        run.set_results_aside()
-        (run.model / MODEL_DESCRIPTION).unlink(missing_ok=True)
-        for file in files:
-            target = run.model / file.relative_to(partial)
-            target.parent.mkdir(parents=True, exist_ok=True)
-            file.replace(target)
+    begin_model(run, model, step)()
 
 
 def list_checkpoints(run: Run) -> list[Path]:
@@ -90,7 +141,7 @@ def newest_whole_checkpoint(run: Run) -> Path | None:
 
 
 def restore(folder: Path, stateful: Mapping[str, Any]) -> Progress:
-    """Loads what `save_checkpoint` saved beside the model."""
+    """Loads what a checkpoint holds beside the model."""
     plain = read_versioned(folder / _STATE)["progress"]
     for name, owner in stateful.items():
         file = folder / f"{name}.safetensors"
@@ -128,16 +179,14 @@ def _synced_files(folder: Path) -> list[Path]:
 
 
 @contextmanager
-def _staged(partial: Path) -> Iterator[Path]:
-    shutil.rmtree(partial, ignore_errors=True)
+def _cleared_on_failure(partial: Path) -> Iterator[None]:
     try:
-        yield partial
-    except Exception as error:
+        yield
+    except BaseException as error:
+        shutil.rmtree(partial, ignore_errors=True)
         if not is_write_failure(error):
             raise
         raise Error(
             f"Could not write to {partial.parent} ({first_line(error)}). Earlier checkpoints are untouched: "
             "make room, and repeat the command to resume."
         ) from error
-    finally:
-        shutil.rmtree(partial, ignore_errors=True)

@@ -1,18 +1,15 @@
-"""What a run watches for: signals, memory, unreadable images, steps that are not finite, and slow data."""
+"""What a run watches for: memory, lost processes, unreadable images, steps that are not finite, and slow data."""
 
 import math
-import os
 import re
-import signal
-import threading
-import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 
 import torch
 
 from vtssl.console import log
-from vtssl.distributed import Processes, has_launcher
+from vtssl.data.batching.workers import dead_worker
+from vtssl.distributed import Processes
 from vtssl.errors import Error, InputError, first_line, is_out_of_memory
 from vtssl.training.checkpoints import Progress
 from vtssl.training.step import Outcome
@@ -25,28 +22,6 @@ _LOST_PEER = re.compile(r"gloo/transport")
 
 
 @contextmanager
-def stop_requests() -> Iterator[Callable[[], bool]]:
-    """Catches SIGTERM and Ctrl-C, so that they cannot break off a step. Yields a function that says if one came."""
-    times, parent = list[float](), os.getppid()
-    # Python lets only the main thread handle signals.
-    numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
-
-    def on_signal(number: int, _frame: object) -> None:
-        # A launcher repeats its signal at once. Ctrl-C a while later is someone who will not wait.
-        if number == signal.SIGINT and times and time.monotonic() - times[0] > 3:
-            raise KeyboardInterrupt
-        times.append(time.monotonic())
-
-    before = {number: signal.signal(number, on_signal) for number in numbers}
-    try:
-        # A launcher that is killed leaves its processes running, where nobody would stop them.
-        yield lambda: bool(times) or (has_launcher() and os.getppid() != parent)
-    finally:
-        for number, handler in before.items():
-            signal.signal(number, handler)
-
-
-@contextmanager
 def explaining_failures(pairs_at_once: int) -> Iterator[None]:
     try:
         yield
@@ -56,6 +31,8 @@ def explaining_failures(pairs_at_once: int) -> Iterator[None]:
                 f"Out of memory with {pairs_at_once} pairs in a tower at once. Lower train.micro_batch_size, "
                 f"to {max(1, pairs_at_once // 2)} for example: the batch and its loss stay the same."
             ) from None
+        if dead := dead_worker(error):
+            raise dead from None
         if "more than 1 value per channel" in str(error):
             raise InputError(
                 "BatchNorm cannot train on one small image at a time. "

@@ -9,20 +9,22 @@ from dataclasses import dataclass
 from functools import partial
 
 from vtssl.console import Bar, log
-from vtssl.errors import Interrupted
+from vtssl.data.batching.batch import Batch
+from vtssl.errors import Error, InputError, Interrupted
 from vtssl.evaluation.information import InformationEstimator
 from vtssl.runs import Run
 from vtssl.settings.config import Config
 from vtssl.training import guards
-from vtssl.training.checkpoints import Progress, save_checkpoint, save_model
+from vtssl.training.checkpoints import Progress, Writer, begin_checkpoint, begin_model
 from vtssl.training.information_log import InformationLog
 from vtssl.training.metrics_log import MetricsLog, json_line
 from vtssl.training.optimizer import learning_rate
 from vtssl.training.own_code import Callback
-from vtssl.training.pipeline import BatchPipeline
+from vtssl.training.pipeline import Batches, BatchPipeline
 from vtssl.training.recall import Scores
 from vtssl.training.selection import Selection
 from vtssl.training.step import Outcome, Step
+from vtssl.training.stopping import NoDataInTime, StopRequests
 from vtssl.training.time_left import TimeLeft
 from vtssl.training.trackers import open_trackers
 from vtssl.training.validation import Validation
@@ -47,6 +49,7 @@ class Trainer:
 
     def __post_init__(self) -> None:
         self._recall, self._checkpointed, self._model_saved = "", self.progress.step, time.monotonic()
+        self._writer = Writer()
 
     def train(self) -> None:
         settings, progress, is_main = self.config.train, self.progress, self.step.processes.is_main
@@ -59,7 +62,8 @@ class Trainer:
             self._validate(bool, time_left)
         with (
             open_trackers(self.run, self.config, progress.step, is_main) as trackers,
-            guards.stop_requests() as stop_requested,
+            StopRequests(self.step.processes.count) as stop_requested,
+            closing(self._writer),
             closing(self.train_data.batches(range(progress.step, self.steps))) as batches,
             Bar("Pretraining", self.steps, done=progress.step, show=is_main) as bar,
         ):
@@ -69,12 +73,15 @@ class Trainer:
             if self._is_due(self.config.information.every):
                 information.measure(progress.step, self._epoch())
             stalls = guards.DataStallMonitor(self.train_data.workers, self.step.processes)
+            for data in (self.train_data, *([self.validation.data] if self.validation else [])):
+                data.waiting = stop_requested.waiting
             while progress.step < self.steps and not self.selection.is_out_of_patience:
                 started = time.perf_counter()
-                batch, replaced = next(batches)
+                batch, replaced = self._next(batches, metrics)
                 waited = time.perf_counter() - started - self.train_data.encoding_seconds
                 lr = learning_rate(progress.step, self.steps, settings)
-                outcome = self.step(batch, progress.step, lr, [replaced, stop_requested()])
+                # A write that has failed stops all processes too, and `_save` then raises its error.
+                outcome = self.step(batch, progress.step, lr, [replaced, stop_requested() or self._writer.has_failed])
                 seconds = time.perf_counter() - started
                 bad_images, stopping = outcome.counts
                 progress.step += 1
@@ -99,13 +106,28 @@ class Trainer:
                 bar.advance(status=status, left=self._seconds_left(time_left, seconds))
                 # Measuring can outlast what a launcher leaves after a signal, so the checkpoint comes first.
                 if last or stopping or measuring or progress.step % settings.checkpoint_every == 0:
-                    self.step.processes.on_main(lambda: self._save(metrics))
+                    self.step.processes.on_main(partial(self._save, metrics, wait=last or bool(stopping)))
                 if is_best and not (last or stopping):
                     self.step.processes.on_main(lambda: self._save_best(metrics))
                 if stopping and not last:
-                    raise Interrupted(f"Stopped and saved at step {progress.step}. Repeat the command to resume.")
+                    raise self._interrupted()
                 if measuring:
                     information.measure(progress.step, self._epoch())
+
+    def _next(self, batches: Batches, metrics: MetricsLog | None) -> tuple[Batch, int]:
+        """If no batch comes, the main process saves. It cannot tell the others, which may be in a step."""
+        try:
+            return next(batches)
+        except (NoDataInTime, Error) as error:
+            if self.step.processes.is_main and not isinstance(error, InputError):
+                self._save(metrics)
+            if isinstance(error, Error):
+                raise
+            raise self._interrupted(saved=self.step.processes.is_main) from None
+
+    def _interrupted(self, saved: bool = True) -> Interrupted:
+        how = "and saved" if saved else "while waiting for data"
+        return Interrupted(f"Stopped {how} at step {self.progress.step}. Repeat the command to resume.")
 
     def _row(self, outcome: Outcome, lr: float, seconds: float, waited: float) -> dict[str, float]:
         row = {"step": self.progress.step, "epoch": self._epoch(), **outcome.terms, "lr": lr}
@@ -156,15 +178,18 @@ class Trainer:
     def _save_best(self, metrics: MetricsLog | None) -> None:
         """Renews model/ now and then, so that a run which is stopped leaves its best weights ready to use."""
         if time.monotonic() - self._model_saved > _SECONDS_BETWEEN_MODELS:
-            self._save(metrics)
-            save_model(self.run, self.step.module.model, self.progress.step)
+            self._save(metrics, wait=False)
+            self._writer.submit(begin_model(self.run, self.step.module.model, self.progress.step))
             self._model_saved = time.monotonic()
 
-    def _save(self, metrics: MetricsLog | None) -> None:
-        if self._checkpointed == self.progress.step:
-            return
-        self._checkpointed = self.progress.step
-        if metrics:
-            metrics.sync()
-        model, keep = self.step.module.model, self.config.train.keep_checkpoints
-        save_checkpoint(self.run, model, self.step.stateful, self.progress, keep)
+    def _save(self, metrics: MetricsLog | None, wait: bool = True) -> None:
+        """Without `wait`, the checkpoint is written while training goes on."""
+        if self._checkpointed != self.progress.step:
+            self._writer.wait()
+            self._checkpointed = self.progress.step
+            if metrics:
+                metrics.sync()
+            model, keep = self.step.module.model, self.config.train.keep_checkpoints
+            self._writer.submit(begin_checkpoint(self.run, model, self.step.stateful, self.progress, keep))
+        if wait:
+            self._writer.wait()

@@ -10,6 +10,7 @@ from torch.nn.parameter import is_lazy
 
 from vtssl.console import is_main_process, log
 from vtssl.data.batching.batch import Batch
+from vtssl.devices import send
 from vtssl.distributed import ALONE
 from vtssl.errors import InputError
 from vtssl.kernels.onednn import use_fastest_kernel
@@ -108,7 +109,7 @@ class TrainingModule(nn.Module):
     def counts(self, batch: Batch, share: Share) -> dict[str, Tensor | int]:
         """How many items of the whole batch each term is a mean over."""
         own = {name: count for name, term in self.terms.items() if (count := term.count(batch)) is not None}
-        totals = {name: share.processes.sum(n.to(self.model.device, non_blocking=True)) for name, n in own.items()}
+        totals = {name: share.processes.sum(send(n, self.model.device)) for name, n in own.items()}
         return {name: totals[name].clamp(min=1) if name in totals else share.rows for name in self.terms}
 
     def zero_from_sometimes_used(self) -> Tensor | int:

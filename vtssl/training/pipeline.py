@@ -2,8 +2,8 @@
 
 import math
 import time
-from collections.abc import Generator, Mapping
-from contextlib import closing
+from collections.abc import Callable, Generator, Mapping
+from contextlib import AbstractContextManager, closing, nullcontext
 from typing import Any
 
 import torch
@@ -13,8 +13,10 @@ from vtssl.console import log
 from vtssl.data.batching.batch import Batch
 from vtssl.data.batching.loader import Loader
 from vtssl.data.batching.samplers import Sampler
+from vtssl.data.batching.workers import start_method
 from vtssl.data.feature_cache import CachedRows
 from vtssl.data.images.views import ViewAugmentation, ViewInputs
+from vtssl.devices import send
 from vtssl.distributed import Processes, cores_per_process
 from vtssl.features.cached_tower import CachedTower
 from vtssl.model import Model
@@ -23,6 +25,8 @@ from vtssl.tasks.base import Task
 Batches = Generator[tuple[Batch, int], None, None]
 
 _FEWEST_CORES_FOR_A_WORKER = 5
+# Each holds a batch in shared memory.
+_MOST_WORKERS = 32
 
 
 class BatchPipeline:
@@ -42,6 +46,8 @@ class BatchPipeline:
         """The part of the last batch's time that frozen towers and views took, and that was no wait for data."""
         self.new_inputs: dict[str, tuple[int, float]] = {}
         """For each side that the last batch took from a cache, how many inputs were not there, and their seconds."""
+        self.waiting: Callable[[], AbstractContextManager[None]] = nullcontext
+        """Entered for each wait for the loader."""
         self._device, self.frozen = model.device, frozen
         self._named: set[str] = set()
         self._views = ViewAugmentation(config.augment, config.views, config.data.image_size)
@@ -54,10 +60,14 @@ class BatchPipeline:
         slots = processes.share(sampler.batch_size)
         self._loader = Loader(sampler, collator, slots, config.seed, self.workers, pin=model.device.type == "cuda")
 
-    def batches(self, steps: range) -> Batches:
+    def batches(self, steps: range, repeat: bool = False) -> Batches:
         """Yields each step's batch, with the number of its images that were unreadable and so replaced."""
-        with closing(self._loader.batches(steps)) as loaded:
-            for (x, s, keys), skipped in loaded:
+        with closing(self._loader.batches(steps, repeat)) as loaded:
+            while True:
+                with self.waiting():
+                    if (taken := next(loaded, None)) is None:
+                        return
+                (x, s, keys), skipped = taken
                 for message in set(skipped) - self._named:
                     self._named.add(message)
                     log.warning(f"{message} Another takes its place.")
@@ -91,7 +101,7 @@ class BatchPipeline:
         if not isinstance(part, Tensor):
             return part
         if self._copying is None or part.is_cuda:
-            return part.to(self._device)
+            return send(part, self._device)
         with torch.cuda.stream(self._copying):
             part = part.to(self._device, non_blocking=True)
         computing = torch.cuda.current_stream(self._device)
@@ -102,6 +112,7 @@ class BatchPipeline:
 
 def _workers(device: torch.device) -> int:
     if device.type != "cpu":
-        return min(12, cores_per_process())
-    # The towers' threads wait for each other, so a worker that takes a core from one holds up all.
-    return int(cores_per_process() >= _FEWEST_CORES_FOR_A_WORKER)
+        return min(_MOST_WORKERS, max(1, cores_per_process() - 1))
+    # The towers' threads wait for each other, so a worker that takes a core from one holds up all. And it gains
+    # too little to be worth spawning, which needs a transform that pickles and a script with a main guard.
+    return int(cores_per_process() >= _FEWEST_CORES_FOR_A_WORKER and start_method() == "fork")

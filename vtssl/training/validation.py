@@ -1,16 +1,18 @@
 """A validation: the loss on held-out batches, and the recalls if the task has captions."""
 
+import itertools
 import math
 from collections import Counter
 from collections.abc import Callable
-from contextlib import closing
 from dataclasses import dataclass
 
 import torch
 
-from vtssl.training.pipeline import BatchPipeline
+from vtssl.errors import Interrupted
+from vtssl.training.pipeline import Batches, BatchPipeline
 from vtssl.training.recall import Recall, Scores
 from vtssl.training.step import Step
+from vtssl.training.stopping import NoDataInTime
 
 
 @dataclass
@@ -20,6 +22,7 @@ class Validation:
     step: Step
     data: BatchPipeline
     recall: Recall | None
+    _batches: Batches | None = None
 
     def __call__(self, stop_requested: Callable[[], bool] = bool) -> Scores | None:
         """A signal gives it up, since a launcher leaves only seconds to save."""
@@ -30,17 +33,31 @@ class Validation:
         rows = self.data.sampler.batch_size
         count = math.ceil(self.data.sampler.epoch_size / rows)
         totals: Counter[str] = Counter()
-        with closing(self.data.batches(range(count))) as batches:
-            for batch, _ in batches:
+        # The same batches come round each time, so that the workers last from one validation to the next.
+        self._batches = self._batches or self.data.batches(range(count), repeat=True)
+        try:
+            for batch, _ in itertools.islice(self._batches, count):
                 if stopping():
+                    self.close()
                     return None
                 totals.update(self.step.measure(batch, rows))
+        except NoDataInTime:
+            if self.step.processes.count > 1:  # The others are elsewhere, so no collective may follow.
+                raise Interrupted("Stopped while waiting for data. Repeat the command to resume.") from None
+            self.close()
+            return None
         losses = {name: total / count for name, total in totals.items()}
         if self.recall is None:
             return Scores(-losses["loss"], torch.empty(0, dtype=torch.float64), losses)
         found = self.recall(stopping)
         # A user's term may have a recall's name, and it had it first.
         return found and found._replace(metrics=found.metrics | losses)
+
+    def close(self) -> None:
+        """Ends the workers."""
+        if self._batches:
+            self._batches.close()
+        self._batches = None
 
     def score(self) -> Scores:
         """The same score, with no more work than it needs."""

@@ -5,12 +5,12 @@ from pathlib import Path
 from typing import Any
 
 from vtssl.console import log
-from vtssl.distributed import join_launch
 from vtssl.errors import InputError
+from vtssl.launch import join_launch
 from vtssl.model import load
 from vtssl.runs import MODEL_DESCRIPTION, Run
 from vtssl.seeds import stable_hash
-from vtssl.settings.config import Config
+from vtssl.settings.config import Config, device_of
 from vtssl.settings.presets import changed
 from vtssl.tasks.initial import implied_settings
 from vtssl.training.resume import Launch, record_launch
@@ -46,4 +46,4 @@ def run_for(given: Run, overrides: Mapping[str, Any]) -> Run:
         log.info(f"The results of {config.init} go to {run.path}.")
         return Run(run.path, given.split)
 
-    return join_launch()[1].on_main(make)
+    return join_launch(device_of(overrides)).processes.on_main(make)

@@ -4,12 +4,13 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from vtssl.console import log
+from vtssl.devices import choose_device
 from vtssl.errors import InputError
 from vtssl.evaluation.bootstrap import difference
 from vtssl.evaluation.stored import other_results, same_test, with_resamples
 from vtssl.reporting.figures import figures
 from vtssl.runs import SPLITS, Result, Run
-from vtssl.settings.config import for_probes
+from vtssl.settings.config import device_of, for_probes
 from vtssl.tables import EVALUATIONS
 from vtssl.workflows.borrowed_run import needs_run, run_for
 from vtssl.workflows.evaluate import evaluate
@@ -17,6 +18,8 @@ from vtssl.workflows.evaluate import evaluate
 
 def compare(names: Sequence[str], overrides: Mapping[str, Any], split: str = "val") -> list[dict[str, Any]]:
     """A row for each metric that the first run and another have. Runs that lack results are evaluated first."""
+    if (device := device_of(overrides)) != "auto":  # Stored results need none, but it must not go unnoticed.
+        choose_device(device)
     runs = _evaluated([Run.at(name, split) for name in names], overrides)
     rows, lacking = [], set[str]()
     for kind, stored in [(name, result) for name in EVALUATIONS for result in _all_results(runs[0], name)]:
@@ -39,12 +42,13 @@ def compare(names: Sequence[str], overrides: Mapping[str, Any], split: str = "va
 def _evaluated(given: list[Run], overrides: Mapping[str, Any]) -> list[Run]:
     # A model that has no run is scored as the first run is.
     own = next((run.read_config().for_evaluation(overrides).flat() for run in given if not needs_run(run)), overrides)
+    own = {**own, "device": device_of(overrides)}
     runs = []
     for model in given:
         runs.append(run := run_for(model, {key: value for key, value in own.items() if for_probes(key)}))
         # `vtssl linear-eval` alone does not count, and neither do results from version 1, which have no resamples.
         is_evaluated = any("rows" in result for kind, result in run.read_results().items() if kind != "linear")
-        if overrides or run is not model or not is_evaluated:
+        if overrides.keys() - {"device"} or run is not model or not is_evaluated:
             evaluate(run.path, overrides, split=run.split)
     return runs
 

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from vtssl.demo.scenes import draw_scenes
-from vtssl.distributed import join_launch
+from vtssl.launch import join_launch
 from vtssl.runs import Result, Run
 from vtssl.settings.config import Config
 from vtssl.settings.presets import changed
@@ -15,10 +15,10 @@ def demo(config: Config, train: int = 4000, val: int = 1000) -> dict[str, dict[s
     """Generates the scenes and trains on them. Returns the results of the starting weights and of the trained ones."""
     out = Path(str(config.resolved().out))
     scenes = out / "scenes"
-    _, processes = join_launch()
+    processes = join_launch(config.device, training=True).processes
     processes.on_main(lambda: Run(out).check_free(config))
     processes.on_main(lambda: None if scenes.exists() else draw_scenes(scenes, train, val))
     trained = pretrain(changed(config, {"data.root": str(scenes)}))
-    results = evaluate(trained)
+    results = evaluate(trained, {"device": config.device})
     start = Run(trained).untrained.read_results()
     return ({"untrained": start} if start else {}) | {"trained": results}

@@ -18,12 +18,12 @@ from vtssl.console import log, track
 from vtssl.data.images.decoding import BadImage
 from vtssl.data.sources.readers.folders import image_files
 from vtssl.data.sources.readers.text import read_lines
+from vtssl.devices import choose_device
 from vtssl.errors import InputError
 from vtssl.features.extraction import encode_readable
 from vtssl.files import sync, writing
-from vtssl.model import Model
+from vtssl.model import Model, load
 from vtssl.threads import batched
-from vtssl.workflows.loading import load_on_best_device
 
 _ROWS_AT_ONCE = 1024
 # An array of texts may have this many characters, or else so many times as many as the texts themselves.
@@ -32,7 +32,7 @@ _ALWAYS_FITS, _MOST_PADDING = 2**22, 8
 Rows = Iterable[tuple[str, Tensor | BadImage]]
 
 
-def embed_images(run: str, images: Path, out: Path, projected: bool) -> None:
+def embed_images(run: str, images: Path, out: Path, projected: bool, device: str) -> None:
     """Writes the features of one image, or of all that are in a folder and its subfolders."""
     if not images.exists():
         raise InputError(f"--images is {images}, which does not exist.")
@@ -40,7 +40,7 @@ def embed_images(run: str, images: Path, out: Path, projected: bool) -> None:
     def paths(warn: bool) -> Iterable[str]:
         return (str(images / name) for name, _ in image_files(images, warn)) if images.is_dir() else [str(images)]
 
-    model, (ids, files) = _model(run, out), tee(paths(warn=True))
+    model, (ids, files) = _model(run, out, device), tee(paths(warn=True))
     model.needed_image_tower()
     rows = track(
         zip(ids, encode_readable(model, files), strict=True), "Encoding images", sum(1 for _ in paths(warn=False))
@@ -53,9 +53,9 @@ def embed_images(run: str, images: Path, out: Path, projected: bool) -> None:
     )
 
 
-def embed_texts(run: str, texts: Path, encoding: str, out: Path, projected: bool) -> None:
+def embed_texts(run: str, texts: Path, encoding: str, out: Path, projected: bool, device: str) -> None:
     """Writes the features of each line of `texts` that is not empty."""
-    model = _model(run, out)
+    model = _model(run, out, device)
     lines = filter(None, map(str.strip, read_lines(texts, encoding)))
     rows = (
         row for batch in batched(lines, _ROWS_AT_ONCE) for row in zip(batch, model.encode_texts(batch), strict=True)
@@ -64,10 +64,10 @@ def embed_texts(run: str, texts: Path, encoding: str, out: Path, projected: bool
     _write(track(rows, "Encoding texts", None), project, out, f"{texts} holds no text.")
 
 
-def _model(run: str, out: Path) -> Model:
+def _model(run: str, out: Path, device: str) -> Model:
     if out.exists():
         raise InputError(f"{out} exists. Delete it, or choose another --out.")
-    return load_on_best_device(run)
+    return load(run, choose_device(device))
 
 
 def _write(rows: Rows, project: Callable[[Tensor], Tensor] | None, out: Path, if_empty: str) -> None:

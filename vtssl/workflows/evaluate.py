@@ -3,11 +3,11 @@
 import os
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from typing import Any
 
 from vtssl.console import log, printing_in_notebooks
 from vtssl.data.sources.splits import Splits
-from vtssl.distributed import join_launch
 from vtssl.errors import InputError, checks_arguments
 from vtssl.evaluation.base import CannotScore, applicable, evaluation
 from vtssl.evaluation.bootstrap import difference
@@ -15,11 +15,12 @@ from vtssl.evaluation.context import Context
 from vtssl.evaluation.examples import examples
 from vtssl.evaluation.stored import keep_as_other, without_resamples, write_result
 from vtssl.files import check_ours, locked, not_ours, write_json
+from vtssl.launch import join_launch
 from vtssl.model import load
 from vtssl.reporting.pages import check_page
 from vtssl.reporting.report import write_report
 from vtssl.runs import EXAMPLES, INFORMATION, Result, Results, Run
-from vtssl.settings.config import SCHEMA
+from vtssl.settings.config import SCHEMA, device_of
 from vtssl.tables import EVALUATIONS, Needs
 from vtssl.training.own_code import given_datasets
 from vtssl.training.resume import Launch
@@ -140,7 +141,7 @@ def _context(
         raise InputError(f"{run.path} had its data from Python, so call vtssl.evaluate(run, {again}). {_OTHER_DATA}")
     if report:
         check_page(run.report)
-    accelerator, processes = join_launch()
+    device, processes = join_launch(device_of(overrides or {}))
     # A text tower that is asked for by name is probed on labelled texts, whose images need not exist.
     needs = Needs(texts=True, labels=True) if config.probe.tower == "text" else config.task.needs
     splits = Splits(config.data, needs, labels=True, datasets=datasets)
@@ -151,8 +152,9 @@ def _context(
         busy = f"Another evaluation is writing to {run.out}. Wait for it to end, or choose another --out."
         processes.on_main(lambda: held.enter_context(locked(run.out, busy, ".evaluation.lock")))
         splits.warn_if_outdated(processes.warn)
-        model = load(run.path, accelerator.device)
-        yield Context(run, model, config, trained, splits, fingerprint, processes, config == trained)
+        model = load(run.path, device)
+        as_trained = replace(config, device=trained.device, train=trained.train) == trained
+        yield Context(run, model, config, trained, splits, fingerprint, processes, as_trained)
 
 
 def _run_and_store(name: str, context: Context) -> Result:

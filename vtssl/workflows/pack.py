@@ -13,9 +13,13 @@ from vtssl.settings.sections import Data
 from vtssl.tables import Needs
 
 
-def pack_shards(data: Data, out: Path, shard_size: int, needs: Needs = Request.needs) -> None:
+def pack_shards(
+    data: Data, out: Path, shard_size: int, needs: Needs = Request.needs, short_side: int | None = None
+) -> None:
     if shard_size < 1:
         raise InputError(f"--shard-size is {shard_size}, but must be at least 1.")
+    if short_side is not None and short_side < 8:
+        raise InputError(f"--short-side is {short_side}, but must be at least 8.")
     with new_folder(out) as partial:
         source = Splits(data, needs, labels=True)
         found = {"train": source.train, "val": source.val, "test": source.test if source.has_test else None}
@@ -24,7 +28,8 @@ def pack_shards(data: Data, out: Path, shard_size: int, needs: Needs = Request.n
             "classes": list(dict.fromkeys(name for records in splits.values() for name in records.classes)),
             "multi_label": any(records.multi_label for records in splits.values()),
             "splits": {
-                name: pack(rows, partial, name, shard_size, data.max_bad_share) for name, rows in splits.items()
+                name: pack(rows, partial, name, shard_size, data.max_bad_share, short_side)
+                for name, rows in splits.items()
             },
         }
         write_versioned(partial / DESCRIPTION, description)

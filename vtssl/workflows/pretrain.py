@@ -15,12 +15,13 @@ from vtssl.data.images.augment import NO_AUGMENTATION
 from vtssl.data.images.transform import Transform
 from vtssl.data.records import Warn
 from vtssl.data.sources.splits import Splits
-from vtssl.distributed import Processes, join_launch
+from vtssl.distributed import Processes
 from vtssl.errors import InputError, checks_arguments
 from vtssl.evaluation.information import InformationEstimator
 from vtssl.features.cached_tower import CachedTower, cached_part
 from vtssl.files import locked
 from vtssl.kernels.precision import choose_precision, gpu_kernels
+from vtssl.launch import join_launch
 from vtssl.model import Model, load
 from vtssl.runs import Run
 from vtssl.settings.config import Config
@@ -30,7 +31,7 @@ from vtssl.tasks.initial import implied_settings
 from vtssl.tasks.sizing import sized_settings
 from vtssl.terms.user import Term
 from vtssl.towers.base import AT_ONCE
-from vtssl.training import checkpoints, resume, trackers
+from vtssl.training import advice, checkpoints, resume, trackers
 from vtssl.training.fitted_heads import fit_heads
 from vtssl.training.guards import explaining_failures
 from vtssl.training.loop import Trainer
@@ -67,7 +68,7 @@ def pretrain(
     own = OwnCode(given_datasets(config, dataset, val_dataset), transform, terms or {}, callbacks or ())
     own.check(config)
     trackers.check_installed(config)
-    accelerator, processes = join_launch()
+    device, processes = place = join_launch(config.device, training=True)
     run = Run(Path(str(config.resolved().out)))
     stored = processes.on_main(lambda: resume.check_folder(run, config, own.describe()))
     # A run that has started has what its model and its data implied among its preset's values already.
@@ -89,10 +90,11 @@ def pretrain(
         sampler.batch_size = config.train.batch_size
     val = _validation_sampler(task_of(config), splits, processes)
 
-    task, precision = task_of(config, transform), choose_precision(config.train.precision, accelerator.device)
+    task, precision = task_of(config, transform), choose_precision(config.train.precision, device)
     labelled = Splits(config.data, config.task.needs, labels=True, datasets=own.datasets)
     estimator = InformationEstimator(config, labelled.val, processes) if config.information.every else None
     steps = _steps(config, sampler, processes)
+    advice.check_device(config, device, processes)
     launch = resume.Launch(steps, processes.count, precision, sampler.fingerprint(), own.describe(), preset)
 
     with ExitStack() as held:
@@ -104,16 +106,22 @@ def pretrain(
             length = "train.patience" if resume.is_out_of_patience(run, config) else length
             log.info(f"The run in {run.path} is finished. A greater {length} would extend it.")
             return run.path
-        model = _starting_model(task, start.checkpoint, sampler, initial).to(accelerator.device)
+        model = _starting_model(task, start.checkpoint, sampler, initial).to(device)
         del initial
-        if processes.count > 1 and model.device.type != "cpu" and not config.image.frozen_batch_norm:
+        if (
+            processes.count > 1
+            and device.type != "cpu"
+            and config.train.sync_batch_norm
+            and not config.image.frozen_batch_norm
+        ):
             convert_sync_batchnorm(model)
         module = TrainingModule(model, config, precision, own.terms).prepare()
-        step = Step(module, accelerator.prepare(module), config, processes)
+        step = Step(module, place.data_parallel(module), config, processes)
         selection = step.stateful["selection"] = Selection(model, config.train)
         same_images = step.stateful["images"] = SameImages(sampler.records)
         progress = checkpoints.restore(start.checkpoint, step.stateful) if start.checkpoint else checkpoints.Progress()
         same_images.check(progress.bad_images > 0, processes.warn)
+        advice.check_length(config, steps, processes)
         task.warn_of_data(model, sampler, processes.warn)
         processes.on_main(lambda: resume.record_launch(run, config, launch))
         log.info(
@@ -123,6 +131,8 @@ def pretrain(
 
         frozen = _frozen_parts(model, run, config, precision)
         validation = _validation(task, val, step, frozen)
+        if validation:
+            held.callback(validation.close)
         share = math.ceil(sampler.batch_size / processes.count)
         at_once = min(share, config.train.micro_batch_size or share)
         with explaining_failures(at_once), gpu_kernels(precision, tune=True):

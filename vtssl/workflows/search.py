@@ -4,22 +4,23 @@ from pathlib import Path
 from typing import Any
 
 from vtssl.console import log
+from vtssl.devices import choose_device
 from vtssl.inference.gallery import open_gallery
 from vtssl.inference.search import search_images
+from vtssl.model import load
 from vtssl.reporting.pages import check_page
 from vtssl.reporting.search_page import write_search_page
 from vtssl.settings.sections import Source
-from vtssl.workflows.loading import load_on_best_device
 
 
 def search(
-    run: str, images: str, data: Source, text: str | None, like: Path | None, top: int, page: Path | None
+    run: str, images: str, data: Source, text: str | None, like: Path | None, top: int, page: Path | None, device: str
 ) -> list[dict[str, Any]]:
     # Loading and encoding take long, so what can fail without them comes first.
     if page:
         check_page(page)
     gallery = open_gallery(images, data, "--images")
-    hits = search_images(load_on_best_device(run), gallery, text, like, top)
+    hits = search_images(load(run, choose_device(device)), gallery, text, like, top)
     if page:
         write_search_page(page, run, gallery, hits, text, like)
         log.info(f"Wrote {page}.")

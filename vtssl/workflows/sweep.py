@@ -11,6 +11,8 @@ from pathlib import Path
 from typing import Any
 
 from vtssl.console import log, printing_messages
+from vtssl.data.batching.workers import start_method
+from vtssl.devices import choose_device
 from vtssl.errors import Error, InputError, Interrupted, did_you_mean, first_line
 from vtssl.files import check_ours, locked, read_versioned, write_versioned
 from vtssl.reporting.sweep_report import write_sweep_report
@@ -24,6 +26,7 @@ from vtssl.workflows.evaluate import measure
 from vtssl.workflows.pretrain import pretrain
 
 _MEASURED = "measured.json"
+_HAS_FORKSERVER = "forkserver" in multiprocessing.get_all_start_methods()
 
 
 def sweep(plan: Sweep, out: Path) -> list[dict[str, Any]]:
@@ -33,6 +36,8 @@ def sweep(plan: Sweep, out: Path) -> list[dict[str, Any]]:
     if out.exists() and not (out / DESCRIPTION).exists() and any(path.name != ".lock" for path in out.iterdir()):
         raise InputError(f"{out} is not empty, and holds no sweep. Choose another --out.")
     check_ours(out / DESCRIPTION)
+    for named in {cell.config.device for cell in plan.cells} - {"auto"}:
+        choose_device(named)
     failures: dict[Path, str] = {}
 
     def record() -> list[dict[str, Any]]:
@@ -125,12 +130,13 @@ def _deciding_length(config: Config) -> tuple[int | None, int | None]:
 
 def _in_own_process(cell: Cell, out: Path) -> str | None:
     """Runs a cell, and returns why it failed, if it did."""
-    context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload([__name__])
+    if _HAS_FORKSERVER:
+        multiprocessing.set_forkserver_preload([__name__])
+    context: Any = multiprocessing.get_context("forkserver" if _HAS_FORKSERVER else "spawn")
     receiving, sending = context.Pipe(duplex=False)
     # Its own exit handlers never run, so its temporary files are ours to delete.
     scratch = tempfile.TemporaryDirectory(prefix="vtssl-")
-    process = context.Process(target=_report_failure, args=(cell, out, scratch.name, sending))
+    process = context.Process(target=_report_failure, args=(cell, out, scratch.name, start_method(), sending))
     before = signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         process.start()
@@ -147,7 +153,9 @@ def _in_own_process(cell: Cell, out: Path) -> str | None:
     return f"Its process ended with code {process.exitcode}. Is it out of memory?" if process.exitcode else None
 
 
-def _report_failure(cell: Cell, out: Path, scratch: str, sending: Connection) -> None:
+def _report_failure(cell: Cell, out: Path, scratch: str, workers_by: str, sending: Connection) -> None:
+    # Or its loader workers would come from a forkserver too, and each would import torch anew.
+    multiprocessing.set_start_method(workers_by, force=True)
     tempfile.tempdir = scratch
     try:
         with printing_messages():
@@ -170,7 +178,7 @@ def _run(cell: Cell, out: Path) -> None:
         if not before or epochs >= min(before.train.epochs, cell.epochs[-1]):  # It cannot go back on its curve.
             config = changed(cell.config, {"out": str(run.path), "train.epochs": epochs})
             pretrain(config)
-            how = {key: value for key, value in config.flat().items() if key.startswith(("probe.", "information."))}
+            how = {k: v for k, v in config.flat().items() if k.startswith(("probe.", "information.", "device"))}
             # These weights are evaluated once, so their features are not worth the disk.
             results = measure(run, {name.partition(".")[0] for name in cell.measure}, how | {"data.cache_gigabytes": 0})
             measured[str(epochs)] = {name: _figure(name, results) for name in cell.measure}

@@ -5,18 +5,22 @@ import pickle
 import shutil
 import tarfile
 
+import numpy as np
 import pytest
 import webdataset
 from launching import PRETRAIN, run_ranks
+from PIL import Image
 from stepping import EXACT
 from support import ROOT, assert_same_weights, column, python, serving, settings_file, tiny
 
 import vtssl
 from vtssl.data.batching import stream
 from vtssl.data.batching.stream import StreamSampler
+from vtssl.data.images.decoding import decode
 from vtssl.data.sources.shards import remote
 from vtssl.data.sources.splits import Splits
 from vtssl.settings.sections import Data
+from vtssl.workflows.pack import pack_shards
 
 
 @pytest.fixture(scope="module")
@@ -60,7 +64,7 @@ def write_tar(path, members):
 def streamed(url, steps, batch_size=8, start=0, **settings):
     data = Data(train=url, **settings)
     plans = StreamSampler(Splits(data).stream, data, batch_size, seed=0).plans(start, range(batch_size))
-    return [plan[slot].image.name for plan in itertools.islice(plans, steps) for slot in range(batch_size)]
+    return [plan.drawn[slot].image.name for plan in itertools.islice(plans, steps) for slot in range(batch_size)]
 
 
 def test_shards_keep_the_bytes_captions_and_labels(scenes, packed):
@@ -218,3 +222,72 @@ def test_streamed_labels_serve_as_captions_as_they_do_on_a_disk(scenes, shards, 
     )
     assert "its labels serve as captions" in caplog.text
     assert vtssl.load(run).text_tower.tokenizer.inner.tokenize("sea star ring") == ["Ġsea", "Ġstar", "Ġring"]
+
+
+def share_of_stream(url, slots, steps=12, start=0, texts="captions", samples=72):
+    data = Data(train=url, samples=samples)
+    sampler = StreamSampler(Splits(data).stream, data, 8, seed=0, texts=texts)
+    plans = itertools.islice(sampler.plans(start, slots), steps)
+    return [[next(sampler.candidates(plan, slot)) for slot in slots] for plan in plans]
+
+
+@pytest.mark.parametrize("texts", ["captions", "labels", None])
+def test_a_process_fetches_only_its_share_of_indexed_shards_and_gets_the_streams_samples(shards, server, texts):
+    share = share_of_stream(server.url, range(2, 4), texts=texts)
+    fetched, resumed = server.sent[".tar"], share_of_stream(server.url, range(2, 4), 2, 10, texts)
+    whole = share_of_stream(server.url, range(8), texts=texts)
+    assert share == [batch[2:4] for batch in whole]
+    assert resumed == share[10:]
+    # A quarter of each batch, for four thirds of an epoch.
+    assert fetched < 0.4 * sum(tar.stat().st_size for tar in shards.glob("train-*.tar"))
+
+
+def test_images_without_captions_keep_their_places_in_an_indexed_stream(scenes, tmp_path):
+    files = sorted((scenes / "train2017").iterdir())[:30]
+    rows = (f"{file},{'' if number % 3 == 0 else 'a shape'}\n" for number, file in enumerate(files))
+    (tmp_path / "pairs.csv").write_text("image,caption\n" + "".join(rows))
+    pack_shards(Data(train=str(tmp_path / "pairs.csv"), val_share=0), tmp_path / "out", 11)
+    with serving(tmp_path / "out") as server:
+        share, whole = (share_of_stream(server.url, range(size), samples=None) for size in (4, 8))
+    assert share == [batch[:4] for batch in whole]
+
+
+@pytest.mark.parametrize("lacking", ["ranges", "train-000000.tar.index", "train-000001.tar.index"])
+def test_without_an_index_or_ranges_the_whole_stream_gives_the_same_share(shards, server, lacking):
+    expected = share_of_stream(server.url, range(2, 4))
+    server.ranges = lacking != "ranges"
+    (shards / lacking).unlink(missing_ok=True)
+    assert share_of_stream(server.url, range(2, 4)) == expected
+
+
+def test_the_index_of_another_shard_is_named(shards, server):
+    shutil.copy(shards / "train-000002.tar.index", shards / "train-000001.tar.index")
+    with pytest.raises(vtssl.Error, match=r"train-000001\.tar\.index does not describe"):
+        share_of_stream(server.url, range(2, 4))
+
+
+@pytest.mark.slow
+def test_the_processes_of_a_machine_download_each_shard_once_to_evaluate(own_run, shards):
+    with serving(shards) as server:
+        run_ranks(2, "-m", "vtssl", "linear-eval", own_run, "--data.train", server.url)
+    assert server.sent[".tar"] == sum(tar.stat().st_size for tar in shards.glob("*.tar"))
+
+
+def test_shards_can_store_large_images_smaller(tmp_path, command):
+    exif = Image.Exif()
+    exif[0x0112] = 6
+    wide = Image.linear_gradient("L").resize((400, 100)).convert("RGB")
+    wide.save(tmp_path / "turned.jpg", exif=exif)
+    wide.save(tmp_path / "wide.png")
+    wide.resize((90, 20)).save(tmp_path / "small.png")
+    (tmp_path / "cut.jpg").write_bytes(b"not an image")
+    names = ["turned.jpg", "wide.png", "small.png", "cut.jpg"]
+    (tmp_path / "pairs.csv").write_text("image,caption\n" + "".join(f"{name},it is {name}\n" for name in names))
+    packing = ["prepare", "shards", "--data.train", "pairs.csv", "--data.val_share", 0, "--out", "out", "--short-side"]
+    assert "at least 8" in command(*packing, 0).err
+    assert command(*packing, 25).code == 0
+    turned, smaller, small, cut = records = list(read(tmp_path / "out").train)
+    assert [(record.image.name, record.captions) for record in records] == [(n, [f"it is {n}"]) for n in names]
+    assert (decode(turned.image).size, decode(smaller.image).size) == ((25, 100), (100, 25))
+    assert np.abs(np.int16(decode(smaller.image)) - np.int16(wide.resize((100, 25)))).mean() < 2
+    assert [one.image.read() for one in (small, cut)] == [(tmp_path / name).read_bytes() for name in names[2:]]

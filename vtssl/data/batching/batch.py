@@ -12,6 +12,7 @@ from vtssl.data.batching.samplers import Sample
 from vtssl.data.feature_cache import CachedRows
 from vtssl.data.images.resized import ResizedImageCache
 from vtssl.data.images.views import ViewInputs
+from vtssl.devices import send
 
 # Pixels, or named tensors of tokens or targets, with rows first. Before the step, the batch pipeline turns
 # CachedRows into features and ViewInputs into pixels.
@@ -51,7 +52,7 @@ class Batch(NamedTuple):
         texts = torch.cat([self.s[name] for name in ("input_ids", "attention_mask") if name in self.s], dim=1)
         _, first, text_of = map(torch.from_numpy, np.unique(texts.cpu(), True, True, axis=0))
         z = encode({name: rows[first] for name, rows in self.s.items()})
-        return z.index_select(0, text_of.flatten().to(z.device))
+        return z.index_select(0, send(text_of.flatten(), z.device))
 
     def chunk(self, index: int, count: int) -> "Batch":
         inputs = len(self.keys) // self.pairs_per_x

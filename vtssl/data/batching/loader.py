@@ -1,18 +1,21 @@
 """Decodes this process's share of each batch, in worker processes."""
 
-import gc
-import signal
+import itertools
 from collections.abc import Generator, Iterator
+from contextlib import closing
 from typing import Any, NamedTuple
 
 import torch
-from torch.utils.data import DataLoader, Dataset
 
 from vtssl.data.batching.batch import Batch, Collator, Pair
 from vtssl.data.batching.samplers import Sampler
+from vtssl.data.batching.workers import in_workers
 from vtssl.data.images.decoding import BadImage
 from vtssl.errors import InputError
 from vtssl.seeds import stable_hash
+
+# A worker counts as stuck after so many seconds, and so many more for each row of its batch.
+STUCK_AFTER, SECONDS_FOR_A_ROW = 120, 1
 
 
 class Loaded(NamedTuple):
@@ -22,7 +25,7 @@ class Loaded(NamedTuple):
     skipped: list[str]
 
 
-class Loader(Dataset[Loaded]):
+class Loader:
     """Loads the rows `slots` of each batch. Every row is seeded by its step and slot, so any split gives the same."""
 
     def __init__(
@@ -31,40 +34,27 @@ class Loader(Dataset[Loaded]):
         self.sampler, self._collator, self._slots = sampler, collator, slots
         self._seed, self._workers, self._pin = seed, workers, pin
 
-    def batches(self, steps: range) -> Generator[tuple[Batch, list[str]], None, None]:
-        """Yields a batch for each of `steps`. Earlier steps are skipped without decoding anything."""
+    def batches(self, steps: range, repeat: bool = False) -> Generator[tuple[Batch, list[str]], None, None]:
+        """Yields a batch for each of `steps`, for ever if they `repeat`. Earlier steps are skipped without decoding."""
         failures: list[Exception] = []
 
         def plans() -> Iterator[tuple[int, Any]]:
             """Yields the plans. An error is kept until the batches before it are taken and the workers have ended."""
             try:
-                yield from zip(steps, self.sampler.plans(steps.start, self._slots), strict=False)
+                for _ in itertools.count() if repeat else range(1):
+                    yield from zip(steps, self.sampler.plans(steps.start, self._slots), strict=False)
             except Exception as error:
                 failures.append(error)
 
-        loader = DataLoader(
-            self,
-            batch_size=None,
-            sampler=plans(),
-            collate_fn=_as_it_is,
-            num_workers=self._workers,
-            # Each item is a whole batch, which may be huge.
-            prefetch_factor=1 if self._workers else None,
-            pin_memory=self._pin,
-            worker_init_fn=_start_worker,
-            # Without a generator of its own, starting a loader draws from the global one.
-            generator=torch.Generator(),
-        )
-        iterator: Any = iter(loader)
-        try:
-            for batch, skipped in iterator:
+        if workers := min(self._workers, len(steps)):
+            loaded = in_workers(self, plans(), workers, self._pin, STUCK_AFTER + SECONDS_FOR_A_ROW * len(self._slots))
+        else:
+            loaded = (self[plan] for plan in plans())
+        with closing(loaded):
+            for batch, skipped in loaded:
                 if batch is None:
                     raise InputError(f"{skipped[-1]} So are all that were tried in its place. Check the image folder.")
                 yield batch, skipped
-        finally:
-            # A traceback would keep the workers alive, and Python would wait for them at exit.
-            if self._workers:
-                iterator._shutdown_workers()
         if failures:
             raise failures[0]
 
@@ -89,15 +79,3 @@ class Loader(Dataset[Loaded]):
                 if attempt == 0:
                     skipped.append(str(error))
         return None
-
-
-def _as_it_is(loaded: Any) -> Any:
-    return loaded
-
-
-def _start_worker(_worker: int) -> None:
-    # A collection writes to every object, and so would copy all that the fork shares.
-    gc.freeze()
-    # Ctrl-C and Slurm signal every process, but the workers must last until the checkpoint is saved.
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
-    signal.signal(signal.SIGTERM, signal.SIG_IGN)

@@ -1,15 +1,19 @@
 """Training on shards behind URLs.
 
-Every process reads the same samples in the same order, and decodes its own slots. That costs bandwidth,
-but a batch is then a function of the seed and the step, and no process can run out before another.
+Every process draws the same samples in the same order, so a batch is a function of the seed and the step, and no
+process can run out before another. Where shards have an index, each of several processes draws from that, and its
+workers fetch its own samples alone. Otherwise each process reads the whole stream.
 """
 
 import io
 import itertools
+import os
 import random
 import tarfile
-from collections.abc import Iterable, Iterator
-from functools import cached_property
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from functools import cache, cached_property
+from typing import Any, NamedTuple, TypeVar
 
 from webdataset.tariterators import tar_file_iterator
 
@@ -19,7 +23,8 @@ from vtssl.data.images.decoding import HeldImage
 from vtssl.data.records import as_captions
 from vtssl.data.sources.copies import sampled_digest
 from vtssl.data.sources.shards.catalogue import Catalogue, Shard
-from vtssl.data.sources.shards.remote import RemoteFile
+from vtssl.data.sources.shards.index import Span, read_index
+from vtssl.data.sources.shards.remote import RemoteFile, fetch_part, has_ranges
 from vtssl.data.sources.shards.samples import Described, Member, check_end, damaged, member_of, samples_of
 from vtssl.data.sources.split_names import split_of
 from vtssl.errors import InputError, first_line
@@ -30,7 +35,22 @@ from vtssl.threads import batched, one_ahead
 SHUFFLED_AMONG = 2048
 _CAPTIONS_FOR_A_VOCABULARY = 200_000
 
-SamplesBySlot = dict[int, Sample]
+_FETCHED_AT_ONCE = 16
+
+T = TypeVar("T")
+
+
+class Place(NamedTuple):
+    """A sample that has yet to be fetched."""
+
+    span: Span
+    epoch: int
+
+
+class Plan(NamedTuple):
+    slots: range
+    drawn: dict[int, Sample | Place]
+    """For `slots`, and for those after them, which stand in for an unreadable image."""
 
 
 class StreamSampler:
@@ -55,16 +75,20 @@ class StreamSampler:
     def is_empty(self) -> bool:
         return not any(self._read(self._catalogue.shards)) if self._data.samples else not self._samples
 
-    def plans(self, start: int, slots: range) -> Iterator[SamplesBySlot]:
+    def plans(self, start: int, slots: range) -> Iterator[Plan]:
         wanted = [slot % self.batch_size for slot in range(slots.start, slots.stop + FALLBACKS)]
         first_epoch, passed = divmod(start * self.batch_size, self.epoch_size)
-        draws = itertools.chain.from_iterable(map(self._epoch, itertools.count(first_epoch)))
+        read = self._places if len(slots) < self.batch_size and self._is_indexed else self._read
+        draws = itertools.chain.from_iterable(self._epoch(epoch, read) for epoch in itertools.count(first_epoch))
         batches = batched(itertools.islice(draws, passed, None), self.batch_size)
-        return one_ahead({slot: batch[slot] for slot in wanted} for batch in batches)
+        return one_ahead(Plan(slots, {slot: batch[slot] for slot in wanted}) for batch in batches)
 
-    def candidates(self, plan: SamplesBySlot, slot: int) -> Iterator[Sample]:
+    def candidates(self, plan: Plan, slot: int) -> Iterator[Sample]:
+        if isinstance(plan.drawn[slot], Place):  # All of the share at once, since each request mostly waits.
+            fetched = list(_requests(os.getpid()).map(self._fetched, (plan.drawn[own] for own in plan.slots)))
+            plan.drawn.update(zip(plan.slots, fetched, strict=True))
         # The loss keeps a repeated image from being its own negative.
-        return (plan[(slot + step) % self.batch_size] for step in range(FALLBACKS + 1))
+        return (self._fetched(plan.drawn[(slot + step) % self.batch_size]) for step in range(FALLBACKS + 1))
 
     def captions(self) -> Iterator[str]:
         captions = (caption for sample in self._read(self._catalogue.shards) for caption in sample.captions)
@@ -86,11 +110,31 @@ class StreamSampler:
             log.info(f"The shards hold {count} usable images. --data.samples {count} would skip this pass.")
         return count
 
-    def _epoch(self, epoch: int) -> Iterator[Sample]:
+    @cached_property
+    def _is_indexed(self) -> bool:
+        first = self._catalogue.shards[0]
+        return read_index(first, self._texts) is not None and has_ranges(first.address)
+
+    def _places(self, shards: Iterable[Shard], epoch: int) -> Iterator[Sample | Place]:
+        """The samples that `_read` gives, without reading them."""
+        for shard in shards:
+            spans = read_index(shard, self._texts)
+            yield from self._read([shard], epoch) if spans is None else (Place(span, epoch) for span in spans)
+
+    def _fetched(self, drawn: Sample | Place) -> Sample:
+        if not isinstance(drawn, Place):
+            return drawn
+        (shard, start, stop), epoch = drawn
+        part = io.BytesIO(fetch_part(shard.address, start, stop) + bytes(2 * tarfile.BLOCKSIZE))
+        if len(found := list(self._samples_in(_members(part, shard, self._data.version), shard, epoch))) != 1:
+            raise damaged(shard.address, f"its index expects a sample at byte {start}")
+        return found[0]
+
+    def _epoch(self, epoch: int, read: Callable[[list[Shard], int], Iterator[T]]) -> Iterator[T]:
         rng = random.Random(stable_hash(self._seed, "stream", epoch))
         shards = rng.sample(self._catalogue.shards, len(self._catalogue.shards))
         given = 0
-        for sample in itertools.islice(_shuffled(self._read(shards, epoch), rng), self.epoch_size):
+        for sample in itertools.islice(_shuffled(read(shards, epoch), rng), self.epoch_size):
             given += 1
             yield sample
         if given < self.epoch_size:
@@ -101,12 +145,19 @@ class StreamSampler:
 
     def _read(self, shards: Iterable[Shard], epoch: int = 0) -> Iterator[Sample]:
         for shard in shards:
-            for _, own in itertools.groupby(_members(shard, self._data.version), lambda item: item[0].key):
-                members, contents = zip(*own, strict=True)
-                by_name = {member.name: content for member, content in zip(members, contents, strict=True)}
-                for position, described in samples_of(members, by_name, shard.address, self._data):
-                    if sample := self._sample(described, contents[position], shard, epoch):
-                        yield sample
+            file = RemoteFile(shard.address)
+            yield from self._samples_in(_members(file, shard, self._data.version), shard, epoch)
+            check_end(shard.address, file, file.last_read)
+            if shard.size not in (None, file.size) or file.size % tarfile.BLOCKSIZE:
+                raise damaged(shard.address, f"it ends after {file.size} bytes")
+
+    def _samples_in(self, files: Iterator[tuple[Member, bytes]], shard: Shard, epoch: int) -> Iterator[Sample]:
+        for _, own in itertools.groupby(files, lambda item: item[0].key):
+            members, contents = zip(*own, strict=True)
+            by_name = {member.name: content for member, content in zip(members, contents, strict=True)}
+            for position, described in samples_of(members, by_name, shard.address, self._data):
+                if sample := self._sample(described, contents[position], shard, epoch):
+                    yield sample
 
     def _sample(self, described: Described, content: bytes, shard: Shard, epoch: int) -> Sample | None:
         name, listed, labels, split = described
@@ -122,8 +173,14 @@ class StreamSampler:
         return Sample(image, captions, epoch, digest=digest) if captions or not self._texts else None
 
 
-def _members(shard: Shard, version: int) -> Iterator[tuple[Member, bytes]]:
-    file, last_key, passed = RemoteFile(shard.address), None, set()
+@cache
+def _requests(process: int) -> ThreadPoolExecutor:
+    """The threads of one process, since a forked worker has none of its parent's."""
+    return ThreadPoolExecutor(_FETCHED_AT_ONCE)
+
+
+def _members(file: Any, shard: Shard, version: int) -> Iterator[tuple[Member, bytes]]:
+    last_key, passed = None, set()
     try:
         for entry in tar_file_iterator(file):
             if not (member := member_of(entry["fname"], version)):
@@ -137,12 +194,9 @@ def _members(shard: Shard, version: int) -> Iterator[tuple[Member, bytes]]:
             yield member, entry["data"]
     except tarfile.TarError as error:
         raise damaged(shard.address, first_line(error).partition(" @ ")[0]) from None
-    check_end(shard.address, file, file.last_read)
-    if shard.size not in (None, file.size) or file.size % tarfile.BLOCKSIZE:
-        raise damaged(shard.address, f"it ends after {file.size} bytes")
 
 
-def _shuffled(draws: Iterator[Sample], rng: random.Random) -> Iterator[Sample]:
+def _shuffled(draws: Iterator[T], rng: random.Random) -> Iterator[T]:
     held = list(itertools.islice(draws, SHUFFLED_AMONG))
     for sample in draws:
         place = rng.randrange(len(held))

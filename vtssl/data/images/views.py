@@ -13,6 +13,7 @@ from torch.nn import functional as F
 
 from vtssl.data.images.augment import crop, is_random
 from vtssl.data.images.colours import ADJUSTMENTS, blur, grey
+from vtssl.devices import send
 from vtssl.settings.sections import Augment, Views
 
 DRAWS = 20
@@ -66,9 +67,9 @@ class ViewAugmentation:
         # Several samples a pixel, or a reduced view would alias.
         samples = math.ceil(self.source_size / self._size)
         side = samples * self._size
-        theta = (turning @ cropping).to(x.device, non_blocking=True)
+        theta = send(turning @ cropping, x.device)
         grid = F.affine_grid(theta, [len(x), 3, side, side], align_corners=False)
-        return F.avg_pool2d(F.grid_sample(x, grid, padding_mode="border", align_corners=False), samples)
+        return F.avg_pool2d(_sampled(x, grid), samples)
 
     def _jitter(self, x: Tensor, draws: Tensor) -> Tensor:
         """Colour jitter in which each image has its own amounts, and its own order of the adjustments."""
@@ -80,8 +81,16 @@ class ViewAugmentation:
         return x
 
 
+def _sampled(x: Tensor, grid: Tensor) -> Tensor:
+    """The pixels at the places of `grid`. A place beyond the border gets the nearest pixel."""
+    if x.is_mps:  # Before torch 2.13, it has no border padding.
+        last = 1 - 1 / x.shape[-1]
+        return F.grid_sample(x, grid.clamp(-last, last), align_corners=False)
+    return F.grid_sample(x, grid, padding_mode="border", align_corners=False)
+
+
 def _change(x: Tensor, chosen: Tensor, change: Callable[..., Tensor], *amounts: Tensor) -> None:
     if chosen.any():
-        rows = chosen.nonzero()[:, 0].to(x.device, non_blocking=True)
-        own = (amount[chosen].view(-1, 1, 1, 1).to(x.device, non_blocking=True) for amount in amounts)
+        rows = send(chosen.nonzero()[:, 0], x.device)
+        own = (send(amount[chosen].view(-1, 1, 1, 1), x.device) for amount in amounts)
         x.index_copy_(0, rows, change(x.index_select(0, rows), *own).clamp(0, 1))

@@ -5,8 +5,8 @@ import tarfile
 import zipfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from pathlib import Path
-from typing import NamedTuple
+from pathlib import Path, PurePosixPath
+from typing import IO, NamedTuple, cast
 
 import requests
 
@@ -57,8 +57,12 @@ def _opened(file: Path, staging: Path) -> Iterator[tuple[list[str], Callable[[st
     with tarfile.open(file) as tar:
 
         def extract(name: str) -> Path:
-            tar.extract(name, staging, filter="data")
-            return staging / name
+            # Not tar.extract, whose filter Debian 12's Python lacks. As zipfile does, this drops what leads outside.
+            target = staging.joinpath(*(part for part in PurePosixPath(name).parts if part.strip("/.")))
+            target.parent.mkdir(parents=True, exist_ok=True)
+            with target.open("wb") as unpacked:
+                shutil.copyfileobj(cast(IO[bytes], tar.extractfile(name)), unpacked)
+            return target
 
         yield [member.name for member in tar if member.isfile()], extract
 

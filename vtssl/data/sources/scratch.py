@@ -1,11 +1,13 @@
 """Where files go that can be made again: for this process only, or cached for later ones."""
 
+import glob
 import hashlib
 import io
 import os
 import shutil
 import tempfile
 import weakref
+from contextlib import suppress
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -25,6 +27,19 @@ def cache_folder() -> Path:
 def scratch_file(name: str) -> Path:
     """A new path in a folder that is deleted when the process ends."""
     return Path(tempfile.mkdtemp(dir=_scratch_folder().name), name)
+
+
+def same_in_other_processes(path: Path) -> list[Path]:
+    """The scratch files of this user's processes whose folder and name are those of `path`."""
+    own = Path(_scratch_folder().name)
+    folders = [folder for folder in own.parent.glob("vtssl-*") if _owner(folder) == _owner(own)]
+    return [file for folder in folders for file in folder.glob(f"*/{path.parent.name}/{glob.escape(path.name)}")]
+
+
+def _owner(path: Path) -> int | None:
+    with suppress(OSError):
+        return path.lstat().st_uid
+    return None
 
 
 def is_scratch(path: str) -> bool:
@@ -55,6 +70,11 @@ class ImageStore:
                 place = file.tell(), file.write(content)
             self._stored[key] = StoredImage(str(name or key[1].hex()[:16]), self._container, *place)
         return self._stored[key]
+
+    def write(self, content: memoryview) -> StorePath:
+        """Makes `content` the whole file, and returns its path."""
+        self._path.write_bytes(content)
+        return self._container
 
     def take(self, cell: Any) -> Any:
         """Stores the image if a table's cell holds one: bytes, a PIL image, an array, or Hugging Face's dictionary."""

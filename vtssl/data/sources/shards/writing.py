@@ -1,33 +1,45 @@
-"""Records as webdataset tars. The bytes of an image are kept as they are."""
+"""Records as webdataset tars. The bytes of an image are kept as they are, unless it is to be made smaller."""
 
+import io
 import itertools
 import json
 from collections.abc import Iterator
+from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
+from PIL import Image
 from webdataset import TarWriter
 
 from vtssl.console import log, track
-from vtssl.data.images.decoding import StoredImage, is_image_name
+from vtssl.data.images.decoding import BadImage, HeldImage, StoredImage, decode, is_image_name
 from vtssl.data.records import Records
+from vtssl.data.sources.shards.index import write_index
 from vtssl.data.sources.shards.samples import OWN_MARK
 from vtssl.errors import InputError
 from vtssl.files import FORMAT_VERSION, sync
+from vtssl.threads import in_threads
+
+_LONGEST_JPEG = 65_500
 
 
-def pack(records: Records, folder: Path, split: str, shard_size: int, max_bad_share: float) -> list[dict[str, Any]]:
-    """Writes <split>-000000.tar and so on, and returns their entries for shards.json."""
-    samples = track(_samples(records, max_bad_share), f"Packing {split}", len(records))
-    captioned = records.caption_counts() > 0
+def pack(
+    records: Records, folder: Path, split: str, shard_size: int, max_bad_share: float, short_side: int | None = None
+) -> list[dict[str, Any]]:
+    """Writes <split>-000000.tar and so on, each with its index, and returns their entries for shards.json."""
+    samples = track(_samples(records, max_bad_share, short_side), f"Packing {split}", len(records))
+    captioned, labelled = records.caption_counts() > 0, records.label_counts() > 0
     entries = []
     for number, start in enumerate(range(0, len(records), shard_size)):
-        path = folder / f"{split}-{number:06d}.tar"
+        path, ends = folder / f"{split}-{number:06d}.tar", []
         # An open file, since webdataset would take a name for a URL.
         with path.open("wb") as file, TarWriter(file, encoder=False, mtime=0) as tar:
             for sample in itertools.islice(samples, shard_size):
                 tar.write(sample)
+                ends.append(tar.tarstream.offset)
         sync(path)
+        write_index(path, ends, captioned[start : start + shard_size], labelled[start : start + shard_size])
         own = captioned[start : start + shard_size]
         entries.append(
             {"file": path.name, "bytes": path.stat().st_size, "images": len(own), "captioned": int(own.sum())}
@@ -36,10 +48,10 @@ def pack(records: Records, folder: Path, split: str, shard_size: int, max_bad_sh
     return entries
 
 
-def _samples(records: Records, max_bad_share: float) -> Iterator[dict[str, Any]]:
+def _samples(records: Records, max_bad_share: float, short_side: int | None) -> Iterator[dict[str, Any]]:
     missing = 0
-    for row, (image, captions, labels) in enumerate(records):
-        content = _content(image)
+    files = in_threads(partial(_file, short_side=short_side), map(records.image, range(len(records))), ahead=64)
+    for row, ((image, captions, labels), (suffix, content)) in enumerate(zip(records, files, strict=True)):
         missing += not content
         if missing > max_bad_share * len(records):
             raise InputError(
@@ -47,10 +59,22 @@ def _samples(records: Records, max_bad_share: float) -> Iterator[dict[str, Any]]
                 "Check data.images."
             )
         about = {OWN_MARK: FORMAT_VERSION, "name": image.name, "captions": captions, "labels": labels}
-        suffix = image.name.rpartition(".")[2].lower() if is_image_name(image.name) else "jpg"
         # The .txt is for other programs, such as open_clip, which take one caption.
         text = {"txt": captions[0].encode(errors="replace")} if captions else {}
         yield {"__key__": f"{row:09d}", suffix: content, "json": json.dumps(about).encode(), **text}
+
+
+def _file(image: StoredImage, short_side: int | None) -> tuple[str, bytes]:
+    """The suffix and the bytes to store. An image that is small enough, or cannot be decoded, keeps its own."""
+    content = _content(image)
+    with suppress(BadImage):
+        if short_side and min((pixels := decode(HeldImage(image.name, "", content))).size) > short_side:
+            width, height = (round(side * short_side / min(pixels.size)) for side in pixels.size)
+            if max(width, height) <= _LONGEST_JPEG:
+                resized = pixels.resize((width, height), Image.Resampling.BICUBIC)
+                resized.save(file := io.BytesIO(), "JPEG", quality=90, comment=b"")
+                return "jpg", file.getvalue()
+    return image.name.rpartition(".")[2].lower() if is_image_name(image.name) else "jpg", content
 
 
 def _content(image: StoredImage) -> bytes:

@@ -1,26 +1,40 @@
-"""pytest -m gpu"""
+"""A step on a GPU."""
 
 import os
-import warnings
+from contextlib import nullcontext
 
 import pytest
 import torch
+from accelerators import DEVICE, IS_CUDA, counting_waits, needs_float64, two_gpus
 from crashing import TEN, crash
 from launching import PRETRAIN, run_ranks
-from stepping import EXACT, SPLITS, TEXT_TASKS, gradients, plain_gradients, poison, prepared, prepared_task, state
+from stepping import (
+    EXACT,
+    OBJECTIVES,
+    SPLITS,
+    TEXT_TASKS,
+    gradients,
+    plain_gradients,
+    poison,
+    prepared,
+    prepared_task,
+    state,
+)
 from support import ROOT, column, settings_file, tiny, weights
+from torch.distributed.utils import _to_kwargs
 
 import vtssl
+from vtssl import launch
+from vtssl.distributed import Processes
 
 pytestmark = pytest.mark.gpu
-two_gpus = pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
 ON_GPUS = {"CUDA_VISIBLE_DEVICES": os.environ.get("CUDA_VISIBLE_DEVICES", "0,1")}
 
 
 @pytest.fixture(params=["fp16", "bf16"])
 def half(request):
-    if request.param == "bf16" and not torch.cuda.is_bf16_supported(including_emulation=False):
-        pytest.skip("this GPU has no bf16")
+    if not IS_CUDA or (request.param == "bf16" and not torch.cuda.is_bf16_supported(including_emulation=False)):
+        pytest.skip(f"this GPU has no {request.param}")
     return request.param
 
 
@@ -31,9 +45,10 @@ def direction(changes, precision):
     return loss, torch.nn.functional.normalize(torch.cat([g.flatten() for g in gradients(step).values()]), dim=0)
 
 
+@needs_float64
 @pytest.mark.parametrize("split", SPLITS)
 def test_the_gradient_is_the_cpus(split):
-    step, batch = prepared(EXACT | SPLITS[split], device="cuda")
+    step, batch = prepared(EXACT | SPLITS[split], device=DEVICE)
     step.backward(batch, 0)
     torch.testing.assert_close(gradients(step), plain_gradients(split), rtol=0, atol=1e-9)
 
@@ -71,18 +86,50 @@ def test_a_resumed_run_follows_the_unbroken_one(scenes, tmp_path, half, monkeypa
     assert column(resumed, "loss") == pytest.approx(column(unbroken, "loss"), abs=0.02)
 
 
-def test_a_step_waits_for_the_gpu_once():
-    step, batch = prepared({}, torch.float32, "fp32", "cuda")
-    batch = batch._replace(s={name: rows.cpu() for name, rows in batch.s.items()})
+def waits_of_a_step(step, batch):
+    # As the pipeline leaves it: tokens and targets stay on the host.
+    batch = batch._make({k: v.cpu() for k, v in part.items()} if isinstance(part, dict) else part for part in batch)
     step(batch, 0, 0.01, [])
-    torch.cuda.set_sync_debug_mode("warn")
-    try:
-        with warnings.catch_warnings(record=True) as caught:
-            warnings.simplefilter("always")
-            step(batch, 1, 0.01, [0])
-    finally:
-        torch.cuda.set_sync_debug_mode("default")
-    assert sum("synchronizing CUDA operation" in str(warning.message) for warning in caught) == 1
+    with counting_waits() as waits:
+        step(batch, 1, 0.01, [0])
+    return waits
+
+
+@pytest.mark.parametrize("micro_batch_size", [None, 4])
+@pytest.mark.parametrize("name", ["captions", *OBJECTIVES])
+def test_a_step_waits_for_the_gpu_once(name, micro_batch_size):
+    changes = OBJECTIVES.get(name, {}) | {"train.micro_batch_size": micro_batch_size}
+    assert len(waits := waits_of_a_step(*prepared(changes, torch.float32, device=DEVICE))) == 1, waits
+
+
+class InputsAsInDdp(torch.nn.Module):
+    """DDP's handling of inputs, without its exchange of gradients, for which one GPU is too few."""
+
+    def __init__(self, module, device_ids=None, **_):
+        super().__init__()
+        self.module, self.device_ids = module, device_ids
+
+    def forward(self, *inputs):
+        if self.device_ids:
+            (inputs,), _ = _to_kwargs(inputs, {}, torch.device(DEVICE.type, self.device_ids[0]), False)
+        return self.module(*inputs)
+
+
+@pytest.mark.parametrize("pairs", ["caption", *TEXT_TASKS])
+def test_a_step_waits_once_under_ddp_too(pairs, monkeypatch):
+    def waits(wrap):
+        if pairs == "caption":
+            return waits_of_a_step(*prepared({}, torch.float32, device=DEVICE, wrap=wrap))
+        return waits_of_a_step(*prepared_task(pairs, device=DEVICE, wrap=wrap, dtype=torch.float32))
+
+    monkeypatch.setattr(launch, "DistributedDataParallel", InputsAsInDdp)
+    assert len(found := waits(launch.Place(DEVICE, Processes(0, 2)).data_parallel)) == 1, found
+    assert len(waits(lambda module: InputsAsInDdp(module, device_ids=[0]))) > 1
+
+
+def test_tensors_of_two_devices_do_not_mix():
+    with pytest.raises(RuntimeError, match="device"):
+        torch.ones(2, device=DEVICE) + torch.ones(2)
 
 
 @two_gpus
@@ -93,8 +140,9 @@ def test_two_gpus_give_the_whole_batchs_gradient(tmp_path):
 
 
 @two_gpus
-def test_batch_norm_on_two_gpus_sees_the_whole_batch(scenes, tmp_path):
-    settings = {"train.steps": 1, "train.lr": 0}
+@pytest.mark.parametrize("synchronised", [True, False])
+def test_batch_norm_on_two_gpus_sees_the_whole_batch_or_its_own_half(scenes, tmp_path, synchronised):
+    settings = {"train.steps": 1, "train.lr": 0, "train.sync_batch_norm": synchronised}
     run_ranks(
         2,
         PRETRAIN,
@@ -103,12 +151,14 @@ def test_batch_norm_on_two_gpus_sees_the_whole_batch(scenes, tmp_path):
         env=ON_GPUS,
     )
     alone = vtssl.pretrain(tiny(scenes, tmp_path / "one", settings))
-    torch.testing.assert_close(weights(tmp_path / "two"), weights(alone), rtol=0.01, atol=1e-3)
+    with nullcontext() if synchronised else pytest.raises(AssertionError):
+        torch.testing.assert_close(weights(tmp_path / "two"), weights(alone), rtol=0.01, atol=1e-3)
 
 
+@needs_float64
 @pytest.mark.parametrize("pairs", TEXT_TASKS)
 def test_a_task_has_the_gradient_that_it_has_on_the_cpu(pairs):
-    steps = [prepared_task(pairs, {"train.micro_batch_size": 3}, device) for device in ("cpu", "cuda")]
+    steps = [prepared_task(pairs, {"train.micro_batch_size": 3}, device) for device in ("cpu", DEVICE)]
     for step, batch in steps:
         step.backward(batch, 0)
     torch.testing.assert_close(*(gradients(step) for step, _ in steps), rtol=0, atol=1e-9)

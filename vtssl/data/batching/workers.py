@@ -1,0 +1,156 @@
+"""The loader's worker processes: how they start, hand over a batch, fail and end. torch's DataLoader runs them."""
+
+import gc
+import multiprocessing
+import pickle
+import signal
+from collections.abc import Generator, Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils.data import DataLoader, Dataset
+from torch.utils.data._utils.signal_handling import _remove_worker_pids
+
+from vtssl.console import log
+from vtssl.errors import Error, InputError, first_line
+
+_MORE_SHARED_MEMORY = "Give the container more, as with `docker run --shm-size 8g`, or lower data.workers."
+
+
+class _Piped(NamedTuple):
+    """A result whose tensors are arrays, which pass through a pipe and need no shared memory."""
+
+    result: Any
+
+
+class _Array(NamedTuple):
+    values: Any
+
+
+class _Sending(Dataset[Any]):
+    """Moves each result to shared memory itself. The queue would do it in a thread, whose errors reach nobody."""
+
+    def __init__(self, dataset: Any) -> None:
+        self._dataset, self._has_room = dataset, True
+
+    def __getitem__(self, item: Any) -> Any:
+        try:
+            result = self._dataset[item]
+        except Error as error:
+            return error  # Raised here, it would arrive with a traceback in its message.
+        try:
+            for leaf in tree_leaves(result) if self._has_room else ():
+                if isinstance(leaf, Tensor):
+                    leaf.share_memory_()
+        except RuntimeError:
+            self._has_room = False
+        return result if self._has_room else _Piped(tree_map_only(Tensor, lambda t: _Array(t.numpy()), result))
+
+
+def start_method() -> str:
+    """How Python will start a worker. Asking this way does not fix the choice for the rest of the program."""
+    return multiprocessing.get_start_method(allow_none=True) or multiprocessing.get_all_start_methods()[0]
+
+
+def in_workers(
+    dataset: Any, items: Iterable[Any], workers: int, pin: bool, seconds: float
+) -> Generator[Any, None, None]:
+    """Yields `dataset[item]` for each item, in order. A worker that takes more than `seconds` counts as stuck."""
+    loader = DataLoader(
+        _Sending(dataset),
+        batch_size=None,
+        sampler=items,
+        collate_fn=_as_it_is,
+        num_workers=workers,
+        # Each item is a whole batch, which may be huge.
+        prefetch_factor=1,
+        pin_memory=pin,
+        timeout=seconds,
+        worker_init_fn=_start,
+        # Without a generator of its own, starting a loader draws from the global one.
+        generator=torch.Generator(),
+    )
+    with _explaining_start():
+        iterator: Any = iter(loader)
+    warned, is_waiting = False, False
+    try:
+        while True:
+            is_waiting = True
+            result = next(iterator, None)
+            is_waiting = False
+            if result is None:
+                return
+            if isinstance(result, Error):
+                raise result
+            if isinstance(result, _Piped) and not warned:
+                warned = True
+                log.warning(f"Shared memory is full, so batches take a slower way. {_MORE_SHARED_MEMORY}")
+            yield _received(result)
+    except RuntimeError as error:
+        if str(error).startswith("DataLoader timed out"):
+            raise Error(
+                f"A data loader worker has given no batch for {seconds:.0f} seconds. Check the disk or server that "
+                "holds the images, and repeat the command to resume. With --data.workers 0 there is no such limit."
+            ) from None
+        raise dead_worker(error) or error from None
+    finally:
+        _end(iterator, at_once=is_waiting)
+
+
+def dead_worker(error: Exception) -> Error | None:
+    """Explains torch's error for a worker that has died. A signal handler raises it, so it can turn up anywhere."""
+    if not str(error).startswith("DataLoader worker (pid"):
+        return None
+    script = ' A script must call vtssl under `if __name__ == "__main__":`.' if start_method() != "fork" else ""
+    return Error(
+        f"A data loader worker has died ({first_line(error).partition('. ')[0]}). Memory or shared memory may have "
+        f"run out. {_MORE_SHARED_MEMORY} With 0, an error of its own is shown.{script} Repeat the command to resume."
+    )
+
+
+@contextmanager
+def _explaining_start() -> Iterator[None]:
+    try:
+        yield
+    except (pickle.PicklingError, AttributeError, TypeError) as error:
+        raise InputError(
+            f"Data loader workers get their work pickled on this system, which failed ({first_line(error)}). "
+            "Define the transform at the top of a module, or set data.workers to 0."
+        ) from None
+    except OSError as error:  # The queues' locks need a little shared memory too.
+        raise Error(f"The data loader's workers cannot start ({first_line(error)}). {_MORE_SHARED_MEMORY}") from None
+
+
+def _received(result: Any) -> Any:
+    if not isinstance(result, _Piped):
+        return result
+    return tree_map_only(_Array, lambda a: torch.from_numpy(a.values), result.result, lambda x: isinstance(x, _Array))
+
+
+def _end(iterator: Any, at_once: bool) -> None:
+    """Ends the workers now, since a traceback would keep them alive, and Python would wait for them at exit."""
+    # From here on, torch must not report a worker's death.
+    if iterator._worker_pids_set:
+        _remove_worker_pids(id(iterator))
+        iterator._worker_pids_set = False
+    # They ignore the SIGTERM with which torch ends one that does not answer.
+    for worker in iterator._workers:
+        worker.terminate = worker.kill
+        if at_once:
+            worker.kill()
+    iterator._shutdown_workers()
+
+
+def _as_it_is(result: Any) -> Any:
+    return result
+
+
+def _start(_worker: int) -> None:
+    # A collection writes to every object, and so would copy all that the fork shares.
+    gc.freeze()
+    # Ctrl-C and Slurm signal every process, but the workers must last until the checkpoint is saved.
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)

@@ -1,0 +1,46 @@
+"""The index beside each shard that vtssl packs. It says where each sample lies, so that one can be fetched alone."""
+
+import itertools
+import json
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from vtssl.data.sources.shards.catalogue import Shard
+from vtssl.data.sources.shards.remote import fetch_if_there
+from vtssl.errors import InputError
+from vtssl.files import FORMAT_VERSION, parse_versioned, sync
+
+_SUFFIX = ".index"
+
+
+class Span(NamedTuple):
+    """The bytes of a shard that hold one sample's members."""
+
+    shard: Shard
+    start: int
+    stop: int
+
+
+def write_index(tar: Path, ends: Sequence[int], captioned: np.ndarray, labelled: np.ndarray) -> None:
+    about = {"format_version": FORMAT_VERSION, "bytes": tar.stat().st_size, "ends": ends}
+    has = {"captions": captioned.astype(int).tolist(), "labels": labelled.astype(int).tolist()}
+    (file := Path(f"{tar}{_SUFFIX}")).write_text(json.dumps(about | has, separators=(",", ":")))
+    sync(file)
+
+
+def read_index(shard: Shard, texts: str | None) -> list[Span] | None:
+    """The samples that have `texts`, which is "captions", "labels" or None for all. None if there is no index."""
+    address = shard.address + _SUFFIX
+    if shard.size is None or (content := fetch_if_there(address)) is None:
+        return None
+    index = parse_versioned(content, address)
+    try:
+        if index["bytes"] != shard.size or len(index["ends"]) != shard.images:
+            raise ValueError
+        spans = [Span(shard, *bounds) for bounds in itertools.pairwise([0, *map(int, index["ends"])])]
+        return [span for span, has in zip(spans, index[texts], strict=True) if has] if texts else spans
+    except (KeyError, TypeError, ValueError):
+        raise InputError(f"{address} does not describe its shard. Copy it again, or delete every index.") from None
