@@ -37,6 +37,7 @@ def test_every_command_refuses_a_device_that_is_absent(own_run, scenes, command,
         ["compare", own_run, own_run / "untrained"],
         ["search", own_run, *images, "a star"],
         ["classify", own_run, *images],
+        ["caption", own_run, *images],
         ["embed", own_run, *images, "--out", "z.npz"],
         ["sweep", "scenes", "--data.root", scenes, "--out", "swept"],
     ):

@@ -17,10 +17,12 @@ from vtssl.console import log
 from vtssl.data.images.decoding import ImageInput, decode
 from vtssl.devices import choose_device
 from vtssl.errors import InputError, checks_arguments, first_line, unknown
+from vtssl.heads.caption_decoder import CaptionDecoder
 from vtssl.heads.classifier import Classifier
 from vtssl.heads.image_decoder import ImageDecoder
 from vtssl.heads.predictor import Predictor
 from vtssl.heads.projection import HEADS, published_head
+from vtssl.inference.captioning import caption_images
 from vtssl.inference.classification import classify_images
 from vtssl.inference.gallery import Images, open_gallery
 from vtssl.inference.search import search_images
@@ -61,6 +63,7 @@ class Model(nn.Module):
         self.head = new_head("image")
         self.text_head = new_head("text") if both and not head.shared else None
         self.decoder: ImageDecoder | None = None
+        self.caption_decoder: CaptionDecoder | None = None
         # The predictor. Saved weights fix the name of this attribute.
         self.task: Predictor | None = None
         self.log_temperature = nn.Parameter(torch.tensor(math.log(temperature)))
@@ -165,6 +168,13 @@ class Model(nn.Module):
             raise InputError("This model was trained on images alone, so it has no text tower.")
         return self.text_tower
 
+    def needed_caption_decoder(self) -> CaptionDecoder:
+        if self.caption_decoder is None:
+            raise InputError(
+                "This model has no caption decoder. Train one with --config coco-captioning, or --objective.forward 1."
+            )
+        return self.caption_decoder
+
     def preprocess(self, images: Iterable[ImageInput]) -> Tensor:
         """The input of `image_tower`: whole images, resized and normalised, on the model's device."""
         pixels = torch.stack([self.needed_image_tower().resize.whole(image) for image in _several(images)])
@@ -245,6 +255,11 @@ class Model(nn.Module):
         image may have several labels, `labels` lists those above 0.5. `images` is as in `search`.
         """
         return list(classify_images(self, open_gallery(images), classes))
+
+    @checks_arguments
+    def caption(self, images: Images) -> list[dict[str, Any]]:
+        """Each `image` with the `caption` that the model's decoder writes for it. `images` is as in `search`."""
+        return list(caption_images(self, open_gallery(images)))
 
     def encode(self, modality: str, batches: Iterable[Any], projected: bool = False, precision: str = "fp32") -> Tensor:
         """The features of batches of a tower's inputs, as one float32 matrix on the CPU."""

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from vtssl.errors import InputError, first_line
 from vtssl.files import RUN_FORMAT, read_versioned, write_versioned
+from vtssl.heads.caption_decoder import CaptionDecoder
 from vtssl.heads.classifier import Classifier
 from vtssl.runs import MODEL_DESCRIPTION
 from vtssl.settings.sections import Head
@@ -26,6 +27,7 @@ if TYPE_CHECKING:
 M = TypeVar("M", bound="Model")
 
 WEIGHTS = "model.safetensors"
+_CAPTION_DECODER = "decoder"
 
 
 def begin_saving(model: Model, folder: Path, step: int) -> Callable[[], None]:
@@ -37,6 +39,7 @@ def begin_saving(model: Model, folder: Path, step: int) -> Callable[[], None]:
         "step": step,
         **{name: tower.describe(folder / name) for name, tower in model.towers().items()},
         "decoder": model.decoder is not None,
+        "caption_decoder": model.caption_decoder and model.caption_decoder.describe(folder / _CAPTION_DECODER),
         "head": model.head_settings.shape(),
         "task": model.task and {"name": model.task.name, "arguments": model.task.arguments()},
         "origin": model.origin,
@@ -71,6 +74,8 @@ def restore_model(kind: type[M], folder: Path) -> M:
                 model.add_logit_bias(0.0)
             if description["decoder"]:
                 model.add_decoder()
+            if stored := description.get("caption_decoder"):
+                model.caption_decoder = CaptionDecoder.restore(towers["image"], stored, folder / _CAPTION_DECODER)
             if stored := description.get("task"):
                 task = resolve(TASKS["image_label" if stored["name"] == Classifier.name else stored["name"]].code)
                 model.task = task.predictor_type(model.first_tower, **stored["arguments"])

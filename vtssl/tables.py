@@ -55,6 +55,7 @@ class TaskEntry(NamedTuple):
         """The sections of the settings that have no effect on this task."""
         images, texts, _ = self.needs
         used = {"image": images, "augment": images, "views": images and not texts, "text": texts}
+        used["decoder"] = self.has_retrieval
         return {section for section, is_used in used.items() if not is_used}
 
     def check(self, config: "Config") -> None:
@@ -66,8 +67,8 @@ class TaskEntry(NamedTuple):
                 "objective.forward must be the only weight above 0, and head.kind must be identity. "
                 f"Start from --config {self.preset}."
             )
-        if self.has_retrieval and ("forward" in weights or config.views != type(config.views)()):
-            raise InputError("objective.forward and views.* do not go with captions. Unset them, or set data.pairs.")
+        if self.has_retrieval and config.views != type(config.views)():
+            raise InputError("The settings views.* do not go with captions. Unset them, or set data.pairs.")
 
 
 class TermEntry(NamedTuple):
@@ -125,11 +126,14 @@ EVALUATIONS = {
     "blanks": "evaluation.cloze:Cloze",
     "lean": "evaluation.bias:BiasDirection",
     "retrieval": "evaluation.retrieval:Retrieval",
+    "captions": "evaluation.captions:Captioning",
     "zero_shot": "evaluation.zero_shot:ZeroShot",
     "pretext": "evaluation.pretext:Pretext",
     "finetuned": "evaluation.finetuned:FineTuned",
     "neighbours": "evaluation.neighbours:NearestNeighbour",
     "linear": "evaluation.probe:LinearProbe",
+    "few_labels": "evaluation.few_labels:FewLabels",
+    "shifts": "evaluation.shifts:Shifts",
     "information": "evaluation.information:Information",
 }
 

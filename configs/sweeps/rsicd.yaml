@@ -16,12 +16,25 @@ settings:
   objective: {inverse: 0}
   train: {batch_size: 64, epochs: 6, lr: 2.0e-3, precision: fp32, validate_every: 3}
 measure:
-  - linear.top1
+  - few_labels.top1_1
+  - few_labels.top1_5
+  - few_labels.top1_20
+  - few_labels.top1_all
+  - retrieval.mean_recall
+  - shifts.top1_blur
+  - shifts.top1_hue
+  - shifts.top1_grey
+  - information.i_z_t
+  - information.i_z_s
+  - information.unexplained_by_s
+  - information.effective_rank
 variants:
   both from scratch: {}
   pretrained text: {text.pretrained: true}
   pretrained image: {image.pretrained: true}
   both pretrained: {image.pretrained: true, text.pretrained: true}
+  L_FP alone: {objective.contrastive: 0, objective.forward: 1, decoder.options: {n_embd: 128}}
+  L_CL + L_FP: {objective.forward: 1, decoder.options: {n_embd: 128}}
   scratch + L_IP 0.1: {objective.inverse: 0.1}
   scratch + L_IP 1: {objective.inverse: 1}
   pretrained image + L_IP 0.1: {image.pretrained: true, objective.inverse: 0.1}

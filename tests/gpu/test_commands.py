@@ -8,6 +8,7 @@ import torch
 import yaml
 from accelerators import DEVICE
 from crashing import TEN, crash
+from stepping import DECODER
 from support import TINY, column, one_tower, tiny, tiny_views
 
 import vtssl
@@ -26,6 +27,7 @@ CAPTIONS = {
     "the best precision": {"train.precision": "auto"},
     "micro-batches": {"train.micro_batch_size": 6, "data.captions_per_image": 2, "objective.bound": "sigmoid"},
     "frozen": STILL | {"image.frozen": True, "text.frozen": True, "head.start": "fitted", "train.keep": "best"},
+    "decoder": DECODER | {"decoder.input": "grid", "text.max_length": 12},
     "views": {"data.pairs": "two_views", "objective.negatives": "both_views", "objective.forward": 0.01}
     | {"augment.color_jitter": 0.4, "views.blur_share": 0.5, "views.hue": 0.1, "train.optimizer": "lars"},
 }
@@ -126,7 +128,15 @@ def test_the_commands_that_use_a_model_agree_with_the_cpu(own_run, scenes, comma
     np.testing.assert_allclose(found["auto"], found["cpu"], atol=0.01)
 
 
-def test_information_is_estimated_during_and_after_training(tmp_path, command, devices_used):
+def test_captions_are_those_of_the_cpu(scenes, tmp_path, command, devices_used):
+    run = vtssl.pretrain(tiny(scenes, tmp_path, DECODER | {"text.max_length": 12, "device": "cpu"}))
+    devices_used.clear()
+    on_gpu = command("caption", run, "--images", scenes / "val2017")
+    assert (on_gpu.code, devices_used) == (0, {DEVICE.type})
+    assert on_gpu.out == command("caption", run, "--images", scenes / "val2017", "--device", "cpu").out
+
+
+def test_information_is_estimated(tmp_path, command, devices_used):
     draw_scenes(tmp_path / "scenes", train=16, val=100)
     run = vtssl.pretrain(tiny(tmp_path / "scenes", tmp_path / "run", ON_GPU | {"train.steps": 0}))
     assert command("information", run).code == 0
@@ -143,7 +153,7 @@ def test_a_sweep(scenes, tmp_path, command, devices_used, monkeypatch):
     monkeypatch.setattr("vtssl.workflows.sweep._in_own_process", vtssl.workflows.sweep._run)
     sweep = {
         "settings": TINY | {"preset": "demo", "data.root": str(scenes)} | ON_GPU,
-        "measure": ["linear.hamming_loss"],
+        "measure": ["shifts.top1_blur"],
     }
     (tmp_path / "sweep.yaml").write_text(yaml.safe_dump(sweep))
     assert command("sweep", "sweep.yaml", "--out", "out").code == 0

@@ -30,7 +30,12 @@ _SWITCH |= {"num_layers": 2, "num_sparse_encoder_layers": 1, "num_decoder_layers
 EXPERTS = {"text.name": "switch_transformers", "text.options": dict.fromkeys(TINY_BERT) | _SWITCH}
 VIEWS = {"data.pairs": "two_views", "objective.negatives": "both_views"}
 ALONE_AS = {"objective.contrastive": 0, "objective.inverse": 0, "objective.forward": 0.01}
+DECODER = {"objective.forward": 0.7, "decoder.options": {"n_embd": 8, "n_layer": 1, "n_head": 2}}
 OBJECTIVES = {
+    "captions with all three": DECODER,
+    "captions alone": DECODER | {"objective.contrastive": 0, "objective.inverse": 0, "data.captions_per_image": 3},
+    "captions from the grid": DECODER | {"decoder.input": "grid", "data.image_size": 64},
+    "captions from frozen towers": DECODER | {"image.frozen": True, "text.frozen": True, "decoder.input": "grid"},
     "nt-xent with an mlp": VIEWS | {"head.kind": "mlp"},
     "js": {"objective.bound": "js", "objective.negatives": "one_way"},
     "sigmoid": {"objective.bound": "sigmoid"},
@@ -60,19 +65,23 @@ def prepared(
         # timm starts each block's last BatchNorm at zero, which would make most gradients zero.
         for parameter in model.parameters():
             parameter += 0.1 * torch.randn_like(parameter)
-    pixels = torch.randint(256, (ROWS, 3, 32, 32), dtype=torch.uint8)
+    pixels = torch.randint(256, (ROWS, 3, *[config.data.image_size] * 2), dtype=torch.uint8)
     # The last two rows repeat the captions of the first two, in another process's share.
     batch = Batch(
         pixels, model.tokenize(CAPTIONS) if config.has_captions else pixels.roll(1, 3), torch.arange(ROWS)[:, None] % 9
     )
+    text_of = torch.arange(ROWS)
     if (each := config.data.captions_per_image) > 1:
         # An image's first and last captions are the same, and its second is another image's first.
         image_of = torch.arange(ROWS).repeat_interleave(each)
         text_of = (image_of + torch.arange(ROWS * each) % each % 2) % ROWS
         batch = Batch(pixels, model.tokenize([CAPTIONS[n] for n in text_of]), torch.stack([image_of, text_of], dim=1))
+    if decoder := model.caption_decoder:
+        batch = batch._replace(targets={"forward": decoder.targets([CAPTIONS[n] for n in text_of])})
     module = TrainingModule(model.to(device), config, precision, terms or {}).to(dtype).prepare()
     share = batch.chunk(processes.rank, processes.count)
-    return Step(module, wrap(module), config, processes), share.map(lambda rows: rows.to(device))
+    share = share.map(lambda rows: rows.to(device))._replace(targets=share.targets)
+    return Step(module, wrap(module), config, processes), share
 
 
 TEXT_TASKS = {

@@ -127,7 +127,7 @@ def test_half_of_the_pairs_are_wrong_in_the_tasks_own_way(pairs):
     model = task_of(config).build_model(records.captions)
     collator = task_of(config).collator(model, True, {})
     wrong = []
-    for (x, s, _), _ in Loader(SentencePairSampler(records, 20, 0), collator, range(20), 0, 0).batches(range(20)):
+    for (x, s, *_), _ in Loader(SentencePairSampler(records, 20, 0), collator, range(20), 0, 0).batches(range(20)):
         ids = x["input_ids"].where(s["forward"] == IGNORED, s["forward"])
         for row, segments, is_wrong in zip(ids, x["token_type_ids"], s["sentences"].tolist(), strict=True):
             halves = (model.text_tower.tokenizer.inner.decode(row[segments == half], True) for half in (0, 1))

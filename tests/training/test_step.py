@@ -55,7 +55,8 @@ def test_a_task_is_the_same_in_processes_with_unequal_numbers_of_targets(pairs, 
 def test_every_objective_is_the_same_in_micro_batches_and_processes(name, two_processes):
     whole, split = (prepared(EXACT | OBJECTIVES[name] | {"train.micro_batch_size": size}) for size in (None, 2))
     expected, chunked = ((step.backward(batch, 0)["loss"], gradients(step)) for step, batch in (whole, split))
-    stem = next(gradient for key, gradient in expected[1].items() if key.startswith("model.image_tower."))
+    first = "model.caption_decoder." if "frozen" in name else "model.image_tower."
+    stem = next(gradient for key, gradient in expected[1].items() if key.startswith(first))
     assert stem.abs().max() > 1e-6
     for found in (chunked, *(rank[name] for rank in two_processes)):
         torch.testing.assert_close(found, expected, rtol=0, atol=1e-9)

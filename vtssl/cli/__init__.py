@@ -22,13 +22,15 @@ COMMANDS = {
     "report": "write the report.html of a run or a sweep again, from its stored results",
     "search": "find the images that best match a text, or that are most like an image",
     "classify": "label images by class names alone, by a fine-tuned model or by a run's linear probe",
+    "caption": "write a caption for each image, with a run's caption decoder",
     "embed": "write the features of images or texts to an .npz file",
     "word2vec": "train word vectors on text, and score them on analogies",
     "export": "save a model or a tower for use without vtssl",
 }
 
 
-_RUN_TOWERS = ("demo", "pretrain", "linear-eval", "evaluate", "information", "embed", "sweep", "search", "classify")
+_RUN_TOWERS = {"demo", "pretrain", "linear-eval", "evaluate", "information", "sweep"}
+_RUN_TOWERS |= {"embed", "search", "classify", "caption"}
 
 
 def program(*words: str) -> int:

@@ -4,6 +4,7 @@ from pathlib import Path
 _FORMATS = {
     "sentence-transformers": "one model that encodes images and texts",
     "original": "the CLIP, SigLIP or open_clip model that the run began as, with its new weights",
+    "captioner": "the image tower and the caption decoder",
     "onnx": "a graph for each tower",
     "timm": "the image tower",
     "transformers": "the text tower",

@@ -21,10 +21,14 @@ class Evaluation(ABC):
     headlines: ClassVar[dict[str, str]] = {}
     """For the metrics that head the report: the words that follow the number."""
     needs_data = True
+    scores_start = True
+    """Whether the run's starting weights are scored too."""
+    on_request = False
+    """If true, only its own command or a sweep runs it, and `vtssl evaluate` leaves its result alone."""
 
     @abstractmethod
     def applies(self, context: Context) -> bool:
-        """Whether `vtssl evaluate` runs it for this model and this data."""
+        """Whether this model and this data allow it."""
 
     @abstractmethod
     def run(self, context: Context) -> Result:

@@ -1,9 +1,10 @@
 """What evaluations share: the model, the splits, and their features, each computed once."""
 
 import unicodedata
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import torch
@@ -25,6 +26,8 @@ from vtssl.runs import Result, Run
 from vtssl.seeds import stable_hash
 from vtssl.settings.config import Config
 from vtssl.tasks.base import task_of
+
+T = TypeVar("T")
 
 
 class Labelled(NamedTuple):
@@ -55,6 +58,13 @@ class Context:
         self.model.tower(self.modality)  # Says if the model has none.
         self.aligned = self.modality == "image" and self.model.text_tower is not None
         self._cache = self.run.cache(self.config)
+        self._computed: dict[str, Any] = {}
+
+    def once(self, name: str, compute: Callable[[], T]) -> T:
+        """The result of `compute`, which several evaluations ask for under one name."""
+        if name not in self._computed:
+            self._computed[name] = compute()
+        return self._computed[name]
 
     @cached_property
     def untrained(self) -> "Context | None":
@@ -122,7 +132,7 @@ class Context:
 
     @cached_property
     def val_features(self) -> Features:
-        return self._features(self.val)
+        return self.features(self.val)
 
     @cached_property
     def gallery(self) -> Gallery:
@@ -158,7 +168,7 @@ class Context:
 
     @cached_property
     def _train_features(self) -> Features:
-        return self._features(self.train)
+        return self.features(self.train)
 
     @cached_property
     def labelled_train(self) -> Labelled:
@@ -181,6 +191,10 @@ class Context:
         """The keys that say what a result was fitted on."""
         unit, (_, z, unreadable), probe = f"train_{self.modality}s", self._train_features, self.config.probe
         return {unit: len(z), f"unreadable_{unit}": unreadable, "label_share": probe.label_share, "shots": probe.shots}
+
+    def features(self, records: Records) -> Features:
+        key = f"features of {records.source} {records.fingerprint()} {records.label_fingerprint()}"
+        return self.once(key, lambda: self._features(records))
 
     def _features(self, records: Records) -> Features:
         if self.modality == "text":

@@ -1,7 +1,6 @@
 """Held-out pairs as Z_X beside a code of S that training cannot change."""
 
 import math
-import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -15,6 +14,7 @@ from vtssl.data.images.resized import ResizedImageCache
 from vtssl.data.images.views import DRAWS, ViewAugmentation, ViewInputs
 from vtssl.data.records import Records
 from vtssl.distributed import Processes
+from vtssl.evaluation.words import words_of
 from vtssl.features.cached_tower import CachedTower
 from vtssl.features.extraction import Features, collect_features, encode_prepared, image_features
 from vtssl.model import Model
@@ -24,9 +24,6 @@ from vtssl.tasks.base import task_of
 
 _WORDS = 500
 _PIXEL_VALUES = 256
-# Chinese and Japanese have no spaces, so each of their characters counts as a word.
-# Python's \w lacks the marks that carry accents and, in India's and Thailand's scripts, vowels.
-_WORD = re.compile(r"[\u3040-\u9fff]|(?:[^\W\u3040-\u9fff]|[\u0300-\u036f\u0900-\u0963\u0970-\u0eff])+")
 
 
 def encode_pairs(
@@ -48,7 +45,7 @@ def encode_pairs(
 
 def word_counts(captions: Sequence[str]) -> Tensor:
     """How often each caption has each of the commonest words."""
-    counted = [Counter(_WORD.findall(caption.casefold())) for caption in captions]
+    counted = [Counter(words_of(caption)) for caption in captions]
     words = [word for word, _ in Counter(word for own in counted for word in own).most_common(_WORDS)]
     return torch.tensor([[own[word] for word in words or [""]] for own in counted], dtype=torch.float32)
 
@@ -62,11 +59,8 @@ def _views(model: Model, config: Config, records: Records, share: range, side: i
     partners = task_of(config).partners(records)
 
     def prepare(row: int) -> Any:
-        try:
-            x = resized(records.image(row))
-            return torch.stack([x, x if partners[row] == row else resized(records.image(partners[row]))]), draws[row]
-        except BadImage as error:
-            return error
+        x = resized(records.image(row))
+        return torch.stack([x, x if partners[row] == row else resized(records.image(partners[row]))]), draws[row]
 
     def encode(prepared: list[Any]) -> Tensor:
         pixels, numbers = map(torch.stack, zip(*prepared, strict=True))

@@ -3,6 +3,7 @@
 import base64
 import io
 import math
+from collections.abc import Collection
 from typing import Any
 
 import numpy as np
@@ -16,23 +17,37 @@ from torch.nn import functional as F
 from vtssl.data.batching.samplers import rarest_labels
 from vtssl.data.images.decoding import decode
 from vtssl.data.records import Records
+from vtssl.evaluation.base import evaluation
+from vtssl.evaluation.captions import Generated, generated
 from vtssl.evaluation.context import Context
 from vtssl.evaluation.gallery import Gallery
 from vtssl.features.extraction import Features
 
-QUERIES, RETRIEVED = 5, 5
+QUERIES, RETRIEVED, CAPTIONED = 5, 5, 30
+_REFERENCES = 5
 
 _MOST_POINTS, _FEWEST_POINTS = 1000, 8
 _TILES_ACROSS, _TILE, _THUMBNAIL = 16, 64, 192
 
 
-def examples(context: Context, with_searches: bool) -> dict[str, Any]:
+def examples(context: Context, results: Collection[str]) -> dict[str, Any]:
     """The content of eval/examples.json. Every process calls this, since it may be the first to need the features."""
     if context.modality != "image":
         return {"map": None, "searches": None}
     features, seed = context.val_features, context.config.seed
-    found = searches(features.records, context.gallery, seed) if with_searches else None
-    return {"map": embedding_map(features, seed), "searches": found}
+    found = searches(features.records, context.gallery, seed) if "retrieval" in results else None
+    written = written_captions(generated(context), seed) if evaluation("captions").applies(context) else None
+    return {"map": embedding_map(features, seed), "searches": found, "captions": written}
+
+
+def written_captions(written: Generated, seed: int) -> list[dict[str, Any]]:
+    """Images drawn at random, each with the decoder's caption and its own distinct ones."""
+    rows = np.random.default_rng(seed).permutation(len(written.records))[:CAPTIONED].tolist()
+    return [
+        {"name": image.name, "jpeg": _jpeg(_thumbnail(decode(image))), "caption": written.captions[row]}
+        | {"references": list(dict.fromkeys(own))[:_REFERENCES]}
+        for row, (image, own, _) in ((row, written.records[row]) for row in rows)
+    ]
 
 
 def embedding_map(features: Features, seed: int) -> dict[str, Any] | None:

@@ -34,9 +34,10 @@ class Information(Evaluation):
     """It takes long, so only `vtssl information` and sweeps run it."""
 
     title = "What the features keep"
+    on_request = True
 
     def applies(self, context: Context) -> bool:
-        return False
+        return True
 
     def run(self, context: Context) -> Result:
         estimator = InformationEstimator(context.config, context.held_out, context.processes)

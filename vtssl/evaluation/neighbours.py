@@ -1,6 +1,8 @@
 """Nearest-neighbour classification."""
 
+import numpy as np
 import torch
+from torch import Tensor
 
 from vtssl.devices import CPU
 from vtssl.evaluation import bootstrap
@@ -27,10 +29,15 @@ class NearestNeighbour(Evaluation):
 
 def score_neighbours(train: Labelled, val: Labelled, device: torch.device = CPU) -> Result:
     """The share of images whose nearest training image, by cosine, has one of their labels."""
-    known = train.z.to(device)
-    lengths = known.norm(dim=1).clamp(min=1e-12)
-    blocks = val.z.to(device).split(max(1, _SCORES_AT_ONCE // len(lengths)))
-    nearest = torch.cat([(block @ known.T / lengths).argmax(dim=1) for block in blocks]).cpu().numpy()
+    nearest = nearest_rows(train.z, val.z, device)
     right = bootstrap.mean((train.labels[nearest] & val.labels).any(axis=1))
     commonest = val.labels[:, train.labels.sum(axis=0).argmax()]
     return bootstrap.with_intervals({"top1": right}, len(nearest)) | {"baseline_top1": float(commonest.mean())}
+
+
+def nearest_rows(known: Tensor, queries: Tensor, device: torch.device) -> np.ndarray:
+    """For each query, the row of `known` with the highest cosine."""
+    known = known.to(device)
+    lengths = known.norm(dim=1).clamp(min=1e-12)
+    blocks = queries.to(device).split(max(1, _SCORES_AT_ONCE // len(lengths)))
+    return torch.cat([(block @ known.T / lengths).argmax(dim=1) for block in blocks]).cpu().numpy()

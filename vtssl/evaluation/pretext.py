@@ -88,7 +88,7 @@ def _sums(
     )
     with model.inferring():
         for batch in batched(pairs, _AT_ONCE):
-            owners, (x, s, _) = (
+            owners, (x, s, *_) = (
                 torch.tensor([owner for owner, _ in batch]),
                 collator.collate([pair for _, pair in batch]),
             )

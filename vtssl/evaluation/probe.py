@@ -35,9 +35,7 @@ class LinearProbe(Evaluation):
         return context.has_labels
 
     def run(self, context: Context) -> Result:
-        train, val, config = context.labelled_train, scorable(context), context.config
-        z, labels = train.z.to(with_float64(context.model.device)), torch.from_numpy(train.labels)
-        probe = fit_probe(z, labels, context.exclusive, config.probe.penalty, config.seed, context.processes.is_main)
+        train, val, probe = context.labelled_train, scorable(context), probe_of(context)
         scores = score_logits(context, probe(val.z).numpy(), train.labels)
         bias = probe.biases - probe.mean @ probe.weights
         kept = StoredProbe(probe.weights.T, bias, context.classes, context.exclusive, context.modality)
@@ -57,6 +55,17 @@ class FittedProbe(NamedTuple):
     def __call__(self, features: Tensor) -> Tensor:
         """The logits (rows, classes) of features."""
         return (features - self.mean) @ self.weights + self.biases
+
+
+def probe_of(context: Context) -> FittedProbe:
+    """The probe of all labels that may be used."""
+
+    def fit() -> FittedProbe:
+        (z, labels), config = context.labelled_train, context.config
+        z, show = z.to(with_float64(context.model.device)), context.processes.is_main
+        return fit_probe(z, torch.from_numpy(labels), context.exclusive, config.probe.penalty, config.seed, show)
+
+    return context.once("probe", fit)
 
 
 def fit_probe(

@@ -31,6 +31,7 @@ def write_card(model: Model, config: Config | None, kind: str, folder: Path) -> 
         text=model.text_tower,
         width=model.width,
         task=model.task,
+        decoder=model.caption_decoder,
         origin=model.origin,
         has_bias=model.logit_bias is not None,
         lost_bias=lost_bias(model),

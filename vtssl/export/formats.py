@@ -57,6 +57,13 @@ def _onnx(model: Model) -> str | None:
     return None
 
 
+def _captioner(model: Model) -> str | None:
+    if model.caption_decoder is None:
+        return "a run that has no caption decoder"
+    image = model.needed_image_tower()
+    return _named(image) if image.library is None or isinstance(image, NaFlexTower) else None
+
+
 def _one_tower(model: Model, library: str) -> str | None:
     if lacking := _lacking(model, side := ONE_TOWER[library]):
         return lacking
@@ -94,6 +101,7 @@ _OBSTACLES: dict[str, Callable[[Model], str | None]] = {
     "original": _original,
     "sentence-transformers": _sentence_transformers,
     "onnx": _onnx,
+    "captioner": _captioner,
     "timm": lambda model: _one_tower(model, "timm"),
     "transformers": lambda model: _one_tower(model, "transformers"),
 }

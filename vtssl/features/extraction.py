@@ -36,10 +36,7 @@ def encode_readable(
     resize = model.needed_image_tower().resize
 
     def prepare(image: Any) -> Any:
-        try:
-            return cached.cache.image(image, resize.whole) if cached else resize.whole(image)
-        except BadImage as error:
-            return error
+        return cached.cache.image(image, resize.whole) if cached else resize.whole(image)
 
     def encode(prepared: list[Any]) -> Tensor:
         inputs = cached(prepared) if cached else torch.stack(prepared).to(model.device)
@@ -55,7 +52,14 @@ def encode_prepared(
     size: int = AT_ONCE["image"],
 ) -> Iterator[Tensor | BadImage]:
     """Runs `prepare` on the items in threads, and `encode` on batches of those that it could read."""
-    for batch in batched(in_threads(prepare, items, ahead=2 * size), size):
+
+    def tried(item: Any) -> Any:
+        try:
+            return prepare(item)
+        except BadImage as error:
+            return error
+
+    for batch in batched(in_threads(tried, items, ahead=2 * size), size):
         good = [item for item in batch if not isinstance(item, BadImage)]
         rows = iter(encode(good).unbind() if good else ())
         yield from (item if isinstance(item, BadImage) else next(rows) for item in batch)
@@ -76,12 +80,13 @@ def collect_features(
     records: Records,
     processes: Processes,
     max_bad_share: float,
+    title: str = "Encoding images",
 ) -> Features:
     """Joins all processes' rows, of which `mine` are this one's, and leaves out the unreadable images."""
     share = processes.share(len(records))
     z = torch.zeros(len(share), width)
     readable = torch.ones(len(share), dtype=torch.uint8)
-    with Bar("Encoding images", len(share), show=processes.is_main) as bar:
+    with Bar(title, len(share), show=processes.is_main) as bar:
         for row, encoded in enumerate(mine):
             if isinstance(encoded, BadImage):
                 log.warning(f"{encoded} It is left out.")

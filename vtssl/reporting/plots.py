@@ -13,6 +13,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
 from vtssl.console import printable
+from vtssl.evaluation.few_labels import LABELS
 from vtssl.reporting.summary import Mean, Summary
 from vtssl.settings.sweeps import label
 
@@ -54,6 +55,25 @@ def recall_curve(rows: Sequence[Mapping[str, Any]], start: float | None) -> byte
     axes.legend(frameon=False, labelcolor=_INK)
     axes.set_xlabel("step", color=_INK)
     axes.xaxis.set_major_locator(MaxNLocator(5, integer=True))
+    return _svg(figure, axes, grid="y")
+
+
+def labels_curve(result: Mapping[str, Any]) -> bytes:
+    """Plots the probe's accuracy against the labels for each class, with its intervals, and that of the start."""
+    figure = Figure(figsize=(4.2, 2.7), layout="constrained")
+    axes = figure.subplots()
+    names = [str(k) for k in LABELS if f"top1_{k}" in result] + ["all"]
+    keys, places = [f"top1_{name}" for name in names], range(len(names))
+    values, lows, highs = ([result.get(key + end, result[key]) for key in keys] for end in ("", "_low", "_high"))
+    axes.plot(places, values, color=_TRAINING, linewidth=1.4, marker="o", markersize=3.5, label="trained")
+    axes.fill_between(places, lows, highs, color=_TRAINING, alpha=0.15, linewidth=0)
+    if "start_top1_all" in result:
+        starts = [result[f"start_{key}"] for key in keys]
+        axes.plot(places, starts, color=_INK, linewidth=1, linestyle="--", marker=".", label="starting weights")
+        axes.legend(frameon=False, labelcolor=_INK)
+    axes.set_xticks(places, [*names[:-1], f"all ({result['labels_a_class']:,.0f})"])
+    axes.set_xlabel("labels for each class", color=_INK)
+    axes.set_ylabel("accuracy", color=_INK)
     return _svg(figure, axes, grid="y")
 
 

@@ -11,7 +11,7 @@ from vtssl.files import read_rows, read_versioned
 from vtssl.reporting import estimates
 from vtssl.reporting.figures import class_precisions, classes_note, counts, figures, lean_note, leans, unit
 from vtssl.reporting.pages import write_page
-from vtssl.reporting.plots import COLOURS, information_curve, loss_curve, recall_curve
+from vtssl.reporting.plots import COLOURS, information_curve, labels_curve, loss_curve, recall_curve
 from vtssl.runs import EXAMPLES, INFORMATION, SPLITS, Run, is_term
 from vtssl.tables import EVALUATIONS, TERMS
 from vtssl.training.selection import verdict
@@ -45,7 +45,8 @@ def write_report(run: Run) -> Path:
         other_tables=[
             _table(name, other) for name in EVALUATIONS for other in other_results(run, name) if figures(name, other)
         ],
-        curves=_recall(rows, kept) + [_curve(rows, k) for k in (rows[0] if rows else ()) if k == "loss" or is_term(k)],
+        curves=_recall(rows, kept if config.chooses_by_recall else {})
+        + [_curve(rows, k) for k in (rows[0] if rows else ()) if k == "loss" or is_term(k)],
         verdict=verdict(kept) if "start" in kept else "",
         information=_information(results.get(INFORMATION), read_rows(run.information)),
         classes_note=classes_note(results["linear"]) if "linear" in results else "",
@@ -62,6 +63,8 @@ def write_report(run: Run) -> Path:
         map=examples.get("map"),
         colours=_class_colours(examples["map"]["points"]) if examples.get("map") else {},
         searches=examples.get("searches"),
+        captions=examples.get("captions"),
+        few_labels=_embedded(labels_curve(few)) if "top1_1" in (few := results.get("few_labels", {})) else None,
     )
 
 

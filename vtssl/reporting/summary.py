@@ -16,6 +16,8 @@ class Mean(NamedTuple):
     point: Mapping[str, Any]
     epochs: int
     values: list[float]
+    own_interval: Sequence[float] = ()
+    """That of the first seed's own evaluation."""
 
     @property
     def label(self) -> str:
@@ -27,9 +29,10 @@ class Mean(NamedTuple):
 
     @property
     def margin(self) -> float | None:
-        """Half of Student's 95% interval."""
-        seeds = len(self.values)
-        return float(stats.t.ppf(0.975, seeds - 1) * stats.sem(self.values)) if seeds > 1 else None
+        """Half of the 95% interval: Student's over several seeds, and that of its evaluation for a single one."""
+        if (seeds := len(self.values)) > 1:
+            return float(stats.t.ppf(0.975, seeds - 1) * stats.sem(self.values))
+        return (self.own_interval[1] - self.own_interval[0]) / 2 if self.own_interval else None
 
     def __str__(self) -> str:
         return f"{self.value:.4f}" + ("" if self.margin is None else f" ± {self.margin:.4f}")
@@ -53,6 +56,7 @@ def summarise(rows: Sequence[SweepRow]) -> list[Summary]:
             figure, _, member = name.partition("/")
             means = groups.setdefault((row["panel"], figure), {})
             new = Mean(", ".join(filter(None, [row["variant"], member])), row["point"], row["epochs"], [])
+            new = new._replace(own_interval=row.get("intervals", {}).get(name, ()))
             means.setdefault((new.label, new.epochs), new).values.append(value)
     return [
         Summary(f"{panel}: {figure}" if panel else figure, figure, list(means.values()))

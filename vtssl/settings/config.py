@@ -9,7 +9,20 @@ from typing import Any, ClassVar, Literal, Self
 from vtssl.errors import InputError, checks_arguments
 from vtssl.settings.rules import Section, setting
 from vtssl.settings.schema import DEFAULT_PRESET, Schema, leaves
-from vtssl.settings.sections import Augment, Data, Head, Image, Information, Log, Objective, Probe, Text, Train, Views
+from vtssl.settings.sections import (
+    Augment,
+    Data,
+    Decoder,
+    Head,
+    Image,
+    Information,
+    Log,
+    Objective,
+    Probe,
+    Text,
+    Train,
+    Views,
+)
 from vtssl.tables import TASKS, TERMS, TaskEntry
 
 # A run or a file of vectors brings its weights, its architecture and its vocabulary, whatever the preset says.
@@ -44,6 +57,7 @@ class Config(Section):
     """A model to start from, with its heads: a CLIP, SigLIP or open_clip model by hub name or folder, or a run."""
     device: Literal["auto", "cpu", "cuda", "mps"] = setting("auto", resume="warns", evaluation="free", common=True)
     """Where to compute. auto takes a GPU if there is one, but trains on the CPU of a Mac. Another must be present."""
+    decoder: Decoder = field(default_factory=Decoder)
 
     # The keys that the user gave, even if with the preset's own value. See `presets.on_preset`.
     _typed: ClassVar[frozenset[str]] = frozenset()
@@ -58,6 +72,8 @@ class Config(Section):
         if "{}" not in self.probe.prompt:
             raise InputError("probe.prompt needs {} where the name of a class goes.")
         self.task.check(self)
+        if self.decoder.name and not self.writes_captions:
+            raise InputError("decoder.name has no effect unless captions are predicted. Set --objective.forward 1.")
         if self.objective.bound == "sigmoid" and self.objective.negatives == "both_views":
             raise InputError("objective.bound sigmoid scores each X against each S. Set objective.negatives both_ways.")
         if self.head.kind == "mlp" and self.train.micro_batch_size == 1 and not self.image.frozen_batch_norm:
@@ -92,6 +108,16 @@ class Config(Section):
     @property
     def has_captions(self) -> bool:
         return len(self.towers) == 2
+
+    @property
+    def writes_captions(self) -> bool:
+        """Whether the run has a caption decoder."""
+        return self.has_captions and self.objective.forward > 0
+
+    @property
+    def chooses_by_recall(self) -> bool:
+        """Otherwise validation goes by the loss. Recall would not notice whether a caption decoder has learned."""
+        return self.task.has_retrieval and not self.writes_captions
 
     @property
     def fits_heads(self) -> bool:

@@ -160,7 +160,7 @@ class Text(Section):
     pooling: Literal["mean", "first"] = "mean"
     """A text's features are the mean over its tokens, or its first token's. A model with its own pooling keeps it."""
     dropout: float | None = setting(None, within=(0, 0.99))
-    """If set, this replaces every dropout rate of the text model."""
+    """If set, this replaces every dropout rate of the text model, and of the caption decoder."""
     options: dict[str, Any] = field(default_factory=dict)
     """Changes to the model's transformers configuration, such as num_hidden_layers."""
     trainable_blocks: int | None = setting(None, at_least=0)
@@ -188,13 +188,27 @@ class Head(Section):
 
 
 @dataclass(frozen=True)
+class Decoder(Section):
+    """The caption decoder, which objective.forward turns on"""
+
+    name: str | None = setting(None, path="if_exists")
+    """A pretrained GPT-2 by name or folder, such as distilbert/distilgpt2. If unset, a small one starts at random."""
+    input: Literal["features", "grid"] = "features"
+    """What it sees of an image: the features Z_X alone, as in the paper, or the grid of the tower's last block."""
+    lr_scale: float = setting(0.1, at_least=0)
+    """The learning rate of a pretrained decoder's weights, as a multiple of train.lr."""
+    options: dict[str, Any] = field(default_factory=dict)
+    """Changes to its transformers configuration, such as n_layer or n_embd."""
+
+
+@dataclass(frozen=True)
 class Objective(Section):
     """The loss"""
 
     contrastive: float = setting(1.0, at_least=0)
     """The weight of the contrastive term L_CL. 0 turns it off."""
     forward: float = setting(0.0, at_least=0)
-    """The weight of the forward-predictive term L_FP, in which a decoder or a head predicts the signal S from X."""
+    """The weight of the forward-predictive term L_FP, in which a decoder or a head predicts S, such as the caption."""
     inverse: float | None = setting(None, at_least=0)
     """The weight of the inverse-predictive term L_IP. If unset it is 0.1, or 0 with one tower or frozen images."""
     bound: Literal["cpc", "js", "sigmoid"] = "cpc"

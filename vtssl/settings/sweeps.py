@@ -3,7 +3,7 @@
 import itertools
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -42,6 +42,7 @@ class Cell:
     measure: Sequence[str]
     """The metrics to record, such as neighbours.top1: a file of eval/, and a key of that file."""
     curve: Sequence[int]
+    split: str = "val"
 
     @property
     def epochs(self) -> list[int]:
@@ -68,6 +69,16 @@ class Sweep:
     """The cells that were chosen to run."""
     groups: set[str]
     """The folder of each setting's seeds, including settings that were not chosen."""
+    split: str = "val"
+
+    def on_test(self) -> "Sweep":
+        """The same runs, scored on the test set. Only their last weights are still there, so there are no curves."""
+        cells = [replace(cell, split="test", curve=()) for cell in self.cells]
+        return replace(self, title=f"{self.title}, on the test set", cells=cells, split="test")
+
+    def results(self, out: Path) -> Path:
+        """The folder of its table, plots and page."""
+        return out if self.split == "val" else out / self.split
 
 
 def label(variant: str, point: Mapping[str, Any]) -> str:

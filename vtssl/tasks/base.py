@@ -35,6 +35,8 @@ class Task(ABC):
 
     sampler_type: ClassVar[type[IndexSampler]] = IndexSampler
     predictor_type: ClassVar[type[Predictor] | None] = None
+    term_types: ClassVar[dict[str, type[BaseTerm]]] = {}
+    """The terms that take another form with this task's signal than `tables.TERMS` gives."""
     is_pretext = False
     """Whether evaluation scores how well the model does this task itself."""
     passes = 1
@@ -103,8 +105,8 @@ class Task(ABC):
 
     def terms(self, model: Model) -> dict[str, BaseTerm]:
         """The built-in terms that are on, under the names that they are logged by."""
-        weights = self.config.weights.items()
-        return {name: resolve(TERMS[name].code)(weight, self.config.objective, model) for name, weight in weights}
+        kinds = {name: resolve(term.code) for name, term in TERMS.items()} | self.term_types
+        return {name: kinds[name](weight, self.config.objective, model) for name, weight in self.config.weights.items()}
 
     def example(self, model: Model) -> Batch:
         """A batch of two rows, which shows the weights that the loss depends on."""

@@ -1,7 +1,8 @@
 """Image-text pretraining: X is an image, and S is one of its captions."""
 
+import itertools
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -14,9 +15,11 @@ from vtssl.data.records import Record, Records, Warn, as_captions
 from vtssl.data.sources.hints import hint_for
 from vtssl.data.sources.shards.catalogue import Catalogue
 from vtssl.errors import InputError
-from vtssl.model import Model
+from vtssl.heads.caption_decoder import CaptionDecoder, CaptionTargets
+from vtssl.model import Model, load
 from vtssl.seeds import stable_hash
 from vtssl.tasks.base import Caches, Task
+from vtssl.terms.forward import CaptionPrediction
 from vtssl.threads import batched
 from vtssl.towers.tokenizer import Tokenizer, token_keys
 
@@ -25,6 +28,27 @@ _BY_LABELS = "{} has no captions, so its labels serve as captions."
 
 
 class Captions(Task):
+    term_types = {"forward": CaptionPrediction}
+
+    def build_model(
+        self, captions: Iterable[str] = (), records: Records | None = None, start: Model | None = None
+    ) -> Model:
+        if not self.config.writes_captions:
+            return super().build_model(captions, records, start)
+        start = start or (load(self.config.init) if self.config.init else None)
+        for_tower, for_decoder = itertools.tee(captions)
+        model = super().build_model(for_tower, records, start)
+        tower, settings, earlier = model.needed_image_tower(), self.config.decoder, start and start.caption_decoder
+        if earlier and not settings.name and earlier.input == settings.input:
+            model.caption_decoder = earlier.restarted(tower)
+        else:
+            model.caption_decoder = CaptionDecoder.build(tower, self.config, for_decoder)
+        return model
+
+    def example(self, model: Model) -> Batch:
+        decoder = model.caption_decoder
+        return super().example(model)._replace(targets={"forward": decoder.targets(["a", "a dog"])} if decoder else {})
+
     def select(self, records: Records, warn: Warn) -> Records:
         if not len(records.captions) and records.label_counts().any():
             warn(_BY_LABELS.format(records.source))
@@ -68,11 +92,15 @@ class Captions(Task):
         settings, transform = (self.config.augment, self.transform) if training else (NO_AUGMENTATION, None)
         reduced = self.config.data.reduced_decoding and is_random(settings)
         augment = Augmentation(settings, model.needed_image_tower().resize, reduced, transform)
-        if is_random(settings) or transform:
+        decoder = model.caption_decoder
+        # The cache of a frozen tower has its pooled features, and not its grid.
+        if is_random(settings) or transform or (decoder and decoder.tap and self.config.image.frozen):
             caches = {side: cache for side, cache in caches.items() if side != "image"}
         each = self.config.data.captions_per_image if training else 1
         tokenize, by_tokens = model.needed_text_tower().tokenizer, self.config.data.version > 1
-        return CaptionCollator(augment, tokenize, self.config.seed, caches, each, by_tokens)
+        return CaptionCollator(
+            augment, tokenize, self.config.seed, caches, each, by_tokens, decoder.targets if decoder else None
+        )
 
 
 class CaptionCollator(Collator):
@@ -89,10 +117,11 @@ class CaptionCollator(Collator):
         caches: Caches,
         each: int = 1,
         by_tokens: bool = False,
+        targets: CaptionTargets | None = None,
     ) -> None:
         self._images, self._texts = caches.get("image"), caches.get("text")
         self._augment, self._tokenize, self._seed, self._each = augment, tokenize, seed, each
-        self._by_tokens = by_tokens
+        self._by_tokens, self._targets = by_tokens, targets
 
     def make(self, sample: Sample) -> Pair:
         image, captions, epoch = sample.image, sample.captions, sample.epoch
@@ -110,14 +139,16 @@ class CaptionCollator(Collator):
         x, s = [pair.x for pair in pairs], [text for pair in pairs for text in pair.s]
         keys = torch.tensor([pair.keys for pair in pairs]).view(-1, 2)
         texts = CachedRows("text", s) if self._texts else self._tokenize(s)
+        captions = [entry.needs for entry in s] if self._texts else s
+        targets = {"forward": self._targets(captions)} if self._targets else {}
         if self._by_tokens:
-            tokens: Any = self._tokenize([entry.needs for entry in s]) if self._texts else texts
+            tokens: Any = self._tokenize(captions) if self._texts else texts
             keys[:, 1] = torch.tensor(token_keys(tokens))
         if self._images:
-            return Batch(CachedRows("image", x), texts, keys)
+            return Batch(CachedRows("image", x), texts, keys, targets)
         # Stacked channels-last, which is how they were decoded and how the tower takes them.
         images = torch.stack([pixels.permute(1, 2, 0) for pixels in x]).permute(0, 3, 1, 2)
-        return Batch(images, texts, keys)
+        return Batch(images, texts, keys, targets)
 
 
 def _typed_key(caption: str) -> int:

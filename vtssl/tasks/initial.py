@@ -27,6 +27,8 @@ def implied_settings(start: Model, config: Config) -> Layer:
             "text.max_length": text.tokenizer.max_length,
             "text.pooling": getattr(text, "pooling", "mean"),
         } | values
+    if start.caption_decoder and config.writes_captions:
+        values |= {"decoder.name": None, "decoder.input": start.caption_decoder.input}
     if keeps_heads(start, config):
         values["objective.temperature"] = max(start.log_temperature.cpu().double().exp().item(), 1e-4)
         if start.logit_bias is not None and config.objective.negatives != "both_views":

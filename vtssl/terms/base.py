@@ -23,11 +23,20 @@ class Encoded:
         self.autocast = computing_in(precision, model.device)
 
     @cached_property
-    def _towers(self) -> list[Tensor]:
+    def _once(self) -> list[Tensor]:
         with self.autocast:
             # X last, so that its backward pass frees the image's activations before S's gradients take room.
             signal = [self.batch.encode_signal(partial(self.model.represent, side)) for side in self._sides[1:]]
-            x, repeats = self.model.represent(self._sides[0], self.batch.x), self.batch.pairs_per_x
+            return [self.model.represent(self._sides[0], self.batch.x), *signal]
+
+    @property
+    def distinct_x(self) -> Tensor:
+        """Z_X with a row for each input, where the others have one for each pair."""
+        return widen(self._once[0])
+
+    @cached_property
+    def _towers(self) -> list[Tensor]:
+        (x, *signal), repeats = self._once, self.batch.pairs_per_x
         return [widen(z) for z in (x.repeat_interleave(repeats, dim=0) if repeats > 1 else x, *signal)]
 
     @cached_property

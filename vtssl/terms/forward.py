@@ -2,12 +2,19 @@
 
 from typing import cast
 
+import torch
 from torch import Tensor
+from torch.nn import functional as F
 
 from vtssl.data.batching.batch import Batch
+from vtssl.devices import send
 from vtssl.heads.predictor import Targets, counted
+from vtssl.objectives.inputs import widen
 from vtssl.objectives.predictive import discrete_predictive, forward_predictive
 from vtssl.terms.base import BaseTerm, Encoded
+
+# Captions of like length are decoded together, so that little of the work is padding.
+_LENGTH_GROUPS = 3
 
 
 class ImagePrediction(BaseTerm):
@@ -22,6 +29,32 @@ class ImagePrediction(BaseTerm):
             decoded = model.decoder(zx)
         s = model.needed_image_tower().levels(cast(Tensor, encoded.batch.s))
         return forward_predictive(decoded, s, self.objective.reconstruction) * len(s)
+
+
+class CaptionPrediction(BaseTerm):
+    """The cross-entropy of each token of a caption, given the image and the tokens before it. A mean over tokens."""
+
+    compares = False
+
+    def forward(self, encoded: Encoded) -> Tensor:
+        decoder, targets = encoded.model.needed_caption_decoder(), encoded.batch.targets["forward"]
+        z, lengths = encoded.distinct_x, counted(targets).sum(dim=1)
+        images = torch.arange(len(targets)) // encoded.batch.pairs_per_x
+        # An image often has one caption several times, which is then decoded once. They come out shortest first.
+        rows, repeats = torch.column_stack([lengths, images, targets]).unique(dim=0, return_counts=True)
+        with encoded.autocast:
+            seen = decoder.see(z)
+        total = z.new_zeros(())
+        for group, times in zip(rows.chunk(_LENGTH_GROUPS), repeats.chunk(_LENGTH_GROUPS), strict=True):
+            lengths, images, targets = group[:, 0], group[:, 1], group[:, 2 : 2 + int(group[-1, 0])]
+            with encoded.autocast:
+                logits = decoder(seen.index_select(0, send(images, z.device)), targets)
+            nats = F.cross_entropy(widen(logits), send(targets[counted(targets)], z.device), reduction="none")
+            total = total + (nats * send(times.repeat_interleave(lengths), z.device)).sum()
+        return total
+
+    def count(self, batch: Batch) -> Tensor:
+        return counted(batch.targets["forward"]).sum()
 
 
 class TargetPrediction(BaseTerm):

@@ -165,7 +165,7 @@ class Trainer:
 
     def _announce(self, scores: Scores) -> None:
         assert self.validation is not None
-        self._recall = f"  mean recall {scores.score:.3f}" if self.validation.recall else ""
+        self._recall = f"  mean recall {self.validation.mean_recall(scores):.3f}" if self.validation.recall else ""
         if self.step.processes.is_main:
             log.info(f"Step {self.progress.step} of {self.steps}: {self.validation.describe(scores)}")
 

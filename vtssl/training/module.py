@@ -1,5 +1,6 @@
 """The module that DDP wraps: the model together with the terms of its loss."""
 
+import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import NamedTuple, Self
@@ -143,5 +144,7 @@ class TrainingModule(nn.Module):
             trainable[name].requires_grad_(False)
         if not any(weight.requires_grad for weight in self.parameters()):
             raise InputError("No weight is left to train. Unfreeze a tower, or choose another head.kind.")
-        if (odd := [name for name in unused if ".backbone." in name and "pooler" not in name]) and is_main_process():
+        backbones = tuple(f"{side}_tower.backbone." for side in self._sides)
+        odd = [name for name in unused if name.startswith(backbones) and not re.search("pooler|mask_token", name)]
+        if odd and is_main_process():
             log.warning(f"The loss does not depend on {len(odd)} weights, such as {odd[0]}. They are not trained.")

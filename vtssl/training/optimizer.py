@@ -31,6 +31,8 @@ def build_optimizer(model: Model, config: Config, terms: nn.Module | None = None
             head += model.projection(side).parameters() if model.origin and not tower.frozen else ()
             scales |= dict.fromkeys([*tower.parameters(), *head], config.towers[side].lr_scale)
             scales |= dict.fromkeys(adapter_weights(tower), 1.0)
+    if decoder := model.caption_decoder:
+        scales |= {p: config.decoder.lr_scale for name, p in decoder.named_parameters() if name in decoder.pretrained}
     groups: dict[tuple[float, bool], list[tuple[str, nn.Parameter]]] = {}
     for name, parameter in [*model.named_parameters(), *(terms.named_parameters() if terms else ())]:
         if parameter.requires_grad:

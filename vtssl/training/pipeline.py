@@ -67,14 +67,15 @@ class BatchPipeline:
                 with self.waiting():
                     if (taken := next(loaded, None)) is None:
                         return
-                (x, s, keys), skipped = taken
+                (x, s, keys, targets), skipped = taken
                 for message in set(skipped) - self._named:
                     self._named.add(message)
                     log.warning(f"{message} Another takes its place.")
                 started = time.perf_counter()
                 x, s = self._finished(x), self._finished(s)
                 self.encoding_seconds = time.perf_counter() - started
-                yield Batch(*map(self._to_device, (x, s, keys))), len(skipped)
+                x, s, keys = map(self._to_device, (x, s, keys))
+                yield Batch(x, s, keys, targets), len(skipped)
 
     def distinct_inputs(self) -> dict[str, float]:
         """How many different inputs each cache can be asked for. A stream is not counted."""

@@ -17,11 +17,12 @@ from vtssl.training.stopping import NoDataInTime
 
 @dataclass
 class Validation:
-    """Its score is the mean recall if there is a `recall`, and otherwise the loss with its sign turned."""
+    """Its score is the mean recall if it goes `by_recall`, and otherwise the loss with its sign turned."""
 
     step: Step
     data: BatchPipeline
     recall: Recall | None
+    by_recall: bool
     _batches: Batches | None = None
 
     def __call__(self, stop_requested: Callable[[], bool] = bool) -> Scores | None:
@@ -47,11 +48,12 @@ class Validation:
             self.close()
             return None
         losses = {name: total / count for name, total in totals.items()}
+        by_loss = Scores(-losses["loss"], torch.empty(0, dtype=torch.float64), losses)
         if self.recall is None:
-            return Scores(-losses["loss"], torch.empty(0, dtype=torch.float64), losses)
+            return by_loss
         found = self.recall(stopping)
         # A user's term may have a recall's name, and it had it first.
-        return found and found._replace(metrics=found.metrics | losses)
+        return found and (found if self.by_recall else by_loss)._replace(metrics=found.metrics | losses)
 
     def close(self) -> None:
         """Ends the workers."""
@@ -62,10 +64,15 @@ class Validation:
     def score(self) -> Scores:
         """The same score, with no more work than it needs."""
         self.step.share_batch_norm()
-        found = (self.recall or self)()
+        found = (self.recall if self.recall and self.by_recall else self)()
         assert found is not None
         return found
 
+    def mean_recall(self, scores: Scores) -> float:
+        return scores.score if self.by_recall else scores.metrics["mean_recall"]
+
     def describe(self, scores: Scores) -> str:
         parts = [f"loss {scores.metrics['loss']:.3f}"] if "loss" in scores.metrics else []
-        return "validation " + ", ".join([*parts, f"mean recall {scores.score:.4f}"] if self.recall else parts)
+        return "validation " + ", ".join(
+            [*parts, f"mean recall {self.mean_recall(scores):.4f}"] if self.recall else parts
+        )

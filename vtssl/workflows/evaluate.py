@@ -84,7 +84,7 @@ def evaluate(
 
 def _evaluate(context: Context, report: bool) -> dict[str, Result]:
     folder, results = context.run, Results()
-    if not (names := applicable(context)):
+    if not (names := [name for name in applicable(context) if not evaluation(name).on_request]):
         lacks = "neither captions nor labels" if context.aligned else "no labels"
         remedy = _OTHER_DATA if folder.split == "val" else "Name other data with --data.test."
         raise InputError(f"{context.val.source} has {lacks} to evaluate with. {remedy}")
@@ -95,10 +95,11 @@ def _evaluate(context: Context, report: bool) -> dict[str, Result]:
             context.processes.warn(f"There is no {evaluation(name).title.lower()}. {error}")
     if any(evaluation(name).needs_data for name in names):
         # Earlier results that this data does not allow are of other data, and must not be shown beside these.
-        outdated = {name for name in EVALUATIONS if evaluation(name).needs_data} - {*results, INFORMATION}
+        kinds = {name: evaluation(name) for name in EVALUATIONS if name not in results}
+        outdated = {name for name, kind in kinds.items() if kind.needs_data and not kind.on_request}
         context.processes.on_main(lambda: _set_aside(folder, outdated))
         if report:
-            shown = without_resamples(examples(context, "retrieval" in results), folder.model_step() or 0)
+            shown = without_resamples(examples(context, results), folder.model_step() or 0)
             check_ours(folder.result(EXAMPLES))
             context.processes.on_main(lambda: write_json(folder.result(EXAMPLES), shown))
     if report:
@@ -116,7 +117,7 @@ def information(run: str | os.PathLike[str], overrides: Mapping[str, Any], out: 
 def measure(run: Run, names: Collection[str], overrides: Mapping[str, Any]) -> dict[str, Result]:
     """Runs only the evaluations that are named."""
     with _context(run, overrides) as context:
-        possible = [*applicable(context), INFORMATION]
+        possible = applicable(context)
         if lacking := set(names) - set(possible):
             raise InputError(f"{run.path} has no {min(lacking)} on {context.val.source}, only {', '.join(possible)}.")
         return {name: _store(name, evaluation(name).run(context), context) for name in names}
@@ -161,7 +162,7 @@ def _run_and_store(name: str, context: Context) -> Result:
     """Scores the trained weights and the starting ones."""
     kind = evaluation(name)
     result = kind.run(context)
-    if context.untrained:
+    if kind.scores_start and context.untrained:
         start = kind.run(context.untrained)
         _store(name, start, context.untrained)
         for key in [key for key in result if key.partition("/")[0] in kind.metrics and start.get(key) is not None]:

@@ -5,6 +5,7 @@ from functools import partial
 from pathlib import Path
 
 from vtssl.console import log
+from vtssl.export.captioner import save_as_captioner
 from vtssl.export.card import write_card
 from vtssl.export.folders import save_for_library
 from vtssl.export.formats import check_holds
@@ -18,6 +19,7 @@ from vtssl.runs import Run
 _WRITERS: dict[str, Callable[[Model, Path], None]] = {
     "original": save_as_original,
     "sentence-transformers": save_as_router,
+    "captioner": save_as_captioner,
     "onnx": save_as_onnx,
     "timm": partial(save_for_library, library="timm"),
     "transformers": partial(save_for_library, library="transformers"),
@@ -34,4 +36,6 @@ def export(run: Path, kind: str, out: Path) -> None:
         if model.task:
             model.task.export(unfinished)
         write_card(model, config, kind, unfinished)
+    if model.caption_decoder and kind != "captioner":
+        log.warning(f"--format {kind} has no place for the caption decoder. --format captioner holds it.")
     log.info(f"Exported. Next: run the code in {out / 'README.md'}, which reproduces vtssl's results.")

@@ -203,7 +203,7 @@ def _save_kept(run: Run, model: Model, config: Config, steps: int, taken: int, k
     if taken < steps:
         log.info(f"Stopped at step {taken}, after {config.train.patience} validations without a new best.")
     about = {"taken": taken} | kept
-    about["metric"] = "mean_recall" if config.task.has_retrieval else "loss"
+    about["metric"] = "mean_recall" if config.chooses_by_recall else "loss"
     # Before the model, whose step then tells that this record is of it.
     if kept:
         run.write_kept(about)
@@ -224,7 +224,8 @@ def _validation(task: Task, val: Sampler | None, step: Step, frozen: Mapping[str
             processes.warn("There is no validation set to choose by, so the last weights are kept. Set data.val.")
         return None
     recall = Recall(model, val.records, frozen, processes) if task.config.task.has_retrieval else None
-    return Validation(step, BatchPipeline(task, val, model, frozen, processes, training=False), recall)
+    data = BatchPipeline(task, val, model, frozen, processes, training=False)
+    return Validation(step, data, recall, task.config.chooses_by_recall)
 
 
 def _for_fitting(config: Config, sampler: Sampler) -> Config:

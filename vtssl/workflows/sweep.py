@@ -5,6 +5,7 @@ import multiprocessing
 import os
 import signal
 import tempfile
+from collections.abc import Sequence
 from dataclasses import replace
 from multiprocessing.connection import Connection
 from pathlib import Path
@@ -25,27 +26,30 @@ from vtssl.settings.sweeps import DESCRIPTION, Cell, Sweep
 from vtssl.workflows.evaluate import measure
 from vtssl.workflows.pretrain import pretrain
 
-_MEASURED = "measured.json"
+_MEASURED = {"val": "measured.json", "test": "measured-test.json"}
 _HAS_FORKSERVER = "forkserver" in multiprocessing.get_all_start_methods()
 
 
 def sweep(plan: Sweep, out: Path) -> list[dict[str, Any]]:
     """Runs what is not yet measured, and returns a row for each cell and length."""
+    results = plan.results(out)
     if int(os.environ.get("WORLD_SIZE", 1)) > 1:
         raise InputError("A sweep runs its cells in turn, in one process each. Start it with no launcher.")
     if out.exists() and not (out / DESCRIPTION).exists() and any(path.name != ".lock" for path in out.iterdir()):
         raise InputError(f"{out} is not empty, and holds no sweep. Choose another --out.")
-    check_ours(out / DESCRIPTION)
+    if results != out and not (out / DESCRIPTION).exists():
+        raise InputError(f"{out} holds no sweep yet. Run it without --split test first, and choose on validation.")
+    check_ours(results / DESCRIPTION)
     for named in {cell.config.device for cell in plan.cells} - {"auto"}:
         choose_device(named)
     failures: dict[Path, str] = {}
 
     def record() -> list[dict[str, Any]]:
-        rows = _earlier_rows(plan, out) + [
+        rows = _earlier_rows(plan, results) + [
             row for cell in plan.cells for row in _rows(cell, out, failures.get(cell.folder))
         ]
-        write_versioned(out / DESCRIPTION, {"title": plan.title, "rows": rows, "presets": presets})
-        write_sweep_report(out)
+        write_versioned(results / DESCRIPTION, {"title": plan.title, "rows": rows, "presets": presets})
+        write_sweep_report(results)
         return rows
 
     with locked(out, f"Another sweep is running in {out}. Stop it, or choose another --out."):
@@ -94,15 +98,18 @@ def _rows(cell: Cell, out: Path, failure: str | None) -> list[dict[str, Any]]:
     about |= {"folder": cell.folder.as_posix(), "measure": cell.measure, "steps": cell.config.train.steps}
     about["of"], measured, rows = _identity(cell), _measured(cell, out), []
     for epochs in cell.epochs:
-        figures = {name: value for name, value in measured.get(str(epochs), {}).items() if name in cell.measure}
+        own = measured.get(str(epochs), {})
+        figures = {name: value for name, value in own.items() if name in cell.measure}
+        ends = {name: [own.get(_end(name, end)) for end in ("low", "high")] for name in figures}
         whole = len(figures) == len(cell.measure)
+        about["intervals"] = {name: both for name, both in ends.items() if None not in both}
         rows.append(about | {"epochs": epochs, "figures": figures, "failure": None if whole else failure})
     return rows
 
 
 def _measured(cell: Cell, out: Path) -> dict[str, dict[str, float]]:
     """A cell's stored figures, by epochs. Figures from other settings do not count."""
-    file = out / cell.folder / _MEASURED
+    file = out / cell.folder / _MEASURED[cell.split]
     stored = read_versioned(file) if file.exists() else {}
     return stored["figures"] if stored.get("of") == _identity(cell) else {}
 
@@ -170,7 +177,7 @@ def _report_failure(cell: Cell, out: Path, scratch: str, workers_by: str, sendin
 
 
 def _run(cell: Cell, out: Path) -> None:
-    run, measured = Run(out / cell.folder), _measured(cell, out)
+    run, measured = Run(out / cell.folder, cell.split), _measured(cell, out)
     before = run.read_config() if run.read_metrics() else None
     if before and _deciding_length(before) != _deciding_length(cell.config):
         raise InputError(f"{run.path} has another length, and so another schedule. Choose another --out.")
@@ -179,10 +186,24 @@ def _run(cell: Cell, out: Path) -> None:
             config = changed(cell.config, {"out": str(run.path), "train.epochs": epochs})
             pretrain(config)
             how = {k: v for k, v in config.flat().items() if k.startswith(("probe.", "information.", "device"))}
+            how |= {"data.test": config.data.test} if config.data.test else {}
             # These weights are evaluated once, so their features are not worth the disk.
             results = measure(run, {name.partition(".")[0] for name in cell.measure}, how | {"data.cache_gigabytes": 0})
-            measured[str(epochs)] = {name: _figure(name, results) for name in cell.measure}
-            write_versioned(run.path / _MEASURED, {"of": _identity(cell), "figures": measured})
+            measured[str(epochs)] = {name: _figure(name, results) for name in cell.measure} | _ends(
+                cell.measure, results
+            )
+            write_versioned(run.path / _MEASURED[cell.split], {"of": _identity(cell), "figures": measured})
+
+
+def _end(name: str, end: str) -> str:
+    """The name of one end of a figure's interval."""
+    for_all, slash, group = name.partition("/")
+    return f"{name}_{end}" if name.startswith("information.") else f"{for_all}_{end}{slash}{group}"
+
+
+def _ends(names: Sequence[str], results: dict[str, dict[str, Any]]) -> dict[str, float]:
+    found = {f"{result}.{key}": value for result, own in results.items() for key, value in own.items()}
+    return {key: found[key] for name in names for end in ("low", "high") if (key := _end(name, end)) in found}
 
 
 def _figure(name: str, results: dict[str, dict[str, Any]]) -> float:
