@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: install demo lint test quick-test
+.PHONY: install demo lint test quick-test gpu-check
 
 install: $(VENV)/installed
 
@@ -22,6 +22,9 @@ lint: install
 
 test: lint
 	$(BIN)/pytest
+
+gpu-check: install
+	$(BIN)/python benchmarks/gpu_check.py
 
 quick-test: install
 	$(BIN)/pytest -m "not slow"

@@ -20,6 +20,7 @@ from trainers import Task, Timing
 
 from vtssl.data.sources.splits import Splits
 from vtssl.settings.sections import Data
+from vtssl.workflows.pack import pack_shards
 
 WARM_UP = 2
 
@@ -103,10 +104,12 @@ def main() -> None:
             large = write_manifest(
                 Path(folder, "large.csv"), [row for row in rows if max(Image.open(row[0]).size) >= 500]
             )
+            pack_shards(Data(train=str(large), val_share=0), Path(folder, "shards"), 5000, short_side=224)
             runs = {
                 "open_clip": partial(loading.open_clip_rate, large),
                 "vtssl": partial(loading.vtssl_rate, large),
                 "vtssl, decoding at full size": partial(loading.vtssl_rate, large, reduced_decoding=False),
+                "vtssl, from shards of --short-side 224": partial(loading.vtssl_rate, Path(folder, "shards")),
             }
             table("Images a second from one worker", alternating(runs, given.rounds))
         if "inference" in given.only:

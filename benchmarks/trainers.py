@@ -1,6 +1,7 @@
 """Runs open_clip's trainer and vtssl's as their commands, and times their steps by one clock."""
 
 import json
+import math
 import os
 import subprocess
 import sys
@@ -14,6 +15,7 @@ import psutil
 from measure import megabytes
 
 from vtssl.cli.allocator import TUNABLES
+from vtssl.distributed import cores_per_process
 
 IMAGE_TOWER, TEXT_TOWER = "resnet50.a1_in1k", "google-bert/bert-base-uncased"
 
@@ -25,6 +27,10 @@ from open_clip_train.main import main
 open_clip.add_model_config(sys.argv[1])
 main(sys.argv[2:])
 """
+_VTSSL = """
+from vtssl.cli import program
+raise SystemExit(program("pretrain"))
+"""
 
 
 class Task(NamedTuple):
@@ -32,6 +38,12 @@ class Task(NamedTuple):
     precision: str
     device: str
     batch: int
+    random_text_tower: Path | None = None
+    """With the folder of one, both towers have random weights and nothing is downloaded."""
+    seconds: float = math.inf
+    """The most that one trainer may take."""
+    prelude: str = ""
+    """Python code that runs before the trainer."""
 
 
 class Timing(NamedTuple):
@@ -54,22 +66,22 @@ def write_towers(folder: Path, image: str, text: str, size: int, text_length: in
 
 def open_clip_flags(task: Task, best: bool) -> str:
     precision = {"bf16": "amp_bf16", "fp16": "amp"}.get(task.precision, "fp32")
-    flags = f"--model towers --pretrained-image --batch-size {task.batch} --precision {precision}"
+    flags = f"--model towers --batch-size {task.batch} --precision {precision}"
+    flags += " --pretrained-image" * (task.random_text_tower is None)
     flags += f" --device {task.device} --dataset-type csv --csv-separator , --name run"
-    workers = 0 if task.device == "cpu" else min(12, os.cpu_count())
+    workers = 0 if task.device == "cpu" else min(32, max(1, cores_per_process() - 1))
     return flags + f" --opt-kwargs fused=True --workers {workers}" * best
 
 
 def open_clip(task: Task, steps: int, best: bool, locked: bool = False, allocator: bool = False) -> Timing:
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
-        write_towers(folder, IMAGE_TOWER, TEXT_TOWER, 224, 32 if best else None)
+        write_towers(folder, IMAGE_TOWER, str(task.random_text_tower or TEXT_TOWER), 224, 32 if best else None)
         flags = open_clip_flags(task, best) + " --log-every-n-steps 1 --save-frequency 0"
         flags += " --lock-image --lock-image-freeze-bn-stats --lock-text --lock-text-freeze-layer-norm" * locked
-        command = ["-c", _OPEN_CLIP, name, "--train-data", task.manifest, "--logs", name, *flags.split()]
-        return _watch(
-            command, folder / "run/out.log", lambda log: log.count("Train Epoch"), steps, ALLOCATOR if allocator else {}
-        )
+        command = ["-c", task.prelude + _OPEN_CLIP, name, "--train-data", task.manifest, "--logs", name, *flags.split()]
+        env = ALLOCATOR if allocator else {}
+        return _watch(command, folder / "run/out.log", lambda log: log.count("Train Epoch"), steps, env, task.seconds)
 
 
 def vtssl(task: Task, steps: int, frozen: bool = False) -> Timing:
@@ -77,11 +89,17 @@ def vtssl(task: Task, steps: int, frozen: bool = False) -> Timing:
         flags = f"--config coco-paper --train.batch_size {task.batch} --train.precision {task.precision}"
         flags += " --data.val_share 0 --train.epochs 1000"
         flags += " --image.frozen true --text.frozen true --augment.min_crop 1 --augment.flip false" * frozen
-        command = ["-m", "vtssl", "pretrain", "--data.train", task.manifest, "--out", out, *flags.split()]
-        return _watch(command, Path(out, "metrics.jsonl"), lambda log: log.count("\n"), steps, {})
+        command = ["-c", task.prelude + _VTSSL, "--data.train", task.manifest, "--out", out, *flags.split()]
+        if task.random_text_tower:
+            command += ["--image.pretrained", "false", "--text.name", task.random_text_tower]
+        if task.device in ("cpu", "cuda", "mps"):
+            command += ["--device", task.device]
+        return _watch(command, Path(out, "metrics.jsonl"), lambda log: log.count("\n"), steps, {}, task.seconds)
 
 
-def _watch(command: list, log: Path, count: Callable[[str], int], steps: int, env: dict[str, str]) -> Timing:
+def _watch(
+    command: list, log: Path, count: Callable[[str], int], steps: int, env: dict[str, str], seconds: float
+) -> Timing:
     ends: list[float] = []
     with tempfile.TemporaryFile("w+") as output:
         started = time.perf_counter()
@@ -93,6 +111,8 @@ def _watch(command: list, log: Path, count: Callable[[str], int], steps: int, en
                 if process.poll() is not None:
                     output.seek(0)
                     raise SystemExit(output.read())
+                if time.perf_counter() - started > seconds:
+                    raise SystemExit(f"Only {len(ends)} of {steps} steps were done after {seconds:.0f} seconds.")
                 time.sleep(0.02)
                 ends += [time.perf_counter() - started] * (count(log.read_text()) - len(ends) if log.exists() else 0)
             return Timing(ends[:steps], _peak(process))

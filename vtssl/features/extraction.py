@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
+from itertools import chain
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -10,9 +13,9 @@ import torch
 from torch import Tensor
 
 from vtssl.console import Bar, log
-from vtssl.data.images.decoding import BadImage
+from vtssl.data.images.decoding import BadImage, or_why_not
 from vtssl.data.records import Records
-from vtssl.distributed import Processes
+from vtssl.distributed import Processes, cores_per_process
 from vtssl.errors import InputError
 from vtssl.features.cached_tower import CachedTower
 from vtssl.threads import batched, in_threads
@@ -35,14 +38,13 @@ def encode_readable(
     """Yields each image's features, or the reason that it cannot be read."""
     resize = model.needed_image_tower().resize
 
-    def prepare(image: Any) -> Any:
-        return cached.cache.image(image, resize.whole) if cached else resize.whole(image)
-
     def encode(prepared: list[Any]) -> Tensor:
         inputs = cached(prepared) if cached else torch.stack(prepared).to(model.device)
         return model.encode("image", [inputs], precision=precision)
 
-    return encode_prepared(prepare, encode, images, cached.at_once if cached else at_once("image", model.device))
+    if cached:
+        return _in_batches(partial(cached.cache.images, pixels=resize.whole), encode, images, cached.at_once)
+    return encode_prepared(resize.whole, encode, images, at_once("image", model.device))
 
 
 def encode_prepared(
@@ -52,14 +54,16 @@ def encode_prepared(
     size: int = AT_ONCE["image"],
 ) -> Iterator[Tensor | BadImage]:
     """Runs `prepare` on the items in threads, and `encode` on batches of those that it could read."""
+    return _in_batches(lambda group: [or_why_not(prepare, item) for item in group], encode, items, size)
 
-    def tried(item: Any) -> Any:
-        try:
-            return prepare(item)
-        except BadImage as error:
-            return error
 
-    for batch in batched(in_threads(tried, items, ahead=2 * size), size):
+def _in_batches(
+    prepare: Callable[[list[Any]], list[Any]], encode: Callable[[list[Any]], Tensor], items: Iterable[Any], size: int
+) -> Iterator[Tensor | BadImage]:
+    # Each thread takes its part of a batch at once, since to hand over single images costs more than a cached one does.
+    threads = cores_per_process()
+    groups = in_threads(prepare, batched(items, math.ceil(size / threads)), ahead=2 * threads)
+    for batch in batched(chain.from_iterable(groups), size):
         good = [item for item in batch if not isinstance(item, BadImage)]
         rows = iter(encode(good).unbind() if good else ())
         yield from (item if isinstance(item, BadImage) else next(rows) for item in batch)
@@ -84,16 +88,16 @@ def collect_features(
 ) -> Features:
     """Joins all processes' rows, of which `mine` are this one's, and leaves out the unreadable images."""
     share = processes.share(len(records))
-    z = torch.zeros(len(share), width)
+    z = torch.empty(len(share), width)
     readable = torch.ones(len(share), dtype=torch.uint8)
     with Bar(title, len(share), show=processes.is_main) as bar:
-        for row, encoded in enumerate(mine):
-            if isinstance(encoded, BadImage):
-                log.warning(f"{encoded} It is left out.")
+        for block in batched(enumerate(mine), AT_ONCE["image"]):
+            for row, bad in (pair for pair in block if isinstance(pair[1], BadImage)):
+                log.warning(f"{bad} It is left out.")
                 readable[row] = 0
-            else:
-                z[row] = encoded
-            bar.advance()
+            rows = [z.new_zeros(width) if isinstance(found, BadImage) else found for _, found in block]
+            torch.stack(rows, out=z[block[0][0] : block[0][0] + len(block)])
+            bar.advance(len(block))
     keep = _gather(readable, len(records), model, processes).bool().numpy()
     unreadable = int(np.sum(~keep))
     if unreadable > max_bad_share * len(records) or unreadable == len(records):
@@ -125,6 +129,7 @@ def record_text_features(model: Model, records: Records, processes: Processes) -
 
 def _gather(mine: Tensor, rows: int, model: Model, processes: Processes) -> Tensor:
     whole = processes.gather(mine.to(model.device), rows).cpu()
-    if not all(block.isfinite().all() for block in whole.split(4096)):
+    # Either end is NaN if any value is, and finding them takes a fraction of the time of isfinite.
+    if whole.numel() and not all(end.isfinite() for end in whole.aminmax()):
         raise InputError("The model's features are not finite. Train it again, with a lower train.lr.")
     return whole

@@ -54,7 +54,7 @@ class Source(Section):
     split_column: str | None = of_source("split")
     """The column that assigns rows to train, val and test. With null, neither a column nor a path assigns them."""
     version: Literal[1, 2] = setting(2, evaluation="free")
-    """The rules by which data is read and split. A run of format 1 keeps 1, so that it resumes on the data it had."""
+    """The rules by which data is read, split and cropped. A run of format 1 keeps 1, so that it resumes as it was."""
 
 
 @dataclass(frozen=True)

@@ -91,15 +91,16 @@ class Captions(Task):
     def collator(self, model: Model, training: bool, caches: Caches) -> Collator:
         settings, transform = (self.config.augment, self.transform) if training else (NO_AUGMENTATION, None)
         reduced = self.config.data.reduced_decoding and is_random(settings)
-        augment = Augmentation(settings, model.needed_image_tower().resize, reduced, transform)
+        is_new = self.config.data.version > 1
+        augment = Augmentation(settings, model.needed_image_tower().resize, reduced, transform, whole_pixels=is_new)
         decoder = model.caption_decoder
         # The cache of a frozen tower has its pooled features, and not its grid.
         if is_random(settings) or transform or (decoder and decoder.tap and self.config.image.frozen):
             caches = {side: cache for side, cache in caches.items() if side != "image"}
         each = self.config.data.captions_per_image if training else 1
-        tokenize, by_tokens = model.needed_text_tower().tokenizer, self.config.data.version > 1
+        tokenize = model.needed_text_tower().tokenizer
         return CaptionCollator(
-            augment, tokenize, self.config.seed, caches, each, by_tokens, decoder.targets if decoder else None
+            augment, tokenize, self.config.seed, caches, each, is_new, decoder.targets if decoder else None
         )
 
 

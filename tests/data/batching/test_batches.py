@@ -90,3 +90,15 @@ def test_a_batch_is_the_same_for_any_workers_and_any_split(scenes):
         assert torch.equal(batch.x, torch.cat([head.x, tail.x]))
         assert torch.equal(batch.keys, torch.cat([head.keys, tail.keys]))
         assert batch.s["attention_mask"][:, -1].any(), "padded beyond the longest caption"
+
+
+def test_a_large_images_crop_on_whole_pixels_is_the_exact_crop_within_half_a_pixel():
+    colours = np.random.default_rng(0).integers(256, size=(6, 8, 3), dtype=np.uint8)
+    image = Image.fromarray(colours).resize((320, 240), Image.Resampling.BILINEAR)
+
+    def crop(seed, whole_pixels):
+        torch.manual_seed(seed)
+        return Augmentation(Augment(), Resize(224, "bicubic"), whole_pixels=whole_pixels)(image).float()
+
+    for seed in range(5):
+        assert 0 < (crop(seed, True) - crop(seed, False)).abs().mean() < 2

@@ -15,6 +15,8 @@ NO_AUGMENTATION = Augment(min_crop=1.0, flip=False, color_jitter=0.0)
 
 # A reduced crop has as many pixels as the square, but one side may be only this share of the square's.
 _SHORTEST = 2 / 3
+# From this side on, a crop loses nothing by lying on whole pixels.
+_FINE_ENOUGH = 200
 
 
 def crop(draws: Sequence[float], settings: Augment) -> tuple[float, float, float, float]:
@@ -34,8 +36,15 @@ class Augmentation:
     """Decodes an image, and gives a random crop of it, resized, perhaps flipped, and with jittered colours."""
 
     def __init__(
-        self, settings: Augment, resize: Resize, reduced_decoding: bool = False, transform: Transform | None = None
+        self,
+        settings: Augment,
+        resize: Resize,
+        reduced_decoding: bool = False,
+        transform: Transform | None = None,
+        whole_pixels: bool = True,
     ) -> None:
+        """`whole_pixels` allows torch's resizing, which is several times as fast as Pillow's but takes no other box."""
+        self._whole_pixels = whole_pixels and resize.interpolation in ("bilinear", "bicubic")
         self.resize = resize
         self._settings = settings
         self._reduced_decoding = reduced_decoding
@@ -54,7 +63,11 @@ class Augmentation:
             left, top = draws[2] * (1 - width), draws[3] * (1 - height)
         right, bottom = min(1, left + width), min(1, top + height)
         box = left * image.width, top * image.height, right * image.width, bottom * image.height
-        if self._settings.min_crop < 1:
+        if self._settings.min_crop < 1 and self._whole_pixels and min(image.size) >= _FINE_ENOUGH:
+            left, top, right, bottom = map(round, box)
+            part = image.crop((left, top, max(right, left + 1), max(bottom, top + 1)))
+            pixels = self.resize.by_torch()(part)
+        elif self._settings.min_crop < 1:
             pixels = self.resize(image, box)
         else:
             pixels = (self.resize.squared(size) if is_random(self._settings) else self.resize)(image)

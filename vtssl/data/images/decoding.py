@@ -5,10 +5,10 @@ import itertools
 import math
 import os
 import unicodedata
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import IO, Any, Literal, NamedTuple
+from typing import IO, Any, Literal, NamedTuple, TypeVar
 
 import numpy as np
 import torch
@@ -18,6 +18,8 @@ from torchvision.transforms.v2 import functional as tv
 
 from vtssl.data.images.pixels import to_srgb
 from vtssl.errors import InputError, first_line
+
+T = TypeVar("T")
 
 MAX_PIXELS = 150_000_000
 
@@ -47,16 +49,18 @@ class StoredImage(NamedTuple):
     def __str__(self) -> str:
         return str(Path(self.container, self.name)) if self.size < 0 else f"{self.name} in {self.container}"
 
-    def opened(self) -> IO[bytes]:
+    def opened(self, buffering: int = -1) -> IO[bytes]:
         """The file that holds the image. Not through pathlib, which would take most of the time for a small one."""
         if self.size >= 0:
-            return open(self.container, "rb")  # noqa: PTH123
+            return open(self.container, "rb", buffering)  # noqa: PTH123
         path = os.path.join(self.container, self.name)  # noqa: PTH118
-        return open(path if os.path.isfile(path) else self.file(), "rb")  # noqa: PTH113, PTH123
+        return open(path if os.path.isfile(path) else self.file(), "rb", buffering)  # noqa: PTH113, PTH123
 
     def read(self) -> bytes:
-        with self.opened() as file:
-            file.seek(self.offset)
+        # A whole file needs no buffer. A part does, since one raw read may return less than was asked for.
+        with self.opened(0 if self.size < 0 else -1) as file:
+            if self.offset:
+                file.seek(self.offset)
             return file.read(self.size)
 
     def exists(self) -> bool:
@@ -82,11 +86,11 @@ class HeldImage(NamedTuple):
     """The bytes of an image. `origin` says where they came from."""
 
     name: str
-    origin: str
+    origin: object
     data: bytes
 
     def __str__(self) -> str:
-        return self.origin
+        return str(self.origin)
 
     def read(self) -> bytes:
         return self.data
@@ -108,9 +112,16 @@ class BadImage(InputError):
         return f"The image {self.args[0]} {self.reason}."
 
 
+def or_why_not(read: Callable[..., T], *arguments: Any) -> T | BadImage:
+    try:
+        return read(*arguments)
+    except BadImage as error:
+        return error
+
+
 def held(image: StoredImage | HeldImage) -> HeldImage:
     with _explained(image):
-        return HeldImage(image.name, str(image), image.read())
+        return HeldImage(image.name, image, image.read())
 
 
 class MinimumSize(NamedTuple):
@@ -189,6 +200,10 @@ class Resize(NamedTuple):
     def squared(self, size: int) -> "Resize":
         """The same at another size, as a plain square of three channels."""
         return Resize(size, *self[1:])
+
+    def by_torch(self) -> "Resize":
+        """Squashes to the same square with torch's arithmetic."""
+        return Resize(self.size, self.interpolation, None, "transformers")
 
     def whole(self, source: ImageInput) -> Tensor:
         return self(decode(source))

@@ -1,0 +1,128 @@
+"""`make gpu-check`: the GPU tests, and training speed beside open_clip, as one table. It needs no network."""
+
+import argparse
+import csv
+import math
+import os
+import platform
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from importlib.metadata import version
+from pathlib import Path
+
+import numpy as np
+import torch
+import trainers
+import transformers
+from PIL import Image
+
+from vtssl.devices import choose_device
+from vtssl.distributed import cores_per_process
+from vtssl.kernels.precision import choose_precision
+from vtssl.towers.networks import quiet
+from vtssl.towers.tokenizer import learn_tokenizer
+
+ROOT = Path(__file__).parents[1]
+# Together with the start, these stay within ten minutes.
+TEST_SECONDS, TRAINER_SECONDS = 270, 130
+_WORDS = "a an the two man woman dog cat bus train plate table street field on in near with of red white sits stands"
+
+
+def write_pairs(folder: Path, images: int, rows: int) -> tuple[Path, list[str]]:
+    """JPEGs and captions of COCO's usual sizes."""
+    rng = np.random.default_rng(0)
+    for number in range(images):
+        blotches = Image.fromarray(rng.integers(256, size=(96, 128, 3), dtype=np.uint8))
+        blotches.resize((640, 480), Image.Resampling.BILINEAR).save(folder / f"{number}.jpg", quality=90)
+    captions = [" ".join(rng.choice(_WORDS.split(), 8 + rng.geometric(0.3))) for _ in range(max(rows, images))]
+    with (folder / "pairs.csv").open("w", newline="", encoding="utf-8") as file:
+        pairs = ((folder / f"{row % images}.jpg", caption) for row, caption in enumerate(captions))
+        csv.writer(file).writerows([("filepath", "title"), *pairs])
+    return folder / "pairs.csv", captions
+
+
+def write_bert(folder: Path, captions: list[str]) -> Path:
+    with quiet():
+        transformers.BertModel(transformers.BertConfig()).save_pretrained(folder)
+        learn_tokenizer(captions, 1000).save_pretrained(folder)
+    return folder
+
+
+def run_tests(simulated: bool) -> tuple[bool, str]:
+    command = [sys.executable, "-m", "pytest", "-q", "--tb=short", "-m", "gpu", str(ROOT / "tests/gpu")]
+    command += ["-p", "simulated_device"] * simulated
+    try:
+        done = subprocess.run(command, capture_output=True, text=True, timeout=TEST_SECONDS, cwd=ROOT)
+    except subprocess.TimeoutExpired:
+        return False, f"not finished after {TEST_SECONDS} seconds"
+    if done.returncode:
+        print(done.stdout + done.stderr, file=sys.stderr)
+    return done.returncode == 0, (done.stdout.strip() or "pytest did not start").splitlines()[-1]
+
+
+def pairs_a_second(train: Callable[[int], trainers.Timing], batch: int, warm_up: int, steps: int) -> float:
+    """NaN if the trainer fails, so that the table is still written."""
+    try:
+        ends = train(warm_up + steps).ends
+    except SystemExit as failure:
+        print(failure, file=sys.stderr)
+        return math.nan
+    return batch * steps / (ends[-1] - ends[warm_up - 1])
+
+
+def describe(device: torch.device) -> str:
+    if device.type != "cuda":
+        return device.type
+    gpu = torch.cuda.get_device_properties(device)
+    return f"{gpu.name}, {gpu.total_memory / 1e9:.0f} GB, one of {torch.cuda.device_count()}, CUDA {torch.version.cuda}"
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--simulated", action="store_true", help="on the tests' simulated GPU, to try this script")
+    parser.add_argument("--batch", type=int, help="default: 128 on a GPU of 20 GB or more, 32 on a smaller, else 4")
+    parser.add_argument("--out", type=Path, default=Path("gpu-check.md"), help="default: %(default)s")
+    given, started = parser.parse_args(), time.perf_counter()
+    os.environ["HF_HUB_OFFLINE"] = "1"
+    if given.simulated:
+        os.environ["PYTHONPATH"] = str(ROOT / "tests/helpers")
+    device = choose_device("cpu" if given.simulated else "auto", training=True)
+    is_cuda, precision = device.type == "cuda", "fp32" if device.type == "cpu" else choose_precision("auto", device)
+    is_large = is_cuda and torch.cuda.get_device_properties(device).total_memory > 20e9
+    # The warm-up outlasts the batches that the workers have loaded ahead.
+    batch, warm_up, steps = (
+        given.batch or (128 if is_large else 32 if is_cuda else 4),
+        *((70, 100) if is_cuda else (2, 3)),
+    )
+    passed, summary = run_tests(given.simulated)
+    with tempfile.TemporaryDirectory() as name:
+        manifest, captions = write_pairs(Path(name), 4 * batch, batch * (warm_up + steps + 1))
+        task = trainers.Task(manifest, precision, device.type, batch, write_bert(Path(name, "bert"), captions))
+        task = task._replace(seconds=TRAINER_SECONDS)
+        if given.simulated:
+            task = task._replace(device="simulated", prelude="import simulated_device")
+        theirs = pairs_a_second(lambda count: trainers.open_clip(task, count, best=True), batch, warm_up, steps)
+        ours = pairs_a_second(lambda count: trainers.vtssl(task, count), batch, warm_up, steps)
+    libraries = ("vtssl", "torch", "transformers", "timm", "open_clip_torch")
+    rows = {
+        "Device": "simulated, so its speeds mean nothing" if given.simulated else describe(device),
+        "Host": f"{torch.cpu.get_capabilities()['cpu_name']}, {cores_per_process()} cores, {platform.system()}",
+        "Versions": ", ".join([f"Python {platform.python_version()}", *(f"{n} {version(n)}" for n in libraries)]),
+        "GPU tests": summary,
+        "Training": f"ResNet50 and BERT-base, 224 pixels, batch {batch}, {precision}, {steps} steps after {warm_up}",
+        "open_clip with its best flags, pairs a second": "failed" if math.isnan(theirs) else f"{theirs:,.1f}",
+        "vtssl, pairs a second": "failed" if math.isnan(ours) else f"{ours:,.1f}",
+        "vtssl's ratio": "" if math.isnan(ours / theirs) else f"{ours / theirs:.2f}",
+        "Minutes for this check": f"{(time.perf_counter() - started) / 60:.1f}",
+    }
+    lines = ["| `make gpu-check` | |", "|---|---|", *(f"| {name} | {value} |" for name, value in rows.items())]
+    given.out.write_text("\n".join(lines) + "\n", encoding="utf-8")
+    print(*lines, f"\nThe table is in {given.out}.", sep="\n")
+    return 0 if passed and not math.isnan(ours / theirs) else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())
