@@ -67,7 +67,8 @@ class Bar:
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._progress.stop()
+        if not self._progress.disable:  # Older releases of rich print an empty line even then.
+            self._progress.stop()
 
     def advance(self, amount: int = 1, status: str = "", left: float | None = None) -> None:
         """`left` is the number of seconds still to go, if the caller knows better than the recent speed."""

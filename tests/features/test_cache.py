@@ -105,10 +105,10 @@ def test_a_damaged_row_is_encoded_and_stored_again(tmp_path):
 
 
 def test_a_full_cache_stops_growing_and_gives_what_it_has(tmp_path, caplog):
-    cache, many = FeatureCache(file := tmp_path / "cache", 40_960e-9), list(map(str, range(100)))
+    cache, many = FeatureCache(file := tmp_path / "cache", 98_304e-9), list(map(str, range(300)))
     encode_through(cache, many[:3])
     assert encode_through(cache, many) == encode_through(cache, many) == many[3:]
-    assert (caplog.text.count("Raise data.cache_gigabytes"), file.stat().st_size <= 40_960) == (1, True)
+    assert (caplog.text.count("Raise data.cache_gigabytes"), file.stat().st_size <= 98_304) == (1, True)
 
 
 def test_a_cache_of_no_size_writes_nothing(scenes, tmp_path):

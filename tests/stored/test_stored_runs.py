@@ -41,7 +41,7 @@ def test_it_loads_to_the_same_features(run):
 def test_it_evaluates_to_the_same_results(run):
     stored = {file.stem: json.loads(file.read_text()) for file in run.glob("eval/*.json")}
     results = vtssl.evaluate(run)
-    assert results.keys() == stored.keys()
+    assert results.keys() - {"few_labels"} == stored.keys()
     for name, expected in stored.items():
         assert results[name].keys() >= expected.keys()
         numbers = {key: value for key, value in expected.items() if isinstance(value, int | float)}

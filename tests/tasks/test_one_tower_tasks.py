@@ -91,7 +91,7 @@ def test_masking_shares():
     tokenizer = Tokenizer(learn_tokenizer(sentences, 400), 32)
     masking, special = MaskingCollator(tokenizer, 0.15), torch.tensor(tokenizer.inner.all_special_ids)
     torch.manual_seed(0)
-    x, s, _ = masking.collate([masking.make(Sample(None, [sentence], 0)) for sentence in sentences])
+    x, s, *_ = masking.collate([masking.make(Sample(None, [sentence], 0)) for sentence in sentences])
     original, chosen = tokenizer(sentences)["input_ids"], s["forward"] != IGNORED
     ordinary, shown = ~torch.isin(original, special), x["input_ids"][chosen]
     assert not (chosen & ~ordinary).any()
@@ -145,7 +145,7 @@ def test_an_image_takes_its_four_turns_and_the_tower_sees_them(scenes):
     model, seen = task_of(config).build_model(()), []
     collator = task_of(config).collator(model, False, {})
     file = min((scenes / "val2017").iterdir())
-    x, s, _ = collator.collate(
+    x, s, *_ = collator.collate(
         [collator.make(Sample(StoredImage(file.name, str(file.parent)), (), epoch)) for epoch in range(4)]
     )
     model.image_tower.register_forward_pre_hook(lambda _, inputs: seen.extend(inputs[0]))

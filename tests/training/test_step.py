@@ -123,7 +123,7 @@ def test_with_dropout_and_batch_norm_caching_equals_a_chunked_forward_with_one_l
     model, sides = plain.module.model, []
     for index in range(3):
         torch.manual_seed(stable_hash(0, "dropout", 5, 0, index))
-        x, s, _ = batch.chunk(index, 3)
+        x, s, *_ = batch.chunk(index, 3)
         zs = model.represent("text", s)
         sides.append((model.represent("image", x), zs))
     expected = eq_4(model, *map(torch.cat, zip(*sides, strict=True)), batch.keys)

@@ -62,7 +62,7 @@ def test_a_later_config_or_flag_wins(command, small, tmp_path):
         (["--image.options.colour", 1], "check image.options"),
         (["--text.options.hiden_size", 1], "Did you mean hidden_size?"),
         (["--objective.contrastive", 0, "--objective.inverse", 0], "Every term is off"),
-        (["--config", "absent.yaml"], "coco, coco-frozen"),
+        (["--config", "absent.yaml"], "coco, coco-captioning"),
     ],
 )
 def test_a_mistake_exits_2_with_its_remedy_and_does_not_spoil_the_folder(command, small, flags, message):
@@ -163,7 +163,7 @@ def test_the_help_of_pretrain_shows_the_common_settings_and_where_the_rest_are(c
 
     short, whole = (set(re.findall(r"^  --([\w.]+)\s", shown(flag), re.MULTILINE)) for flag in ("--help", "--help-all"))
     assert whole - {"config"} == vtssl.Config().flat().keys() - {"preset"}
-    assert (len(short - {"config"}), "--help-all" in shown("--help")) == (15, True)
+    assert (len(short - {"config"}), "--help-all" in shown("--help")) == (16, True)
 
 
 def test_each_command_names_a_next_one_that_works(command, small, scenes):

@@ -79,7 +79,8 @@ def test_both_download_into_what_their_presets_read(cifar, drawings, tmp_path, c
 
 
 def test_five_shots_are_the_first_five_drawings_of_each_test_character(drawings, tmp_path):
-    run = vtssl.pretrain(tiny_views(drawings, tmp_path))
+    # Long enough for the features to differ by more than rounding.
+    run = vtssl.pretrain(tiny_views(drawings, tmp_path, {"train.steps": 30}))
     results = vtssl.evaluate(run)
     files = sorted((drawings / "images_evaluation").rglob("*.png"))
     z = vtssl.load(run).encode_images(files).view(6, 7, -1)

@@ -90,7 +90,7 @@ def test_fine_tuning_takes_the_probes_share_of_labels_and_notices_new_ones(label
 
 def test_the_text_tower_of_an_aligned_run_is_probed(own_run, labelled_texts):
     results = vtssl.evaluate(own_run, {"probe.tower": "text", "data.train": labelled_texts})
-    assert results.keys() == {"linear", "neighbours"}
+    assert results.keys() == {"linear", "neighbours", "few_labels"}
     assert (results["linear"]["train_texts"], results["linear"]["classes"]) == (180, 4)
 
 
@@ -129,7 +129,7 @@ def test_perplexity_and_its_baseline_are_those_of_the_held_out_tokens(corpus, tm
 def test_rotation_is_scored_on_every_turn_of_every_readable_image(own_scenes, tmp_path):
     min((own_scenes / "val2017").iterdir()).write_text("broken")
     results = vtssl.evaluate(vtssl.pretrain(one_tower("rotation", own_scenes, tmp_path / "run")))
-    assert results.keys() == {"pretext", "linear", "neighbours"}
+    assert results.keys() == {"pretext", "linear", "neighbours", "few_labels"}
     counts = [results["pretext"][key] for key in ("images", "unreadable_images", "targets", "baseline_top1")]
     assert counts == [23, 1, 92, 0.25]
 
@@ -199,5 +199,5 @@ def test_each_evaluation_needs_only_its_own_data(corpus, labelled_texts, tmp_pat
     run = vtssl.pretrain(one_tower("mlm", source, tmp_path / "run", {"data.pairs": "next_sentence"}))
     source.unlink()
     assert vtssl.evaluate(run, {"probe.words": "dog"}).keys() == {"lean"}
-    assert vtssl.evaluate(run, {"data.train": labelled_texts}).keys() == {"linear", "neighbours"}
+    assert vtssl.evaluate(run, {"data.train": labelled_texts}).keys() == {"linear", "neighbours", "few_labels"}
     assert (run / "eval/lean.json").exists()

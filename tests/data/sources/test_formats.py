@@ -191,7 +191,7 @@ def test_class_folders_train_on_their_names_and_feed_the_probe(scenes, tmp_path,
     assert "labels serve as captions" in caplog.text
     assert column(run, "contrastive")[0] > 0
     results = vtssl.evaluate(run)
-    assert list(results) == ["zero_shot", "neighbours", "linear"]
+    assert list(results) == ["zero_shot", "neighbours", "linear", "few_labels"]
     assert [results["linear"][key] for key in ("train_images", "images", "baseline_top1")] == [72, 24, 0.5]
 
 

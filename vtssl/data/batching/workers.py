@@ -6,6 +6,7 @@ import pickle
 import signal
 from collections.abc import Generator, Iterable, Iterator
 from contextlib import contextmanager
+from functools import cache
 from typing import Any, NamedTuple
 
 import torch
@@ -75,7 +76,7 @@ def in_workers(
     )
     with _explaining_start():
         iterator: Any = iter(loader)
-    warned, is_waiting = False, False
+    is_waiting = False
     try:
         while True:
             is_waiting = True
@@ -85,9 +86,8 @@ def in_workers(
                 return
             if isinstance(result, Error):
                 raise result
-            if isinstance(result, _Piped) and not warned:
-                warned = True
-                log.warning(f"Shared memory is full, so batches take a slower way. {_MORE_SHARED_MEMORY}")
+            if isinstance(result, _Piped):
+                _warn_of_short_memory()
             yield _received(result)
     except RuntimeError as error:
         if str(error).startswith("DataLoader timed out"):
@@ -109,6 +109,11 @@ def dead_worker(error: Exception) -> Error | None:
         f"A data loader worker has died ({first_line(error).partition('. ')[0]}). Memory or shared memory may have "
         f"run out. {_MORE_SHARED_MEMORY} With 0, an error of its own is shown.{script} Repeat the command to resume."
     )
+
+
+@cache
+def _warn_of_short_memory() -> None:
+    log.warning(f"Shared memory is full, so batches take a slower way. {_MORE_SHARED_MEMORY}")
 
 
 @contextmanager
