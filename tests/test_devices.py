@@ -64,6 +64,12 @@ def test_a_gpu_that_cannot_be_used_is_named_with_the_remedy(old_driver, caplog, 
         choose_device("cuda")
 
 
+def test_a_broken_driver_is_named(old_driver, tmp_path, caplog):
+    (tmp_path / "nvidia-smi").write_text("#!/bin/sh\necho 'Driver/library version mismatch'; exit 18\n")
+    assert choose_device("auto").type == "cpu"
+    assert all(words in caplog.text for words in ("runs on the CPU", "version mismatch", "reboot"))
+
+
 def test_a_gpu_that_the_user_has_hidden_is_not_mentioned(old_driver, caplog, monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     assert (choose_device("auto").type, caplog.text) == ("cpu", "")

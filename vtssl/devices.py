@@ -3,7 +3,6 @@
 import os
 import shutil
 import subprocess
-from contextlib import suppress
 
 import torch
 from torch import Tensor
@@ -14,6 +13,7 @@ from vtssl.errors import InputError, first_line
 CPU = torch.device("cpu")
 
 _ANOTHER_BUILD = "install the build of torch that suits it from https://pytorch.org/get-started/locally/"
+_MEND_DRIVER = "If the machine has an NVIDIA GPU, reboot it, or install its driver again"
 
 
 def choose_device(name: str, training: bool = False) -> torch.device:
@@ -75,15 +75,18 @@ def _why_no_cuda() -> str | None:
     """The cause and the remedy, if the machine has an NVIDIA GPU which the user has not hidden."""
     if os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1") or not (program := shutil.which("nvidia-smi")):
         return None
-    with suppress(OSError, subprocess.SubprocessError):
-        query = [program, "--query-gpu=name,driver_version", "--format=csv,noheader"]
-        listed = subprocess.run(query, capture_output=True, text=True, timeout=20, check=True).stdout
-        name, _, driver = listed.partition("\n")[0].rpartition(", ")
-        if name and torch.version.cuda is None:
-            return f"torch {torch.__version__} is built without CUDA. To use the {name}, {_ANOTHER_BUILD}"
-        if name:
-            return (
-                f"torch is built for CUDA {torch.version.cuda} and cannot use the {name} with driver {driver}. "
-                f"Check CUDA_VISIBLE_DEVICES, upgrade the driver, or {_ANOTHER_BUILD}"
-            )
-    return None
+    query = [program, "--query-gpu=name,driver_version", "--format=csv,noheader"]
+    try:
+        done = subprocess.run(query, capture_output=True, text=True, errors="replace", timeout=20)
+    except (OSError, subprocess.TimeoutExpired) as error:
+        return f"nvidia-smi fails ({first_line(error)}). {_MEND_DRIVER}"
+    first = (done.stdout or done.stderr).strip().partition("\n")[0]
+    if done.returncode:
+        return None if "No devices" in first else f"nvidia-smi fails ({first.rstrip('.')[:200]}). {_MEND_DRIVER}"
+    name, _, driver = first.rpartition(", ")
+    if torch.version.cuda is None:
+        return f"torch {torch.__version__} is built without CUDA. To use the {name}, {_ANOTHER_BUILD}"
+    return (
+        f"torch is built for CUDA {torch.version.cuda} and cannot use the {name} with driver {driver}. "
+        f"Check CUDA_VISIBLE_DEVICES, upgrade the driver, or {_ANOTHER_BUILD}"
+    )

@@ -17,6 +17,7 @@ from vtssl.errors import InputError, first_line
 _START_THEM = "Start them with `accelerate launch --multi_gpu` or torchrun, or unset WORLD_SIZE."
 # The variables from which Accelerate reads the number of processes.
 _SIZES = {"WORLD_SIZE", "PMI_SIZE", "OMPI_COMM_WORLD_SIZE", "MV2_COMM_WORLD_SIZE"}
+_NOT_DATA_PARALLEL = {"ACCELERATE_USE_DEEPSPEED", "ACCELERATE_USE_FSDP"}
 
 
 class Place(NamedTuple):
@@ -36,11 +37,21 @@ class Place(NamedTuple):
         return DistributedDataParallel(module, device_ids=None, gradient_as_bucket_view=True, **buffers)  # type: ignore[arg-type]
 
 
+# The place among several processes, once they have met.
+_joined: list[Place] = []
+
+
 def join_launch(name: str = "auto", training: bool = False) -> Place:
     """Joins the other processes of a launch, if there are any. `name` is the setting `device`."""
+    if _joined:
+        if name not in ("auto", (met_on := _joined[0].device.type)):
+            raise InputError(
+                f"device is {name}, but the processes of this launch have met on {met_on}, and stay there."
+            )
+        return _joined[0]
     device = choose_device(name, training)
     # Accelerate's state lasts as long as the process, so it is left alone where it is not needed.
-    is_launched = has_launcher() or dist.is_initialized() or os.environ.keys() & _SIZES
+    is_launched = dist.is_initialized() or os.environ.keys() & (_SIZES | _NOT_DATA_PARALLEL)
     place = _meet(device) if is_launched else Place(device, ALONE)
     threads, cores = os.environ.get("OMP_NUM_THREADS"), cores_per_process()
     # Both launchers choose one thread by default. That suits a GPU, but on a CPU it leaves the other cores idle.
@@ -48,11 +59,14 @@ def join_launch(name: str = "auto", training: bool = False) -> Place:
     too_many = threads is None and torch.get_num_threads() > cores  # torch ignores a container's quota.
     if too_few or too_many:
         torch.set_num_threads(cores)
+    if place.processes.count > 1:
+        _joined.append(place)
     return place
 
 
 def leave_launch() -> None:
     """Only after success: NCCL's shutdown waits for the other processes, so one that failed alone would never exit."""
+    _joined.clear()
     if dist.is_initialized():
         dist.destroy_process_group()
 

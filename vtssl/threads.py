@@ -4,6 +4,8 @@ import itertools
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
+from queue import SimpleQueue
+from threading import Thread
 from typing import TypeVar
 
 from vtssl.distributed import cores_per_process
@@ -26,15 +28,25 @@ def in_threads(function: Callable[[T], R], items: Iterable[T], ahead: int) -> It
 
 def one_ahead(items: Iterator[T]) -> Iterator[T]:
     """An endless iterator, whose next item is fetched while the last one is in use."""
-    pool = ThreadPoolExecutor(1)
+    asked: SimpleQueue[Future[T] | None] = SimpleQueue()
+
+    def fetch() -> None:
+        while future := asked.get():
+            try:
+                future.set_result(next(items))
+            except BaseException as error:
+                future.set_exception(error)
+
+    # Not an executor, whose thread Python would wait for at exit, even while a server is stalling.
+    Thread(target=fetch, daemon=True).start()
     try:
-        coming = pool.submit(next, items)
+        asked.put(coming := Future[T]())
         while True:
             item = coming.result()
-            coming = pool.submit(next, items)
+            asked.put(coming := Future[T]())
             yield item
     finally:
-        pool.shutdown(wait=False)
+        asked.put(None)
 
 
 def batched(items: Iterable[T], size: int) -> Iterator[list[T]]:

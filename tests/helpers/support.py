@@ -6,6 +6,7 @@ import re
 import subprocess
 import sys
 import threading
+import time
 from collections import Counter
 from contextlib import contextmanager
 from functools import partial
@@ -104,6 +105,8 @@ class Files(SimpleHTTPRequestHandler):
         path = Path(self.translate_path(self.path))
         start = re.match(r"bytes=(\d+)-(\d*)", self.headers.get("Range", "")) if self.server.ranges else None
         self.server.requests.append((path.name, int(start[1]) if start else 0))
+        while self.server.stalls():
+            time.sleep(0.1)
         if not path.is_file():
             return self.send_error(404)
         body = path.read_bytes()[int(start[1]) if start else 0 : int(start[2]) + 1 if start and start[2] else None]
@@ -122,9 +125,11 @@ def serving(folder):
     with ThreadingHTTPServer(("127.0.0.1", 0), partial(Files, directory=str(folder))) as server:
         server.url = f"http://127.0.0.1:{server.server_port}"
         server.requests, server.sent, server.cut, server.ranges = [], Counter(), {}, True
+        server.stalls = bool
         server.handle_error = lambda *_: None  # A client may hang up in the middle of a file.
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         yield server
+        server.stalls = bool
         server.shutdown()
 
 

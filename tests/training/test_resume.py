@@ -15,6 +15,7 @@ from support import assert_same_weights, column, edit_json, settings_file, tiny
 
 import vtssl
 from vtssl.data.images import transform
+from vtssl.training.checkpoints import Writer
 
 
 @pytest.fixture(scope="module")
@@ -166,6 +167,16 @@ def test_training_goes_on_while_a_checkpoint_of_an_earlier_step_is_written(scene
     crash(config, at=5, callbacks=[lambda row: row["step"] == 5 and two_steps_later.set()])
     assert saved(tmp_path) == ["step-00000003"]
     assert_same_run(vtssl.pretrain(config), unbroken)
+
+
+def test_nothing_is_written_after_a_write_that_failed():
+    writer, written = Writer(), []
+    writer.submit(lambda: 1 / 0)
+    writer.submit(lambda: written.append("model"))
+    with pytest.raises(ZeroDivisionError):
+        writer.wait()
+    writer.close()
+    assert (writer.has_failed, written) == (True, [])
 
 
 def test_a_finished_run_stays_as_it_is_and_a_greater_length_extends_it(scenes, own_run, command):

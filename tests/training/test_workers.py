@@ -1,5 +1,6 @@
 """No state of the loader's workers may hang a run."""
 
+import multiprocessing
 import os
 import pickle
 import resource
@@ -11,7 +12,7 @@ import numpy as np
 import psutil
 import pytest
 from launching import finish, started, steps_logged, wait_until
-from support import assert_same_weights, metrics, python, settings_file, tiny, tiny_views
+from support import assert_same_weights, metrics, python, serving, settings_file, tiny, tiny_views
 
 import vtssl
 from vtssl.data.batching import loader, workers
@@ -19,8 +20,19 @@ from vtssl.data.images.decoding import Resize
 from vtssl.data.images.resized import ResizedImageCache
 from vtssl.data.sources.splits import Splits
 from vtssl.settings.sections import Data
+from vtssl.training.validation import Validation
+from vtssl.workflows.pack import pack_shards
 
 TWO = {"data.workers": 2}
+
+
+@pytest.fixture(autouse=True)
+def forking():
+    """These tests hand workers functions that cannot be pickled."""
+    before = multiprocessing.get_start_method(allow_none=True)
+    multiprocessing.set_start_method("fork", force=True)
+    yield
+    multiprocessing.set_start_method(before, force=True)
 
 
 def checkpoints(run):
@@ -32,11 +44,12 @@ def test_short_shared_memory_trains_the_same_weights_and_names_the_remedy(scenes
         start(worker)
         resource.setrlimit(resource.RLIMIT_FSIZE, (10_000, 10_000))  # Shared memory is a file.
 
+    workers._warn_of_short_memory.cache_clear()
     expected = vtssl.pretrain(tiny(scenes, tmp_path / "plenty", TWO))
     assert "--shm-size" not in caplog.text
     monkeypatch.setattr(workers, "_start", start)
     assert_same_weights(vtssl.pretrain(tiny(scenes, tmp_path / "short", TWO)), expected)
-    assert "--shm-size" in caplog.text
+    assert caplog.text.count("--shm-size") == 1
 
 
 class Failing:
@@ -77,7 +90,8 @@ def test_sigterm_saves_and_ends_a_run_that_waits_for_data(scenes, tmp_path, stuc
     run, pause = tmp_path / "run", tmp_path / "pause"
     changes = {"train.steps": 10_000, "train.validate_every": 9999, "data.workers": int(stuck == "worker")}
     script = f"""
-import os, sys, time, vtssl
+import multiprocessing, os, sys, time, vtssl
+multiprocessing.set_start_method("fork")
 from vtssl.cli.failures import exit_code_of
 transform = lambda image: time.sleep(600) if os.path.exists({str(pause)!r}) else image
 sys.exit(exit_code_of(lambda: vtssl.pretrain(vtssl.Config.load(sys.argv[1]), transform=transform)))
@@ -92,6 +106,35 @@ sys.exit(exit_code_of(lambda: vtssl.pretrain(vtssl.Config.load(sys.argv[1]), tra
         output = finish(process, 130)
     assert ("Stopped and saved" in output, "Traceback" in output) == (True, False)
     assert checkpoints(run) == [steps_logged(run)]
+
+
+@pytest.mark.slow
+def test_sigterm_ends_a_script_whose_shard_server_stalls_before_the_first_batch(scenes, tmp_path):
+    pack_shards(Data(root=str(scenes)), tmp_path / "shards", 99)
+    script = "import sys, vtssl; vtssl.pretrain(vtssl.Config.load(sys.argv[1]))"
+    with serving(tmp_path / "shards") as server:
+        changes = {"data.train": f"{server.url}/train-000000.tar", "data.workers": 1}
+        # The first reading is for the vocabulary, and the second for the batches.
+        server.stalls = lambda: server.requests.count(("train-000000.tar", 0)) > 1
+        config = settings_file(tiny(None, tmp_path / "run", changes), tmp_path / "t.yaml")
+        with started(sys.executable, "-c", script, config) as process:
+            wait_until(server.stalls, process)
+            process.terminate()
+            assert "Stopped and saved at step 0" in process.communicate(timeout=50)[0]
+
+
+def test_a_validation_that_fails_is_saved_and_resumes_as_the_unbroken_run(scenes, tmp_path, monkeypatch):
+    def stuck(*_):
+        raise vtssl.Error("A data loader worker has given no batch.")
+
+    changes = {"train.steps": 10, "train.keep": "best"}
+    with monkeypatch.context() as patch, pytest.raises(vtssl.Error, match="no batch"):
+        patch.setattr(Validation, "__call__", stuck)
+        vtssl.pretrain(tiny(scenes, tmp_path / "run", changes))
+    assert checkpoints(tmp_path / "run") == [5]
+    runs = [vtssl.pretrain(tiny(scenes, tmp_path / name, changes)) for name in ("run", "whole")]
+    assert_same_weights(*runs)
+    assert len({(run / "model/kept.json").read_text() for run in runs}) == 1
 
 
 def test_the_same_workers_serve_every_validation(scenes, tmp_path, monkeypatch):

@@ -4,6 +4,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from vtssl.console import track
 from vtssl.data.batching.samplers import rarest_labels
 from vtssl.devices import with_float64
 from vtssl.evaluation import bootstrap
@@ -16,6 +17,8 @@ from vtssl.runs import Result
 from vtssl.seeds import stable_hash
 
 LABELS, DRAWS = (1, 5, 20), 20
+# The time grows with the square of the classes, so many get fewer draws, and none of more labels than this.
+_MANY_CLASSES, _MOST_LABELS = 100, 5000
 
 # So few labels cannot choose a penalty. It is that of a Gaussian prior under which a logit has this variance.
 _LOGIT_VARIANCE = 20
@@ -46,14 +49,16 @@ class FewLabels(Evaluation):
             logits = _logits(((train.z[rows] - mean) / scale).to(device), train.labels[rows], scored, context.exclusive)
             return best_is_right(val.labels, logits).mean()
 
-        draws = [places_in_class(train.labels, stable_hash(context.config.seed, "few", n)) for n in range(DRAWS)]
-        for k in LABELS:
-            if (chosen := [np.flatnonzero(places < k) for places in draws]) and len(chosen[0]) < len(train.z):
-                accuracies[f"top1_{k}"] = bootstrap.mean(np.array([accuracy(rows) for rows in chosen]))
-        figures = bootstrap.with_intervals(accuracies, DRAWS) if accuracies else {}
+        count = DRAWS if train.labels.shape[1] <= _MANY_CLASSES else DRAWS // 4
+        draws = [places_in_class(train.labels, stable_hash(context.config.seed, "few", n)) for n in range(count)]
+        sizes = [k for k in LABELS if np.sum(draws[0] < k) <= min(len(train.z) - 1, _MOST_LABELS)]
+        for k in track(sizes, "Fitting probes to few labels", len(sizes), show=context.processes.is_main):
+            found = [accuracy(np.flatnonzero(places < k)) for places in draws]
+            accuracies[f"top1_{k}"] = bootstrap.mean(np.array(found))
+        figures = bootstrap.with_intervals(accuracies, count) if accuracies else {}
         figures |= bootstrap.with_intervals({"top1_all": right}, len(val.z))
         chance = {f"baseline_{key}": float(val.labels.mean()) for key in self.metrics if key in figures}
-        about = {"draws": DRAWS, "labels_a_class": float(train.labels.sum() / train.labels.any(axis=0).sum())}
+        about = {"draws": count, "labels_a_class": float(train.labels.sum() / train.labels.any(axis=0).sum())}
         return context.about(len(val.z)) | context.about_train() | about | figures | chance
 
 

@@ -131,5 +131,7 @@ def _gather(mine: Tensor, rows: int, model: Model, processes: Processes) -> Tens
     whole = processes.gather(mine.to(model.device), rows).cpu()
     # Either end is NaN if any value is, and finding them takes a fraction of the time of isfinite.
     if whole.numel() and not all(end.isfinite() for end in whole.aminmax()):
-        raise InputError("The model's features are not finite. Train it again, with a lower train.lr.")
+        first = "If a GPU's half precision overflows, pass --train.precision fp32. Otherwise train"
+        remedy = "Train" if model.device.type == "cpu" else first
+        raise InputError(f"The model's features are not finite. {remedy} it again, with a lower train.lr.")
     return whole

@@ -23,8 +23,7 @@ from vtssl.towers.image import ImageTower
 from vtssl.towers.networks import quiet, stored_config, with_options
 from vtssl.towers.tokenizer import encodable, learn_tokenizer, load_tokenizer
 
-# With no attention dropout, since Z_X alone is a single key, and to drop it would hide the image.
-_SMALL = {"n_embd": 256, "n_layer": 2, "n_head": 4, "attn_pdrop": 0.0}
+_SMALL = {"n_embd": 256, "n_layer": 2, "n_head": 4}
 _MOST_TOKENS = 8192
 _BEAMS = 3
 
@@ -66,6 +65,8 @@ class CaptionDecoder(nn.Module):
         """The starting weights. `captions` are read only to train a tokenizer."""
         name, dropout = config.decoder.name, config.text.dropout
         options = {} if dropout is None else dict.fromkeys(("attn_pdrop", "embd_pdrop", "resid_pdrop"), dropout)
+        if config.decoder.input == "features":  # They are a single key, and to drop it would hide the image.
+            options["attn_pdrop"] = 0.0
         options |= without_nulls(config.decoder.options) | {"add_cross_attention": True}
         with explained("decoder.name", name or "unset", "Check it, and decoder.options."), quiet():
             found = _published(name, options) if name else _new(captions, config.text.max_length, options)

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from vtssl.console import log
 from vtssl.data.batching.batch import Batch, Collator, Inputs, Pair
 from vtssl.data.batching.samplers import Sample, Sampler
 from vtssl.data.feature_cache import CachedRows
@@ -40,6 +41,9 @@ class Captions(Task):
         model = super().build_model(for_tower, records, start)
         tower, settings, earlier = model.needed_image_tower(), self.config.decoder, start and start.caption_decoder
         if earlier and not settings.name and earlier.input == settings.input:
+            own = earlier.network.config
+            if others := [k for k, v in settings.options.items() if v not in (None, getattr(own, k, None))]:
+                log.warning(f"A run's decoder stays as it is, so these decoder.options are not applied: {others}.")
             model.caption_decoder = earlier.restarted(tower)
         else:
             model.caption_decoder = CaptionDecoder.build(tower, self.config, for_decoder)

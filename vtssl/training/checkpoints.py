@@ -41,16 +41,18 @@ class Writer:
         self._pending: list[Future[None]] = []
 
     def submit(self, finish: Callable[[], None]) -> None:
-        self._pending.append(self._thread.submit(finish))
+        """After a failure nothing more is written, since a run with a model but no checkpoint could not resume."""
+        self._pending.append(self._thread.submit(lambda: None if self.has_failed else finish()))
 
     @property
     def has_failed(self) -> bool:
-        return any(write.done() and write.exception() for write in self._pending)
+        return any(write.done() and write.exception() for write in list(self._pending))
 
     def wait(self) -> None:
         """Returns when all is on the disk, or raises the error of a write."""
-        while self._pending:
-            self._pending.pop(0).result()
+        for write in self._pending:
+            write.result()
+        self._pending.clear()
 
     def close(self) -> None:
         self._thread.shutdown()

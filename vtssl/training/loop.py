@@ -93,7 +93,14 @@ class Trainer:
                 last, measuring = progress.step == self.steps, self._is_due(self.config.information.every)
                 due = self.validation is not None and self._is_due(settings.validate_every)
                 validating = due and (last or not stopping)
-                validation, is_best = self._validate(stop_requested, time_left) if validating else ({}, False)
+                try:
+                    validation, is_best = self._validate(stop_requested, time_left) if validating else ({}, False)
+                except Error as error:
+                    self.selection.is_owed = self.selection.steers
+                    if metrics and not last:  # The last step has no later one that would repeat its validation.
+                        metrics.write(self._row(outcome, lr, seconds, waited))
+                        self._save_despite(error, metrics)
+                    raise
                 last |= self.selection.is_out_of_patience
                 if due and not validation and self.selection.steers:
                     self.selection.is_owed, stopping, last = True, True, False
@@ -115,15 +122,19 @@ class Trainer:
                     information.measure(progress.step, self._epoch())
 
     def _next(self, batches: Batches, metrics: MetricsLog | None) -> tuple[Batch, int]:
-        """If no batch comes, the main process saves. It cannot tell the others, which may be in a step."""
+        """If no batch comes, what has been learned is saved."""
         try:
             return next(batches)
         except (NoDataInTime, Error) as error:
-            if self.step.processes.is_main and not isinstance(error, InputError):
-                self._save(metrics)
+            self._save_despite(error, metrics)
             if isinstance(error, Error):
                 raise
             raise self._interrupted(saved=self.step.processes.is_main) from None
+
+    def _save_despite(self, error: BaseException, metrics: MetricsLog | None) -> None:
+        """The main process cannot tell the others, which may be in a step. Wrong input saves nothing."""
+        if self.step.processes.is_main and not isinstance(error, InputError):
+            self._save(metrics)
 
     def _interrupted(self, saved: bool = True) -> Interrupted:
         how = "and saved" if saved else "while waiting for data"

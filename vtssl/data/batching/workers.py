@@ -1,12 +1,13 @@
 """The loader's worker processes: how they start, hand over a batch, fail and end. torch's DataLoader runs them."""
 
 import gc
+import itertools
 import multiprocessing
 import pickle
 import signal
 from collections.abc import Generator, Iterable, Iterator
 from contextlib import contextmanager
-from functools import cache
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import torch
@@ -60,6 +61,9 @@ def in_workers(
     dataset: Any, items: Iterable[Any], workers: int, pin: bool, seconds: float
 ) -> Generator[Any, None, None]:
     """Yields `dataset[item]` for each item, in order. A worker that takes more than `seconds` counts as stuck."""
+    # The first items may take long, and a signal must not find workers that nothing would end.
+    items = iter(items)
+    items = itertools.chain(list(itertools.islice(items, workers)), items)
     loader = DataLoader(
         _Sending(dataset),
         batch_size=None,
@@ -146,6 +150,9 @@ def _end(iterator: Any, at_once: bool) -> None:
         worker.terminate = worker.kill
         if at_once:
             worker.kill()
+    # The thread that pins batches never returns from one whose worker died halfway through sending it.
+    if pinning := getattr(iterator, "_pin_memory_thread", None):
+        pinning.join = partial(pinning.join, 1)
     iterator._shutdown_workers()
 
 
