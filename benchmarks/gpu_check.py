@@ -86,7 +86,7 @@ def main() -> int:
     parser.add_argument("--batch", type=int, help="default: 128 on a GPU of 20 GB or more, 32 on a smaller, else 4")
     parser.add_argument("--out", type=Path, default=Path("gpu-check.md"), help="default: %(default)s")
     given, started = parser.parse_args(), time.perf_counter()
-    os.environ["HF_HUB_OFFLINE"] = "1"
+    os.environ |= {"HF_HUB_OFFLINE": "1", "USE_HUB_KERNELS": "0"}
     if given.simulated:
         os.environ["PYTHONPATH"] = str(ROOT / "tests/helpers")
     device = choose_device("cpu" if given.simulated else "auto", training=True)

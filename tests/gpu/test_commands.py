@@ -7,6 +7,7 @@ import pytest
 import torch
 import yaml
 from accelerators import DEVICE
+from adapting import adapting
 from crashing import TEN, crash
 from stepping import DECODER
 from support import TINY, column, one_tower, tiny, tiny_views
@@ -15,6 +16,7 @@ import vtssl
 import vtssl.workflows.sweep
 from vtssl.demo.scenes import draw_scenes
 from vtssl.model import Model
+from vtssl.tasks.base import task_of
 from vtssl.workflows.demo import demo
 
 pytestmark = pytest.mark.gpu
@@ -39,6 +41,11 @@ def devices_used(monkeypatch):
     used, tower = set(), Model.inferring
     monkeypatch.setattr(Model, "inferring", lambda model, *given: used.add(model.device.type) or tower(model, *given))
     return used
+
+
+@pytest.fixture(autouse=True)
+def fewer_draws(monkeypatch):
+    monkeypatch.setattr("vtssl.evaluation.few_labels.DRAWS", 1)
 
 
 def trains_and_evaluates(make, tmp_path, devices_used, caplog):
@@ -92,6 +99,15 @@ def test_the_last_blocks_of_a_published_model(kind, aligned, scenes, tmp_path, d
         return vtssl.Config.load("adapt", changes | own | {"out": out})
 
     trains_and_evaluates(make, tmp_path, devices_used, caplog)
+
+
+def test_pretrained_towers_get_no_kernels_from_the_hub(towers, tmp_path, devices_used, caplog):
+    def make(out, own):
+        return adapting(towers, out, {"train.steps": 3} | own)
+
+    trains_and_evaluates(make, tmp_path, devices_used, caplog)
+    model = task_of(make(tmp_path, {}).resolved()).build_model()
+    assert not any(getattr(module, "use_kernels", False) for module in model.modules())
 
 
 def test_a_run_resumes_on_the_gpu_and_then_on_the_cpu(scenes, tmp_path):

@@ -3,6 +3,7 @@
 import sys
 import warnings
 from contextlib import contextmanager
+from unittest import mock
 
 import pytest
 import torch
@@ -22,9 +23,8 @@ def counting_waits():
     """Yields a list, which afterwards says where the host waited for the device."""
     found = []
     if simulated := sys.modules.get("simulated_device"):
-        simulated.waits.clear()
-        yield found
-        found += simulated.waits
+        with mock.patch.object(simulated, "waits", found):
+            yield found
         return
     if not IS_CUDA:
         pytest.skip("this device does not report its waits")

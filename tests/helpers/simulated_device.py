@@ -15,8 +15,8 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 NAME = "simulated"
 HAS_FLOAT64 = os.environ.get("SIMULATED_FLOAT64") != "0"
 
-waits = []
-"""The place in vtssl of each wait so far."""
+waits = None
+"""If it is a list, the place in vtssl of each wait is added to it."""
 
 aten = torch.ops.aten
 _READS_VALUES = {aten._local_scalar_dense, aten.nonzero, aten.equal, aten.allclose, aten.masked_select, aten.bincount}
@@ -51,7 +51,7 @@ def _compute(operator, *args, **kwargs):
     tensors = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, torch.Tensor)]
     starts_there = any(isinstance(tensor, OnDevice) for tensor in tensors)
     ends_there = torch.device(kwargs["device"]).type == NAME if kwargs.get("device") else starts_there
-    if _waits(operator, args, kwargs, tensors, starts_there != ends_there):
+    if _waits(operator, args, kwargs, tensors, starts_there != ends_there) and waits is not None:
         ours = [frame for frame in traceback.extract_stack() if f"{os.sep}vtssl{os.sep}" in frame.filename]
         waits.append(f"{operator} in {ours[-1].filename}:{ours[-1].lineno}" if ours else str(operator))
     args, kwargs = tree_map_only(OnDevice, lambda tensor: tensor.on_host, (args, kwargs))
@@ -95,5 +95,6 @@ for _maker in (aten.empty.memory_format, aten.empty_strided.default, aten.arange
 _library.impl("_copy_from", lambda old, new, *rest: _compute(aten.copy_.default, new, old, *rest), "PrivateUse1")
 _library.impl("arange", lambda end, **kwargs: _compute(aten.arange.default, end, **kwargs), "PrivateUse1")
 _library.impl("arange.start", lambda *ends, **kwargs: _compute(aten.arange.start, *ends, **kwargs), "PrivateUse1")
+torch.Tensor.pin_memory = lambda tensor, *_, **__: tensor
 # Module.to then keeps tied weights tied, as it does for CUDA.
 torch.__future__.set_swap_module_params_on_conversion(True)

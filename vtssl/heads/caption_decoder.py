@@ -20,7 +20,7 @@ from vtssl.towers.base import without_nulls
 from vtssl.towers.grid import GridTap
 from vtssl.towers.hub import check_reachable, explained
 from vtssl.towers.image import ImageTower
-from vtssl.towers.networks import quiet, stored_config, with_options
+from vtssl.towers.networks import LOADING, quiet, stored_config, with_options
 from vtssl.towers.tokenizer import encodable, learn_tokenizer, load_tokenizer
 
 _SMALL = {"n_embd": 256, "n_layer": 2, "n_head": 4}
@@ -133,9 +133,7 @@ def _published(name: str, options: dict[str, Any]) -> tuple[Any, Any, list[str]]
             f"decoder.name is {name}, a {config.model_type}, but must be a GPT-2, such as distilbert/distilgpt2."
         )
     config = with_options(config, options, "decoder.options")
-    network, loading = GPT2LMHeadModel.from_pretrained(
-        name, config=config, dtype=torch.float32, output_loading_info=True
-    )
+    network, loading = GPT2LMHeadModel.from_pretrained(name, config=config, **LOADING)
     if missing := sorted(key for key in loading["missing_keys"] if "cross" not in key):
         raise InputError(f"{name} has no weights for {missing[0]}. Check decoder.options.")
     loaded = [f"network.{key}" for key in network.state_dict() if key not in loading["missing_keys"]]

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from vtssl.console import log
 from vtssl.errors import InputError
-from vtssl.towers.networks import quiet
+from vtssl.towers.networks import LOADING, quiet
 from vtssl.towers.text import TextTower
 
 
@@ -61,10 +61,9 @@ class _Output(SimpleNamespace):
 
 def _network(family: Any, config: Any, published: str | None) -> tuple[Any, list[str]]:
     """The whole model, and the names of the head's weights that were loaded from `published`."""
-    safely = {"dtype": torch.float32, "trust_remote_code": False}
     if published is None:
-        return family.from_config(config, **safely), []
-    network, loading = family.from_pretrained(published, config=config, output_loading_info=True, **safely)
+        return family.from_config(config, dtype=torch.float32, trust_remote_code=False), []
+    network, loading = family.from_pretrained(published, config=config, **LOADING)
     if missing := sorted(loading["missing_keys"]):
         log.warning(
             f"{published} lacks {len(missing)} weights of this head, such as {missing[0]}. They start at random."

@@ -13,6 +13,8 @@ from vtssl.errors import InputError, did_you_mean
 
 # Through these keys a configuration can name code to download and run.
 _NAMES_CODE = re.compile(r"implementation|auto_map|quantization|kernel_config|use_kernels")
+# By default transformers would keep the stored dtype, often half precision, and fetch kernels for a GPU from the hub.
+LOADING = {"dtype": torch.float32, "trust_remote_code": False, "use_kernels": False, "output_loading_info": True}
 # Those that AutoModel does not know, or would give a decoder that they were saved without.
 _CLASSES = {
     "siglip_text_model": "SiglipTextModel",
@@ -47,10 +49,7 @@ def untrained(config: Any) -> Any:
 
 def pretrained(name: str, config: Any, side: str) -> tuple[Any, bool]:
     """A published network, and whether it has the weights of a pooler. All its other weights must be there."""
-    # The stored dtype, often half precision, would be the default.
-    network, loading = (_class_of(config) or AutoModel).from_pretrained(
-        name, config=config, dtype=torch.float32, trust_remote_code=False, output_loading_info=True
-    )
+    network, loading = (_class_of(config) or AutoModel).from_pretrained(name, config=config, **LOADING)
     if missing := sorted(key for key in loading["missing_keys"] if "pooler" not in key):
         raise InputError(
             f"{name} has no weights for {missing[0]} and {len(missing) - 1} more. "

@@ -1,9 +1,9 @@
 """The names that people give to splits, in a column, a folder or a file's name."""
 
-import os
 import re
 from collections.abc import Iterable
 from functools import lru_cache
+from itertools import takewhile
 
 from vtssl.data.sources.listing import Request
 from vtssl.errors import InputError
@@ -75,7 +75,7 @@ class FolderSplits:
         examples = {path.rpartition("/")[0]: path for path in paths if path}
         parts = {folder: folder.split("/") for folder in examples}
         # What all paths start with, such as /home/dev, says nothing.
-        shared = len(os.path.commonprefix(list(parts.values())))  # noqa: RUF071, these are lists.
+        shared = sum(1 for _ in takewhile(lambda names: len(set(names)) == 1, zip(*parts.values(), strict=False)))
         named = splits_among({name for own in parts.values() for name in own[shared:]})
         self._splits, self._classes = dict[str, str | None](), dict[str, str]()
         for folder, own in parts.items():
