@@ -120,7 +120,8 @@ def test_an_interval_is_students():
 @pytest.mark.slow
 def test_flags_shrink_every_shipped_sweep(name):
     full, small = read_sweep(name, {}, None, None), read_sweep(name, {"train.epochs": 2}, [7], None)
-    assert len({cell.folder for cell in full.cells}) == len(full.cells) >= 3 * len(small.cells)
+    seeds = {cell.config.seed for cell in full.cells}
+    assert len({cell.folder for cell in full.cells}) == len(full.cells) == len(seeds) * len(small.cells)
     assert {(cell.config.seed, *cell.epochs) for cell in small.cells} == {(7, 2)}
 
 

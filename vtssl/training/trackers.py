@@ -7,7 +7,7 @@ from contextlib import ExitStack, contextmanager
 from importlib import import_module
 from typing import Any
 
-from accelerate import tracking
+from accelerate import PartialState, tracking
 
 from vtssl.errors import InputError, first_line, needs_extra
 from vtssl.runs import Run
@@ -23,6 +23,8 @@ def check_installed(config: Config) -> None:
 @contextmanager
 def open_trackers(run: Run, config: Config, step: int, is_main: bool) -> Iterator[list[Any]]:
     """Starts the trackers of a run that goes on from `step`. Only the main process has any."""
+    if _asked(config):
+        PartialState(cpu=config.device == "cpu")  # The trackers need it, and without a launcher nothing has made it.
     with ExitStack() as stack:
         trackers = [_TRACKERS[name](run, config, step) for name in _asked(config) if is_main]
         for tracker in trackers:
