@@ -52,7 +52,7 @@ def test_a_browser_finds_the_figures_and_markup_as_typed_and_asks_for_nothing_el
         for suffix in ("", "_low", "_high"):
             assert f"{result[key + suffix]:.3f}" in page.inner_text(f"#{name}")
     assert [page.locator(parts).count() for parts in ("#training img", "#classes li", "circle", "#failures q")] == [
-        3,
+        4,
         3,
         21,
         5,
