@@ -57,7 +57,8 @@ class CaptionDecoder(nn.Module):
         self.targets = CaptionTargets(tokenizer, min(max_length, network.config.n_positions - 1), end)
         lengths = {"min_new_tokens": 1, "max_new_tokens": self.targets.max_length}
         tokens = {"bos_token_id": start, "eos_token_id": end, "pad_token_id": end}
-        search = {"num_beams": _BEAMS, "early_stopping": True, "no_repeat_ngram_size": 3}
+        # A decoder that has seen few captions would write "a kitchen with a kitchen".
+        search = {"num_beams": _BEAMS, "early_stopping": True, "no_repeat_ngram_size": 2}
         network.generation_config = GenerationConfig(**lengths, **tokens, **search)
 
     @classmethod
