@@ -6,7 +6,7 @@ from vtssl.cli import settings
 from vtssl.cli.embed import add_model
 from vtssl.console import printable
 from vtssl.errors import InputError
-from vtssl.settings.config import SCHEMA, is_device
+from vtssl.settings.config import SCHEMA
 
 _READING = "year images format encoding image_column caption_column label_column label_separator"
 
@@ -48,4 +48,4 @@ def add_images(parser: ArgumentParser) -> None:
 
 def for_reading(key: str) -> bool:
     """Whether a setting says how to read the source that --images names, or where to encode it."""
-    return is_device(key) or key in [f"data.{name}" for name in _READING.split()]
+    return key == "device" or key in [f"data.{name}" for name in _READING.split()]

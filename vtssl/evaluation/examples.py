@@ -3,7 +3,6 @@
 import base64
 import io
 import math
-from collections.abc import Collection
 from typing import Any
 
 import numpy as np
@@ -30,12 +29,12 @@ _MOST_POINTS, _FEWEST_POINTS = 1000, 8
 _TILES_ACROSS, _TILE, _THUMBNAIL = 16, 64, 192
 
 
-def examples(context: Context, results: Collection[str]) -> dict[str, Any]:
+def examples(context: Context, with_searches: bool) -> dict[str, Any]:
     """The content of eval/examples.json. Every process calls this, since it may be the first to need the features."""
     if context.modality != "image":
         return {"map": None, "searches": None}
     features, seed = context.val_features, context.config.seed
-    found = searches(features.records, context.gallery, seed) if "retrieval" in results else None
+    found = searches(features.records, context.gallery, seed) if with_searches else None
     written = written_captions(generated(context), seed) if evaluation("captions").applies(context) else None
     return {"map": embedding_map(features, seed), "searches": found, "captions": written}
 

@@ -184,16 +184,12 @@ def names_data(key: str) -> bool:
 
 
 def for_probes(key: str) -> bool:
-    return names_data(key) or key.startswith("probe.") or is_device(key)
+    return names_data(key) or key.startswith("probe.") or key == "device"
 
 
 def device_of(overrides: Mapping[str, Any]) -> str:
     """The device of an evaluation. The one that a run was trained on says nothing about this machine."""
     return SCHEMA.check(overrides).get("device", "auto")
-
-
-def is_device(key: str) -> bool:
-    return key == "device"
 
 
 SCHEMA = Schema(Config)

@@ -99,7 +99,7 @@ def _evaluate(context: Context, report: bool) -> dict[str, Result]:
         outdated = {name for name, kind in kinds.items() if kind.needs_data and not kind.on_request}
         context.processes.on_main(lambda: _set_aside(folder, outdated))
         if report:
-            shown = without_resamples(examples(context, results), folder.model_step() or 0)
+            shown = without_resamples(examples(context, "retrieval" in results), folder.model_step() or 0)
             check_ours(folder.result(EXAMPLES))
             context.processes.on_main(lambda: write_json(folder.result(EXAMPLES), shown))
     if report:
