@@ -1,0 +1,128 @@
+preset: adapt
+out: /tmp/vtssl-stored/lora
+seed: 0
+data:
+  root: null
+  year: null
+  train: /tmp/vtssl-stored/data
+  val: null
+  test: null
+  val_share: null
+  hold_out: images
+  images: null
+  format: null
+  encoding: utf-8
+  image_column: null
+  caption_column: null
+  label_column: null
+  label_separator: ',;|'
+  samples: null
+  split_column: split
+  version: 2
+  pairs: caption
+  image_size: 32
+  workers: 0
+  reduced_decoding: true
+  cache: null
+  cache_gigabytes: 20.0
+  max_bad_share: 0.05
+  captions_per_image: 3
+augment:
+  min_crop: 1.0
+  flip: false
+  stretch: 1.3333333333333333
+  color_jitter: 0.0
+views:
+  source_size: null
+  rotation: 0.0
+  shift: 0.0
+  hue: 0.0
+  jitter_share: 1.0
+  grey_share: 0.0
+  blur_share: 0.0
+image:
+  name: /tmp/vtssl-stored/siglip
+  pretrained: true
+  frozen: false
+  frozen_batch_norm: false
+  small_stem: false
+  lr_scale: 1.0
+  options: {}
+  pooling: model
+  trainable_blocks: 3
+  lora_rank: 2
+  patch_dropout: 0.75
+text:
+  name: /tmp/vtssl-stored/siglip
+  pretrained: true
+  frozen: false
+  lr_scale: 1.0
+  vocabulary_size: null
+  max_length: 64
+  pooling: mean
+  dropout: null
+  options: {}
+  trainable_blocks: 1
+  lora_rank: 2
+head:
+  kind: linear
+  dim: 16
+  shared: false
+  start: random
+objective:
+  contrastive: 1.0
+  forward: 0.0
+  inverse: 0.0
+  bound: sigmoid
+  negatives: both_ways
+  temperature: 0.1353352832366127
+  learn_temperature: true
+  normalize: true
+  inverse_on: projections
+  inverse_normalize: true
+  reconstruction: mse
+  mask_share: 0.15
+train:
+  batch_size: 8
+  micro_batch_size: null
+  epochs: 3
+  steps: 6
+  optimizer: adamw
+  lr: 0.03
+  warmup: 0.05
+  schedule: cosine
+  weight_decay: 0.05
+  clip_norm: 5.0
+  precision: fp32
+  compile: false
+  checkpoint_activations: false
+  validate_every: 1
+  checkpoint_every: 3
+  keep_checkpoints: 2
+  fit_to_data: true
+  keep: best
+  patience: 3
+  sync_batch_norm: true
+probe:
+  tower: null
+  penalty: null
+  label_share: 1.0
+  shots: null
+  prompt: a photo of a {}
+  blanks: null
+  words: null
+  direction: she - he
+information:
+  every: null
+  images: 10000
+  estimator: infonce
+log:
+  tensorboard: false
+  wandb: false
+init: /tmp/vtssl-stored/siglip
+device: auto
+decoder:
+  name: null
+  input: features
+  lr_scale: 0.1
+  options: {}
