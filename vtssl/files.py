@@ -16,8 +16,8 @@ from filelock import FileLock, Timeout
 from vtssl.errors import Error, InputError, first_line, is_write_failure
 
 FORMAT_VERSION = 1
-# Of run.json and model.json. Version 2 added settings, towers and heads, and changed nothing that version 1 has.
-RUN_FORMAT = 2
+# Of run.json and model.json. Each version has added keys and files, and changed none that an earlier one has.
+RUN_FORMAT = 3
 
 
 def read_rows(path: Path) -> list[dict[str, Any]]:

@@ -53,6 +53,8 @@ class Source(Section):
     """The number of usable images in streamed shards. It saves a counting pass if they have no shards.json."""
     split_column: str | None = of_source("split")
     """The column that assigns rows to train, val and test. With null, neither a column nor a path assigns them."""
+    allow_overlap: bool = setting(False, resume="free", evaluation="free")
+    """Score images that the model has trained on, and leave splits that overlap as they are. Results then say so."""
     version: Literal[1, 2] = setting(2, evaluation="free")
     """The rules by which data is read, split and cropped. A run of format 1 keeps 1, so that it resumes as it was."""
 
