@@ -4,6 +4,7 @@ import io
 import itertools
 import math
 import os
+import threading
 import unicodedata
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -12,20 +13,22 @@ from typing import IO, Any, Literal, NamedTuple, TypeVar
 
 import numpy as np
 import torch
-from PIL import ExifTags, Image, UnidentifiedImageError
+from PIL import ExifTags, Image, ImageFile, UnidentifiedImageError
 from torch import Tensor
 from torchvision.transforms.v2 import functional as tv
 
-from vtssl.data.images.pixels import to_srgb
+from vtssl.data.images.deep import open_deep
+from vtssl.data.images.pixels import MAX_PIXELS, check_size, to_srgb
 from vtssl.errors import InputError, first_line
 
 T = TypeVar("T")
 
-MAX_PIXELS = 150_000_000
-
 SUFFIXES = (".jpg", ".jpeg", ".jfif", ".png", ".webp", ".avif", ".gif", ".bmp", ".tif", ".tiff", ".ppm", ".pgm", ".jp2")
 # A fixed list, since Pillow would hand a PostScript file to Ghostscript, whatever its name.
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "PPM", "JPEG2000", "AVIF")
+# An image is thin if one side is more than this many times the other.
+_THIN = 100
+_rewinding = threading.Lock()
 _UNICODE_FORMS: tuple[Literal["NFC", "NFD"], ...] = ("NFC", "NFD")
 _UPRIGHT = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
@@ -138,9 +141,8 @@ def decode(source: ImageInput, minimum: MinimumSize | None = None) -> Image.Imag
     if not isinstance(source, StoredImage | HeldImage | Image.Image):
         raise InputError(f"An image must be a path or a PIL image, not {type(source).__name__}.")
     with _explained(source):
-        image = source if isinstance(source, Image.Image) else Image.open(io.BytesIO(source.read()), "r", _FORMATS)
-        if image.width * image.height > MAX_PIXELS:
-            raise Image.DecompressionBombError
+        image = _opened(source)
+        check_size(*image.size)
         if minimum:
             by_area = math.sqrt(image.width * image.height / minimum.pixels)
             reduction = max(1, int(min(by_area, min(image.size) / minimum.short_side)))
@@ -153,6 +155,18 @@ def decode(source: ImageInput, minimum: MinimumSize | None = None) -> Image.Imag
         return to_srgb(image) if turn is None else to_srgb(image).transpose(turn)
 
 
+def _opened(source: StoredImage | HeldImage | Image.Image) -> Image.Image:
+    if not isinstance(source, Image.Image):
+        return open_deep(content := source.read()) or Image.open(io.BytesIO(content), "r", _FORMATS)
+    # Until Pillow loads the pixels, all of their bits can still be had from the file.
+    if isinstance(source, ImageFile.ImageFile) and source.tile and source.fp and not source.tell():
+        with _rewinding:
+            source.fp.seek(0)
+            content = source.fp.read()
+        return open_deep(content) or source
+    return source
+
+
 @contextmanager
 def _explained(source: object) -> Iterator[None]:
     try:
@@ -160,9 +174,7 @@ def _explained(source: object) -> Iterator[None]:
     except FileNotFoundError:
         raise BadImage(str(source), "is missing") from None
     except UnidentifiedImageError:
-        is_tiff = getattr(source, "name", "").lower().endswith((".tif", ".tiff"))
-        remedy = ". Save a TIFF of several float or signed channels as 8-bit or 16-bit RGB" if is_tiff else ""
-        raise BadImage(str(source), f"is not in a known image format{remedy}") from None
+        raise BadImage(str(source), "is not in a known image format") from None
     except Image.DecompressionBombError:
         raise BadImage(str(source), f"has more than {MAX_PIXELS:,} pixels") from None
     except Exception as error:  # Damaged files make Pillow raise nearly any type.
@@ -189,13 +201,21 @@ class Resize(NamedTuple):
         width, height = (int(self.short_side * side / min(image.size)) for side in image.size)
         # torchvision's CenterCrop rounds the margin, and transformers cuts it off.
         left, top = ((round if self.resizer == "pillow" else int)((side - self.size) / 2) for side in (width, height))
+        if _is_thin(image):  # Enlarged whole, a file of 140 bytes would take gigabytes.
+            across, down = image.width / width, image.height / height
+            box = left * across, top * down, (left + self.size) * across, (top + self.size) * down
+            return self.scaled(image, self.size, self.size, box)
         return tv.crop(self.scaled(image, width, height), top, left, self.size, self.size)
 
     def scaled(self, image: Image.Image, width: int, height: int, box: Any = None) -> Tensor:
-        if box or self.resizer == "pillow":
-            image = image.resize((width, height), Image.Resampling[self.interpolation.upper()], box)
-        pixels = torch.from_numpy(np.array(image)).permute(2, 0, 1)
-        return tv.resize(pixels, [height, width], Image.Resampling[self.interpolation.upper()].value)
+        resampling = Image.Resampling[self.interpolation.upper()]
+        if _is_thin(image):
+            # The filter's weights grow with the long side, so that is first reduced by a whole factor.
+            image, box = _around(image, box) if box else (image, None)
+            image = image.resize((width, height), resampling, box, reducing_gap=8)
+        elif box or self.resizer == "pillow":
+            image = image.resize((width, height), resampling, box)
+        return tv.resize(torch.from_numpy(np.array(image)).permute(2, 0, 1), [height, width], resampling.value)
 
     def squared(self, size: int) -> "Resize":
         """The same at another size, as a plain square of three channels."""
@@ -207,3 +227,15 @@ class Resize(NamedTuple):
 
     def whole(self, source: ImageInput) -> Tensor:
         return self(decode(source))
+
+
+def _is_thin(image: Image.Image) -> bool:
+    return max(image.size) > _THIN * min(image.size)
+
+
+def _around(image: Image.Image, box: tuple[float, ...]) -> tuple[Image.Image, tuple[float, ...]]:
+    """The part of a thin image that `box` needs, and the box in it. Pillow keeps only seven digits of a box."""
+    margin = min(image.size) + 4
+    left, top = (max(0, int(start) - margin) for start in box[:2])
+    right, bottom = (min(side, int(end) + margin) for side, end in zip(image.size, box[2:], strict=True))
+    return image.crop((left, top, right, bottom)), (box[0] - left, box[1] - top, box[2] - left, box[3] - top)

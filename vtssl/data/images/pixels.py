@@ -9,9 +9,16 @@ from PIL import ExifTags, Image, ImageCms
 
 from vtssl.console import log
 
+MAX_PIXELS = 150_000_000
+
 _RESCALE = "Rescale it to 8 bits, to the whole range of 16, or to floats from 0 to 1, with one window for all images"
 # Resampling leaves a few floats a little beyond 0 and 1.
 _MOST_CLIPPED, _BARELY = 0.05, 0.01
+
+
+def check_size(width: int, height: int) -> None:
+    if width * height > MAX_PIXELS:
+        raise Image.DecompressionBombError
 
 
 def to_srgb(image: Image.Image) -> Image.Image:
@@ -48,24 +55,33 @@ def _from_profile(profile: bytes, mode: str) -> ImageCms.ImageCmsTransform | Non
 
 def _to_eight_bits(image: Image.Image) -> Image.Image:
     """Pillow's `convert` would clip at 255, which turns nearly all of a 16-bit image white."""
-    values, tags = np.nan_to_num(np.asarray(image, dtype=np.float32)), getattr(image, "tag_v2", {})
+    values, tags = np.asarray(image, dtype=np.float32), getattr(image, "tag_v2", {})
     # Pillow leaves the values of a 12-bit TIFF as they are.
-    white = 1 if image.mode == "F" else 2 ** min(16, *tags.get(ExifTags.Base.BitsPerSample, [16])) - 1
+    white = 1 if image.mode == "F" else white_of(min(tags.get(ExifTags.Base.BitsPerSample, [16])))
     values = np.where(values == image.info.get("transparency", np.nan), white, values)
-    lowest, highest, shares = values.min(), values.max(), values / white
-    if image.mode == "F":
-        is_clipped = lowest < -0.5 or highest > 1.5 or (np.abs(shares - 0.5) > 0.5 + _BARELY).mean() > _MOST_CLIPPED
+    # A TIFF, as radiographs often do, may say that 0 is white.
+    return Image.fromarray(to_levels(values, white, tags.get(ExifTags.Base.PhotometricInterpretation) == 0))
+
+
+def white_of(bits: int) -> int:
+    return 2 ** min(16, bits) - 1
+
+
+def to_levels(values: np.ndarray, white: int, is_inverted: bool) -> np.ndarray:
+    """Grey or colour values as uint8. A `white` of 1 stands for floats."""
+    values = np.nan_to_num(values.astype(np.float32), copy=False)
+    lowest, highest = values.min(), values.max()
+    if white == 1:
+        is_clipped = lowest < -0.5 or highest > 1.5 or (np.abs(values - 0.5) > 0.5 + _BARELY).mean() > _MOST_CLIPPED
     else:
         is_clipped = lowest < 0 or highest > white
     if is_clipped or 0 < highest < white / 256:
         raise ValueError(f"its values run from {lowest:g} to {highest:g}, and white is {white}. {_RESCALE}")
     if white == 65535 and 0 < highest < 4096:
         _warn_of_dark_images()
-    levels = (values * (255 / white)).round().clip(0, 255).astype(np.uint8)
-    # A TIFF, as radiographs often do, may say that 0 is white.
-    if tags.get(ExifTags.Base.PhotometricInterpretation) == 0:
-        levels = 255 - levels
-    return Image.fromarray(levels)
+    values *= 255 / white
+    levels = values.round(out=values).clip(0, 255, out=values).astype(np.uint8)
+    return 255 - levels if is_inverted else levels
 
 
 @cache
