@@ -1,7 +1,10 @@
+import hashlib
+import itertools
 import json
 import os
 import shutil
 import tarfile
+import time
 from pathlib import Path
 
 import numpy as np
@@ -164,7 +167,73 @@ def test_features_that_are_not_finite_are_not_stored(model, photos, cache):
     assert not list(cache.rglob("keys"))
 
 
-def test_a_cache_that_cannot_be_written_is_explained(model, photos, cache):
+def test_a_cache_that_cannot_be_made_does_not_stop_a_search(model, photos, files, cache, caplog):
     cache.write_text("a file")
-    with pytest.raises(InputError, match="VTSSL_CACHE"):
-        model.search(TEXT, photos)
+    assert scores(model.search(TEXT, photos)) == expected(model, files)
+    assert caplog.text.count("VTSSL_CACHE") == 1
+
+
+def test_an_index_that_cannot_be_written_is_still_read(model, photos, files, cache, encoded):
+    model.search(TEXT, files[1:])
+    # Permissions would not stop root.
+    (lock := next(cache.rglob("keys")).with_name("append.lock")).unlink(missing_ok=True)
+    lock.mkdir()
+    encoded.clear()
+    assert scores(model.search(TEXT, photos)) == expected(model, files)
+    assert list(map(str, encoded)) == files[:1]
+
+
+def without_checksums(cache, files):
+    """Turns the index of `files` into one as earlier releases wrote it."""
+    (checked,) = (cache / "search").iterdir()
+    folder = checked.rename(checked.with_suffix(""))
+    (folder / "checksums").unlink()
+    names = (f"file {Path(file).stat().st_size} {Path(file).stat().st_mtime_ns} 0 {file}" for file in files)
+    (folder / "keys").write_bytes(b"".join(hashlib.sha256(name.encode()).digest()[:16] for name in names))
+
+
+@pytest.mark.parametrize(
+    ("has_checksums", "damage"),
+    [
+        *itertools.product([True, False], [np.zeros_like, lambda row: row ^ 1 << 30, lambda row: row | 0x7FC00000]),
+        (True, lambda row: row ^ 1 << 31),
+        (True, lambda row: np.roll(row, 1)),
+    ],
+)
+def test_damaged_rows_are_encoded_again_once(model, files, cache, encoded, has_checksums, damage):
+    model.search(TEXT, files)
+    if not has_checksums:
+        without_checksums(cache, files)
+    rows = np.fromfile(stored := next(cache.rglob("embeddings.f32")), np.uint32).reshape(len(files), -1)
+    rows[2] = damage(rows[2])
+    rows.tofile(stored)
+    encoded.clear()
+    for _ in range(2):
+        assert scores(model.search(TEXT, files)) == expected(model, files)
+    assert list(map(str, encoded)) == files[2:3]
+
+
+@pytest.mark.parametrize(("has_checksums", "swapped"), [(True, "file"), (True, "folder"), (False, "file")])
+def test_files_of_one_size_and_time_that_swap_names(model, tmp_path, cache, has_checksums, swapped):
+    files = [tmp_path / colour / "a.bmp" for colour in ("red", "blue")]
+    for file in files:
+        file.parent.mkdir()
+        Image.new("RGB", (40, 40), file.parent.name).save(file)
+        os.utime(file, (1e9, 1e9))
+    model.search(TEXT, files)
+    if not has_checksums:
+        without_checksums(cache, files)
+        time.sleep(0.02)  # The disk's clock must tick.
+    first, second = files if swapped == "file" else (file.parent for file in files)
+    aside = first.rename(tmp_path / "aside")
+    second.rename(first)
+    aside.rename(second)
+    assert scores(model.search(TEXT, files)) == expected(model, list(map(str, files)))
+
+
+def test_a_page_spells_out_control_codes_and_keeps_right_to_left_text(command, trained, photos, files):
+    shutil.copy(files[0], photos / "a\u202egpj.\x1b[2J\x9b\u2067.jpg")
+    query = "\u200fכלב \u2066C++\u2069 \u202bمی\u200cرود\u202c"
+    assert command("search", trained, "--images", photos, "--html", "page.html", query).code == 0
+    page = Path("page.html").read_text()
+    assert r"a\u202egpj.\x1b[2J\x9b.jpg" in page and f'<h1 dir="auto">{query}</h1>' in page

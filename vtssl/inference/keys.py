@@ -18,7 +18,7 @@ from vtssl.towers.image import ImageTower
 
 KEY = np.dtype("S16")
 
-# Raise it when vtssl's decoding or pooling changes, or the layout of the index.
+# Raise it when vtssl's decoding or pooling changes.
 _INDEX_VERSION = 2
 _LIBRARIES = ("pillow", "timm", "transformers")
 # A prime, so that the rows of the checksum do not line up with those of a weight matrix.
@@ -52,11 +52,21 @@ def _checksums(weights: Tensor) -> Iterable[bytes]:
 
 def image_keys(images: Sequence[GalleryImage]) -> np.ndarray:
     """A key for each image, which changes when the image does. Files are not opened."""
+    # Renaming a file keeps its size and modification time, and renaming its folder keeps all but the inode.
+    return _keys(images, lambda status: f"file {status.st_ino} {status.st_ctime_ns}")
+
+
+def unchecked_keys(images: Sequence[GalleryImage], written: int) -> np.ndarray:
+    """The keys in an `UncheckedIndex`. A file that was touched after that was `written` may be another by now."""
+    return _keys(images, lambda status: "file" if status.st_ctime_ns <= written else "unknown")
+
+
+def _keys(images: Sequence[GalleryImage], mark: Callable[[os.stat_result], str]) -> np.ndarray:
     real_path = cache(os.path.realpath)
 
     def key(image: GalleryImage) -> bytes:
         try:
-            return hashlib.sha256(_identity(image, real_path)).digest()[: KEY.itemsize]
+            return hashlib.sha256(_identity(image, real_path, mark)).digest()[: KEY.itemsize]
         except (OSError, ValueError, BadImage):
             # No index holds the empty key, so the image is tried, and reported then.
             return b""
@@ -64,7 +74,7 @@ def image_keys(images: Sequence[GalleryImage]) -> np.ndarray:
     return np.fromiter(map(key, images), KEY, len(images))
 
 
-def _identity(image: GalleryImage, real_path: Callable[[str], str]) -> bytes:
+def _identity(image: GalleryImage, real_path: Callable[[str], str], mark: Callable[[os.stat_result], str]) -> bytes:
     if isinstance(image, Image.Image):
         pixels = decode(image)
         return f"pixels {pixels.size}".encode() + pixels.tobytes()
@@ -77,4 +87,4 @@ def _identity(image: GalleryImage, real_path: Callable[[str], str]) -> bytes:
         status = os.stat(path)  # noqa: PTH116
     except FileNotFoundError:
         status = image.file().stat()
-    return os.fsencode(f"file {status.st_size} {status.st_mtime_ns} {image.offset} {path}")
+    return os.fsencode(f"{mark(status)} {status.st_size} {status.st_mtime_ns} {image.offset} {path}")

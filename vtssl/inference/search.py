@@ -14,8 +14,8 @@ from vtssl.data.sources.scratch import cache_folder
 from vtssl.errors import InputError
 from vtssl.inference.encoding import encode_rows, finite
 from vtssl.inference.gallery import Gallery, Hit
-from vtssl.inference.index import Index
-from vtssl.inference.keys import image_keys, model_key
+from vtssl.inference.index import Index, dot_products
+from vtssl.inference.keys import image_keys, model_key, unchecked_keys
 
 if TYPE_CHECKING:
     from vtssl.model import Model
@@ -28,18 +28,15 @@ def search_images(model: Model, gallery: Gallery, text: str | None, like: ImageI
     query = _query(model, text, like).numpy()
     if not gallery.images:
         return []
-    index = open_index(model, len(query))
-    stored = _indexed(model, gallery, index)
-    readable = np.flatnonzero(stored >= 0)
-    if not len(readable):
+    scores = _scores(model, gallery, query).clip(-1, 1)
+    if not len(readable := np.flatnonzero(~np.isnan(scores))):
         raise gallery.none_readable()
-    scores = index.scores(stored[readable], query).clip(-1, 1)
-    return [Hit(int(readable[best]), float(scores[best])) for best in (-scores).argsort(kind="stable")[:top]]
+    return [Hit(int(row), float(scores[row])) for row in readable[(-scores[readable]).argsort(kind="stable")[:top]]]
 
 
 def open_index(model: Model, width: int) -> Index:
     head = None if model.text_tower is None else model.projection("image")
-    return Index(cache_folder() / "search" / model_key(model.needed_image_tower(), head), width)
+    return Index(cache_folder() / "search" / f"{model_key(model.needed_image_tower(), head)}.checked", width)
 
 
 def _query(model: Model, text: str | None, like: ImageInput | None) -> Tensor:
@@ -65,13 +62,18 @@ def _embeddings(model: Model, z: Tensor) -> Tensor:
     return F.normalize(z, dim=1) if model.text_tower is None else model.project(z, "image")
 
 
-def _indexed(model: Model, gallery: Gallery, index: Index) -> np.ndarray:
-    """Adds the images that the index lacks. Returns each image's row in the index, or -1 if it cannot be read."""
-    keys = image_keys(gallery.images)
-    if (stored := index.rows(keys)).min() >= 0:
-        return stored
-    with index.turn(keys):
-        missing = np.flatnonzero(index.rows(keys) < 0)
-        for rows, z in encode_rows(model, gallery, missing.tolist()):
-            index.append(keys[rows], _embeddings(model, z).numpy())
-    return index.rows(keys)
+def _scores(model: Model, gallery: Gallery, query: np.ndarray) -> np.ndarray:
+    """Each image's score, or NaN if it cannot be read. Encodes and adds those of which the index has no sound row."""
+    index, keys = open_index(model, len(query)), image_keys(gallery.images)
+    scores = index.scores(index.rows(keys), query)
+    if len(unchecked := index.unchecked()):
+        missing = np.flatnonzero(np.isnan(scores))
+        earlier = unchecked_keys([gallery.images[row] for row in missing], unchecked.written())
+        scores[missing] = unchecked.scores(unchecked.rows(earlier), query)
+    if len(missing := np.flatnonzero(np.isnan(scores))):
+        with index.turn(keys):
+            scores[missing] = index.scores(index.rows(keys[missing]), query)
+            for rows, z in encode_rows(model, gallery, np.flatnonzero(np.isnan(scores)).tolist()):
+                index.append(keys[rows], embeddings := _embeddings(model, z).numpy())
+                scores[rows] = dot_products(embeddings, query)
+    return scores
