@@ -4,16 +4,16 @@ import errno
 import hashlib
 import json
 import os
-import shutil
 import tempfile
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
 from filelock import FileLock, Timeout
 
 from vtssl.errors import Error, InputError, first_line, is_write_failure
+from vtssl.partials import partial_in, remove_leftovers
 
 FORMAT_VERSION = 1
 # Of run.json and model.json. Each version has added keys and files, and changed none that an earlier one has.
@@ -34,30 +34,43 @@ def read_rows(path: Path) -> list[dict[str, Any]]:
 @contextmanager
 def atomic(path: Path) -> Iterator[Path]:
     """A path to write to, which becomes `path` only if the block ends well."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
-    try:
+    with partial_in(path.parent, path.name) as partial:
         yield partial
         sync(partial)
         partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
 
 
 @contextmanager
 def new_folder(path: Path) -> Iterator[Path]:
-    """A folder to fill, which becomes `path` only if the block ends well. Nothing is overwritten."""
+    """A folder to fill, whose content goes to `path` only if the block ends well. Nothing is overwritten."""
     path = path.expanduser().resolve()
-    if path.exists() and (not path.is_dir() or any(path.iterdir())):
-        raise InputError(f"{path} is not an empty folder. Choose another --out.")
-    partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
-    try:
-        with writing(path):
-            partial.mkdir(parents=True)
-            yield partial
+    # An empty folder is filled and not replaced: it may be a mount point, or where a shell stands.
+    if is_there := path.exists():
+        remove_leftovers(path.parent, path.name)
+        remove_leftovers(path, path.name)
+        if not path.is_dir() or _names_in(path):
+            raise InputError(f"{path} is not an empty folder. Choose another --out.")
+    with writing(path), partial_in(path if is_there else path.parent, path.name) as partial:
+        partial.mkdir()
+        yield partial
+        if is_there:
+            _move_up(partial, path)
+        else:
             partial.replace(path)
-    finally:
-        shutil.rmtree(partial, ignore_errors=True)
+
+
+def _names_in(folder: Path) -> set[str]:
+    """A newly formatted disk counts as empty."""
+    return {path.name for path in folder.iterdir()} - {"lost+found"}
+
+
+def _move_up(partial: Path, folder: Path) -> None:
+    if _names_in(folder) != {partial.relative_to(folder).parts[0]}:
+        raise FileExistsError(errno.EEXIST, "It is not empty")
+    with ExitStack() as undo:
+        for file in sorted(partial.iterdir()):
+            undo.callback(file.rename(folder / file.name).rename, file)
+        undo.pop_all()
 
 
 @contextmanager
