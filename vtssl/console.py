@@ -60,7 +60,7 @@ class Bar:
             redirect_stdout=False,
             speed_estimate_period=300,
         )
-        self._task = self._progress.add_task(title, total=total, completed=done, status="", left=None)
+        self._task = self._progress.add_task(printable(title), total=total, completed=done, status="", left=None)
 
     def __enter__(self) -> Self:
         self._progress.start()

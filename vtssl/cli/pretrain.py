@@ -1,7 +1,7 @@
 from argparse import ArgumentParser
 
 from vtssl.cli import settings
-from vtssl.console import is_main_process, say_next
+from vtssl.console import is_main_process, printable, say_next
 from vtssl.settings.config import SCHEMA
 from vtssl.settings.schema import DEFAULT_PRESET
 
@@ -15,5 +15,5 @@ def run(parser: ArgumentParser, argv: list[str]) -> None:
 
     folder = pretrain(config)
     if is_main_process():
-        print(folder)
+        print(printable(str(folder)))
     say_next("evaluate", folder)

@@ -1,0 +1,18 @@
+from support import tiny
+
+from vtssl.console import track
+from vtssl.runs import Run
+
+CODE = "\x1b]0;title\x07"
+
+
+def test_pretrain_spells_out_the_control_codes_in_its_folders_name(scenes, tmp_path, command):
+    Run(tmp_path).write_config(tiny(scenes, tmp_path / "run", {"train.steps": 0}))
+    done = command("pretrain", "--config", tmp_path / "config.yaml", "--out", f"run{CODE}")
+    assert (done.code, done.out) == (0, "run\\x1b]0;title\\x07\n") and "\x1b" not in done.err
+
+
+def test_so_does_the_title_of_a_progress_bar(capsys, monkeypatch):
+    monkeypatch.setenv("FORCE_COLOR", "1")
+    list(track(range(2), f"Reading {CODE}", 2))
+    assert "Reading \\x1b]0;title\\x07" in capsys.readouterr().err
