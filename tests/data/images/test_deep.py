@@ -46,10 +46,15 @@ def test_16_bit_colour_follows_the_rules_of_grey(kind, caplog):
     pixels._warn_of_dark_images.cache_clear()
     assert np.array_equal(decoded(WRITERS[kind]((COLOURS * 257).astype(np.uint16))), COLOURS)
     assert not caplog.text
-    assert decoded(WRITERS[kind]((COLOURS * 16).astype(np.uint16))).max() == 16
+    assert decoded(WRITERS[kind]((COLOURS * 16).astype(np.uint16))).max() == 15
     assert "multiply their values by 16" in caplog.text
     with pytest.raises(vtssl.Error, match="its values run from 20 to 255, and white is 65535"):
         decoded(WRITERS[kind](COLOURS.astype(np.uint16)))
+
+
+def test_planes_give_the_pixels_that_pillow_reads_from_a_png():
+    values = np.random.default_rng(0).integers(2**16, size=(6, 8, 3), dtype=np.uint16)
+    assert np.array_equal(decoded(tiff(values, planes=True)), Image.open(io.BytesIO(imagecodecs.png_encode(values))))
 
 
 def test_an_image_that_pillow_has_opened_is_read_alike_each_time():

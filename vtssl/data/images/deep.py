@@ -9,7 +9,7 @@ import tifffile
 from PIL import ExifTags, Image, TiffImagePlugin
 from tifffile import EXTRASAMPLE, PHOTOMETRIC, PLANARCONFIG, SAMPLEFORMAT
 
-from vtssl.data.images.pixels import MAX_PIXELS, check_size, to_levels, white_of
+from vtssl.data.images.pixels import MAX_PIXELS, check_range, check_size, to_levels, white_of
 
 _Tag = ExifTags.Base
 _TIFF_MODES = {
@@ -118,10 +118,12 @@ def _like(shallow: Image.Image, values: np.ndarray, bits: int) -> Image.Image:
 
 
 def _image(values: np.ndarray, mode: str, white: int, is_inverted: bool = False) -> Image.Image:
-    count = len(mode.rstrip("Aa"))
-    colours = to_levels(values[..., :count], white, is_inverted)
-    opacity = np.nan_to_num(values[..., count : len(mode)] * np.float32(255 / white)).round().clip(0, 255)
-    levels = np.dstack([colours, opacity.astype(np.uint8)])
+    count, values = len(mode.rstrip("Aa")), values[..., : len(mode)]
+    check_range(values[..., :count], white)
+    # Of 16 bits the high byte, as Pillow takes it, so that a file gives the same pixels once Pillow has loaded it.
+    levels = (values >> 8).astype(np.uint8) if white == 65535 else to_levels(values, white)
+    if is_inverted:
+        levels[..., 0] = 255 - levels[..., 0]
     return Image.frombytes(mode, (values.shape[1], values.shape[0]), levels.tobytes()).convert(mode.upper())
 
 

@@ -59,17 +59,23 @@ def _to_eight_bits(image: Image.Image) -> Image.Image:
     # Pillow leaves the values of a 12-bit TIFF as they are.
     white = 1 if image.mode == "F" else white_of(min(tags.get(ExifTags.Base.BitsPerSample, [16])))
     values = np.where(values == image.info.get("transparency", np.nan), white, values)
+    check_range(values, white)
+    levels = to_levels(values, white)
     # A TIFF, as radiographs often do, may say that 0 is white.
-    return Image.fromarray(to_levels(values, white, tags.get(ExifTags.Base.PhotometricInterpretation) == 0))
+    return Image.fromarray(255 - levels if tags.get(ExifTags.Base.PhotometricInterpretation) == 0 else levels)
 
 
 def white_of(bits: int) -> int:
     return 2 ** min(16, bits) - 1
 
 
-def to_levels(values: np.ndarray, white: int, is_inverted: bool) -> np.ndarray:
-    """Grey or colour values as uint8. A `white` of 1 stands for floats."""
-    values = np.nan_to_num(values.astype(np.float32), copy=False)
+def to_levels(values: np.ndarray, white: int) -> np.ndarray:
+    return (np.nan_to_num(values) * np.float32(255 / white)).round().clip(0, 255).astype(np.uint8)
+
+
+def check_range(values: np.ndarray, white: int) -> None:
+    """Refuses grey or colour values that would be clipped or black. A `white` of 1 stands for floats."""
+    values = np.nan_to_num(values)
     lowest, highest = values.min(), values.max()
     if white == 1:
         is_clipped = lowest < -0.5 or highest > 1.5 or (np.abs(values - 0.5) > 0.5 + _BARELY).mean() > _MOST_CLIPPED
@@ -79,9 +85,6 @@ def to_levels(values: np.ndarray, white: int, is_inverted: bool) -> np.ndarray:
         raise ValueError(f"its values run from {lowest:g} to {highest:g}, and white is {white}. {_RESCALE}")
     if white == 65535 and 0 < highest < 4096:
         _warn_of_dark_images()
-    values *= 255 / white
-    levels = values.round(out=values).clip(0, 255, out=values).astype(np.uint8)
-    return 255 - levels if is_inverted else levels
 
 
 @cache
