@@ -47,8 +47,8 @@ class Source(Section):
     """The column of captions, if it has none of the usual names."""
     label_column: str | None = of_source(None)
     """The column of class labels, if it has none of the usual names."""
-    label_separator: str | None = of_source(",;|")
-    """Each of these characters separates the labels in a cell. With null, a cell is one label."""
+    label_separator: str | None = of_source("auto")
+    """Each of these characters separates the labels in a cell. auto goes by the whole column; with null, none does."""
     samples: int | None = of_source(None, at_least=1)
     """The number of usable images in streamed shards. It saves a counting pass if they have no shards.json."""
     split_column: str | None = of_source("split")

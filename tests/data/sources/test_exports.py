@@ -4,7 +4,7 @@ import json
 
 import pytest
 from fuzzing import PARSERS, attempt
-from manifests import as_csv, as_parquet, as_tar, captions_of, dump, png, splits, table
+from manifests import as_parquet, as_tar, captions_of, dump, png, splits, table
 from support import SMALL, serving, tiny
 
 import vtssl
@@ -43,17 +43,6 @@ def test_a_list_in_a_cell(cell, expected):
 def test_a_list_of_labels_may_have_gaps_and_commas():
     for separator in (",;|", None):
         assert label_names("['Home, Garden', None]", separator) == ["Home, Garden"]
-
-
-@pytest.mark.parametrize("name", ["Home, Garden", "Arts; Crafts", "A|B"])
-def test_a_class_that_is_read_as_several_labels_is_said_once(name, folder, caplog):
-    source = as_csv(folder / "m.csv", [{"image": f"{n}.png", "label": [name, "Books"][n % 2]} for n in range(4)])
-    assert splits(source).train.multi_label
-    assert caplog.text.count(f"{name!r} is read as 2 labels") == caplog.text.count("--data.label_separator null") == 1
-    caplog.clear()
-    assert splits(source, label_separator=None).train.classes == [name, "Books"]
-    assert splits(source, label_separator=";,|").train.multi_label
-    assert not caplog.text
 
 
 @pytest.mark.parametrize("labels", [[2, -1, 0, None], [[2], [], [0], [-1]]])

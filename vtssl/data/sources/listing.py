@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, fields
 from functools import partial
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 from vtssl.console import is_main_process, log
 from vtssl.data.records import Record, Records
@@ -12,6 +12,7 @@ from vtssl.settings.sections import Source
 from vtssl.tables import Needs
 
 MAX_CAPTION = 100_000
+MAX_ROWS = 20_000_000
 
 
 @dataclass(frozen=True)
@@ -21,6 +22,8 @@ class Request(Source):
     needs: Needs = Needs(images=True, texts=True)  # noqa: RUF009
     is_for_training: bool = True
     """False for a source that is named as the validation or the test set."""
+    training_labels: list[Any] = field(default_factory=list, compare=False)
+    """The training source's `LabelColumn`, once that source is open. Copies of a request share the list."""
     _said: set[str] = field(default_factory=set, compare=False)
 
     @classmethod
@@ -32,11 +35,19 @@ class Request(Source):
         """Whether a column, or a folder within a path, may assign a row to a split."""
         return self.version > 1 and self.split_column is not None
 
-    def warn_once(self, message: str, topic: str = "") -> None:
+    def warn_once(self, message: str) -> None:
         """A file is read once for each of its splits, and by each process."""
-        if (topic or message) not in self._said and is_main_process():
+        if message not in self._said and is_main_process():
             log.warning(message)
-        self._said.add(topic or message)
+        self._said.add(message)
+
+
+def check_rows(source: object, count: int, unit: str = "rows") -> None:
+    if count > MAX_ROWS:
+        raise InputError(
+            f"{source} has more than {MAX_ROWS:,} {unit}, the most that vtssl indexes in memory. "
+            "Use a part of it, or train on shards behind a URL, which are streamed."
+        )
 
 
 class Row(NamedTuple):
@@ -53,10 +64,11 @@ class Listing(NamedTuple):
     classes: Sequence[str] = ()
     multi_label: bool = False
     with_labels: Callable[[], "Listing"] | None = None
-    """The same listing with its labels, where those cost extra to read."""
+    """The same listing with its labels, where those cost extra to read or may be refused as unclear."""
 
     def checked_rows(self, reads_images: bool = True) -> Iterator[Row]:
-        for row in self.rows:
+        for count, row in enumerate(self.rows, start=1):
+            check_rows(self.source, count)
             if any(len(caption) > MAX_CAPTION for caption in row.record.captions):
                 raise InputError(
                     f"{self.source}, {row.place}: a caption has more than {MAX_CAPTION:,} characters. "

@@ -10,11 +10,15 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
+from vtssl.settings.sections import Source
+
 _QUOTED = r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*\""""
 _PRINTED_LIST = {
     1: re.compile(rf"\[\s*(?:(?:{_QUOTED})[,\s]*)+\]"),
     2: re.compile(rf"\s*\[\s*(?:(?:{_QUOTED}|None|null|nan|NaN|<NA>)[,\s]*)*\]\s*", re.DOTALL),
 }
+# The first bracket must be the one that the last closes, which it is not in [new] mugs [XL].
+_BRACKETED = re.compile(r"\[((?:[^\[\]]|\[[^\[\]]*\])*)\]|\{((?:[^{}]|\{[^{}]*\})*)\}")
 
 
 def text_of(value: Any) -> str:
@@ -41,18 +45,27 @@ def captions_in(cell: Any, version: int = 2) -> list[str]:
     return texts(cell)
 
 
+def is_printed_list(cell: str) -> bool:
+    return bool(_PRINTED_LIST[2].fullmatch(cell))
+
+
+def bracketed(cell: str) -> str | None:
+    """What is inside the brackets or braces that enclose a whole cell."""
+    return (found[1] or found[2] or "").strip() if (found := _BRACKETED.fullmatch(cell.strip())) else None
+
+
 def label_names(cell: Any, separator: str | None, version: int = 2) -> list[str]:
+    """The labels that a cell shows by itself. A `LabelColumn` can tell more, and alone divides by default."""
     if cell is None:
         return []
     if isinstance(cell, str) and separator:
-        if listed := re.fullmatch(r"\[(.*)\]|\{(.*)\}", cell.strip(), re.DOTALL):
-            inner = listed[1] or listed[2] or ""
-            if _PRINTED_LIST[version].fullmatch(f"[{inner}]"):
-                cell = captions_in(f"[{inner}]", version)
-            else:
-                cell = inner.split("," if "," in inner or re.search(r"[^\d\s.]", inner) else None)
-        else:
-            cell = re.split(f"[{re.escape(separator)}]", cell)
+        inner = cell.strip()[1:-1] if is_printed_list(cell) else bracketed(cell)
+        if inner is None:
+            cell = cell if separator == Source.label_separator else re.split(f"[{re.escape(separator)}]", cell)
+        elif _PRINTED_LIST[version].fullmatch(f"[{inner}]"):
+            cell = captions_in(f"[{inner}]", version)
+        elif "," in inner or not re.search(r"[^\d\s.]", inner):
+            cell = inner.split("," if "," in inner else None)
     elif version > 1:
         cell = captions_in(cell)
     names = [re.sub(r"^(\d+)\.0?$", r"\1", name.strip()) for name in texts(cell) if name.strip()]
@@ -69,7 +82,11 @@ def plain_value(value: Any, classes: Sequence[str] | None = None) -> Any:
         if not all(isinstance(number, int) and 0 <= number < len(classes) for number in numbers):
             raise TypeError(f"the label is {value}, but the data set names only the classes 0 to {len(classes) - 1}")
         return [classes[number] for number in numbers]
-    return os.fspath(value) if isinstance(value, os.PathLike) else list(value) if isinstance(value, tuple) else value
+    return [_plain_path(item) for item in value] if isinstance(value, list | tuple) else _plain_path(value)
+
+
+def _plain_path(value: Any) -> Any:
+    return os.fspath(value) if isinstance(value, os.PathLike) else value
 
 
 def _unquoted(item: str) -> str:

@@ -1,15 +1,16 @@
 """Which columns of a manifest hold the image, the captions, the labels and the split."""
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
 from vtssl.data.images.decoding import StoredImage, is_image_name
 from vtssl.data.records import Record, document
 from vtssl.data.sources.listing import Request, Row
-from vtssl.data.sources.readers.cells import captions_in, label_names, text_of
+from vtssl.data.sources.readers.cells import captions_in, text_of
 from vtssl.data.sources.readers.image_paths import ImageFolder
+from vtssl.data.sources.readers.labels import LabelCell
 from vtssl.data.sources.scratch import ImageStore
 from vtssl.errors import InputError
 from vtssl.settings.sections import Source
@@ -76,15 +77,34 @@ class Columns:
         cell = _cell(cells, self._split)
         return "" if cell is None else str(cell[0] if isinstance(cell, list) and len(cell) == 1 else cell).strip()
 
+    def for_each_image(self, cells: Sequence[Any]) -> list[Sequence[Any]]:
+        """A row once for each image in its cell. Where images are not needed, that would only repeat its text."""
+        cell = _cell(cells, self.image)
+        images = self._folder.names(cell) if isinstance(cell, str) and self._data.needs.images else cell
+        if self.image is None or not isinstance(images, list) or images == [cell]:
+            return [cells]
+        images = [image for image in images if (image.strip() if isinstance(image, str) else image is not None)]
+        images = images if self._data.needs.images else images[:1]
+        return [[*cells[: self.image], image, *cells[self.image + 1 :]] for image in images or [None]]
+
+    def label_cell(self, cells: Sequence[Any], place: str) -> LabelCell:
+        image, caption = _cell(cells, self.image), _cell(cells, self.caption)
+        has_caption = bool(caption.strip() if isinstance(caption, str) else caption not in (None, []))
+        return LabelCell(
+            place, image if image and isinstance(image, str) else place, _cell(cells, self.label), has_caption
+        )
+
     def image_path(self, cells: Sequence[Any]) -> str:
         return name.strip().replace("\\", "/") if isinstance(name := _cell(cells, self.image), str) else ""
 
-    def row(self, cells: Sequence[Any], place: str, store: ImageStore | None = None) -> Row:
+    def row(
+        self, cells: Sequence[Any], place: str, labels_in: Callable[[Any], list[str]], store: ImageStore | None
+    ) -> Row:
         """The record in a row of cells. With a `store`, the image's cell may hold the image itself."""
         name, captions, labels = (_cell(cells, position) for position in (self.image, self.caption, self.label))
         try:
             captions = [] if self.caption is None else captions_in(captions, self._data.version)
-            labels = self._labels(labels)
+            labels = labels_in(labels)
             if isinstance(name := store.take(name) if store else name, StoredImage):
                 return Row(place, Record(name, captions, labels))
             # A column such as `file` may only say where a text is from, and then each row has labels of its own.
@@ -112,18 +132,6 @@ class Columns:
                 f"Name one with data.{role}_column."
             )
         return found[0] if found else None
-
-    def _labels(self, cell: Any) -> list[str]:
-        separator = self._data.label_separator
-        labels = label_names(cell, separator, self._data.version)
-        if len(labels) > 1 and separator == Source.label_separator and isinstance(cell, str) and cell[0] not in "[{":
-            self._data.warn_once(
-                f"{self._manifest}: a cell such as {cell[:60]!r} is read as {len(labels)} labels, which makes the data "
-                "multi-label. If it is one class, pass --data.label_separator null. "
-                "Naming the separator ends this warning.",
-                topic="several labels",
-            )
-        return labels
 
 
 def _cell(cells: Sequence[Any], position: int | None) -> Any:

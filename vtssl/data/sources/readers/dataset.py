@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from vtssl.console import is_main_process, track
-from vtssl.data.sources.listing import Request, SplitReaders
+from vtssl.data.sources.listing import Request, SplitReaders, check_rows
 from vtssl.data.sources.readers.cells import plain_value
 from vtssl.data.sources.readers.columns import split_position
 from vtssl.data.sources.readers.json_files import entry_lines
@@ -22,6 +22,7 @@ def read(rows: Any, name: str, data: Request) -> SplitReaders:
             '[{"image": "a.jpg", "caption": "a dog"}]. For a DatasetDict pass one split, for a DataFrame '
             'to_dict("records"), and for files set data.train.'
         )
+    check_rows(name, len(rows))
 
     def may_have_split_column() -> bool:
         # Not every row of a data set that computes its rows, which would double the time that they take.

@@ -8,7 +8,7 @@ from pathlib import Path
 from vtssl.data.records import Record
 from vtssl.data.sources.listing import Listing, Request, Row, SplitReaders
 from vtssl.data.sources.readers.image_paths import ImageFolder
-from vtssl.data.sources.readers.text import read_lines
+from vtssl.data.sources.readers.text import check_lines, read_lines
 from vtssl.errors import InputError
 
 # Copies of the file have a space in place of some tabs, and translations have `name.jpg#zhc#0`.
@@ -22,6 +22,7 @@ def fits(path: Path, data: Request) -> bool:
 
 
 def read(path: Path, data: Request) -> SplitReaders:
+    check_lines(path)
     return {"train": lambda: Listing(str(path), _rows(path, data))}
 
 

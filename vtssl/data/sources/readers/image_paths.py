@@ -1,16 +1,23 @@
-"""From the name of an image in a manifest to its file."""
+"""From a cell of a manifest to the files of its images."""
 
 import posixpath
 import re
 from pathlib import Path
 
-from vtssl.data.images.decoding import StoredImage
+from vtssl.data.images.decoding import SUFFIXES, StoredImage, is_image_name
 from vtssl.data.sources.listing import Request
+from vtssl.data.sources.readers.cells import bracketed, captions_in, is_printed_list
 
 _FROM_A_ROOT = re.compile(r"/|[A-Za-z]:/|\w+://")
 # Label Studio writes /data/local-files/?d=folder/a.jpg.
 _BEFORE_A_NAME = re.compile(r"/\?d=|/")
 _MOST_SEARCHES = 100
+_AFTER_AN_ENDING = "|".join(f"(?<={re.escape(suffix)})" for suffix in SUFFIXES)
+# A comma, a semicolon or a space may be part of a name, so it counts only after one's end or before one's start.
+_BETWEEN_NAMES = re.compile(
+    rf"(?=[|,;\s])(?:(?:{_AFTER_AN_ENDING}|(?=[|\n]))[|,;\s]+|(?<![,;\s])[,;\s]++(?=[/\\]|[a-z]:[/\\]|\w++://))",
+    re.IGNORECASE,
+)
 
 
 class ImageFolder:
@@ -24,6 +31,16 @@ class ImageFolder:
         self.path = str(folder or data.images or manifest.parent)
         self._searches_left = _MOST_SEARCHES if data.images and data.version > 1 else 0
         self._starts: list[str] = []
+
+    def names(self, cell: str) -> list[str]:
+        """The names in a cell, which may list several. A file that has all of the cell as its name is one."""
+        if is_printed_list(cell := cell.strip()):
+            return captions_in(cell)
+        inner = bracketed(cell)
+        names = _BETWEEN_NAMES.split(inner if inner and is_image_name(inner) else cell)
+        if names == [cell] or StoredImage(cell.replace("\\", "/"), self.path).exists():
+            return [cell]
+        return names
 
     def image(self, name: str, place: str) -> StoredImage:
         name = name.strip().replace("\\", "/")

@@ -12,7 +12,7 @@ from vtssl.data.sources.listing import Request, SplitReaders
 from vtssl.data.sources.readers import coco, karpathy
 from vtssl.data.sources.readers.columns import USUAL_NAMES, Columns, preview
 from vtssl.data.sources.readers.manifest import Line, Manifest
-from vtssl.data.sources.readers.text import parse_json, read_lines, read_text
+from vtssl.data.sources.readers.text import check_lines, parse_json, read_lines, read_text
 from vtssl.errors import InputError
 
 _SPLIT_KEY = re.compile(r'(?:split|set|partition)[\w -]{0,8}"\s*:', re.IGNORECASE)
@@ -44,6 +44,7 @@ def read(path: Path, data: Request) -> SplitReaders:
 
 
 def read_json_lines(path: Path, data: Request) -> SplitReaders:
+    check_lines(path)
     if next(read_lines(path, data.encoding), "").lstrip().startswith("["):
         raise InputError(f"{path} begins a JSON list, where JSON Lines has an object a line. Set data.format to json.")
 

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from vtssl.data.sources.listing import Listing, Request, Row, SplitReaders
 from vtssl.data.sources.readers.columns import Columns
+from vtssl.data.sources.readers.labels import LabelColumn
 from vtssl.data.sources.scratch import ImageStore
 from vtssl.data.sources.split_names import FolderSplits, may_name_a_split, split_of, splits_in, splits_of_column
 from vtssl.errors import InputError
@@ -33,11 +34,17 @@ class Manifest(NamedTuple):
     classes: Sequence[str] = ()
 
     def splits(self, data: Request) -> SplitReaders:
+        labels = LabelColumn(self.path, lambda: (c.label_cell(cells, place) for c, cells, place in self.lines()), data)
         if data.finds_splits:
             for found, split in self._divisions(data):
                 if found:
-                    return {name: partial(self._listing, f" ({name})", split, name) for name in found}
-        return {"train": partial(self._listing, "", lambda _: None, None)}
+                    return {name: partial(self._listing, labels, split, name) for name in found}
+        return {"train": partial(self._listing, labels, lambda _: None, None)}
+
+    def _by_image(self) -> Iterator[Line]:
+        for columns, cells, place in self.lines():
+            for own in columns.for_each_image(cells):
+                yield Line(columns, own, place)
 
     def _divisions(self, data: Request) -> Iterator[tuple[list[str], Callable[[Line], str | None]]]:
         """For each way to divide the rows, the splits that it gives, and the function that gives a row's."""
@@ -49,19 +56,23 @@ class Manifest(NamedTuple):
             cells = ((line.place, _split_cell(line)) for line in self.lines())
             yield splits_of_column(cells, str(self.path), data), lambda line: split_of(_split_cell(line))
         # A file such as train.csv is a split itself, whichever folders its images come from.
-        first = map(_path, itertools.islice(self.lines(), _ROWS_LOOKED_AT))
+        first = map(_path, itertools.islice(self._by_image(), _ROWS_LOOKED_AT))
         if len(splits_in(self.path.stem)) != 1 and any(map(may_name_a_split, first)):
-            folders = FolderSplits(map(_path, self.lines()), str(self.path))
+            folders = FolderSplits(map(_path, self._by_image()), str(self.path))
             yield folders.found, lambda line: folders.split(_path(line))
 
-    def _listing(self, suffix: str, split: Callable[[Line], str | None], wanted: str | None) -> Listing:
-        def rows() -> Iterator[Row]:
+    def _listing(self, labels: LabelColumn, split: Callable[[Line], str | None], wanted: str | None) -> Listing:
+        def rows(with_labels: bool) -> Iterator[Row]:
             store = ImageStore(self.path.name or "images") if self.holds_images else None
-            yield from (
-                line.columns.row(line.cells, line.place, store) for line in self.lines() if split(line) == wanted
-            )
+            labels_in = partial(labels.names, are_asked_for=with_labels)
+            for line in self._by_image():
+                if split(line) == wanted:
+                    yield line.columns.row(line.cells, line.place, labels_in, store)
+            if not with_labels:
+                labels.release()
 
-        return Listing(f"{self.path}{suffix}", rows(), self.classes)
+        plain = Listing(f"{self.path} ({wanted})" if wanted else str(self.path), rows(False), self.classes)
+        return plain._replace(with_labels=lambda: plain._replace(rows=rows(True)))
 
 
 def _split_cell(line: Line) -> str:

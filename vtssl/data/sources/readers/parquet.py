@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from vtssl.data.images.decoding import is_image_name
-from vtssl.data.sources.listing import Request, SplitReaders
+from vtssl.data.sources.listing import Request, SplitReaders, check_rows
 from vtssl.data.sources.parts import Opener, joined
 from vtssl.data.sources.readers.cells import plain_value
 from vtssl.data.sources.readers.columns import Columns, preview
@@ -83,6 +83,7 @@ def _check_whole(files: Sequence[Path]) -> None:
 
 
 def _manifest(source: Path, files: Sequence[Path], data: Request) -> Manifest:
+    check_rows(source, sum(map(_count, files)))
     with _opened(files[0]) as first:
         columns, classes = Columns(first.schema_arrow.names, files[0], data), _class_names(first.schema_arrow, data)
 
@@ -91,6 +92,11 @@ def _manifest(source: Path, files: Sequence[Path], data: Request) -> Manifest:
 
     listed = [] if columns.label is None else classes.get(columns.names[columns.label], [])
     return Manifest(source, lines, lambda: columns.has_split, holds_images=True, classes=listed)
+
+
+def _count(path: Path) -> int:
+    with _opened(path) as file:
+        return file.metadata.num_rows
 
 
 def _lines(path: Path, where: str, data: Request) -> Iterator[Line]:

@@ -12,7 +12,7 @@ from vtssl.data.images.decoding import is_image_name
 from vtssl.data.sources.listing import Request, SplitReaders
 from vtssl.data.sources.readers.columns import USUAL_NAMES, Columns, matching, needed_role, preview
 from vtssl.data.sources.readers.manifest import Line, Manifest
-from vtssl.data.sources.readers.text import MAX_ROW, read_lines
+from vtssl.data.sources.readers.text import MAX_ROW, check_lines, read_lines
 from vtssl.errors import InputError
 
 DELIMITERS = ",\t;|"
@@ -25,6 +25,7 @@ _ADVICE = {
 
 
 def read(path: Path, data: Request) -> SplitReaders:
+    check_lines(path)
     lines = partial(_lines, path, data)
     return Manifest(path, lines, lambda: any(line.columns.has_split for line in itertools.islice(lines(), 1))).splits(
         data
@@ -119,7 +120,7 @@ class Table:
         taken = [line]
         try:
             cells = self._unquoted(taken)
-            if self._is_a_row(line) and any(map(self._is_a_row, taken[1:])):
+            if self._is_a_row(line) and any(map(self._is_a_row, taken[1:])) and not self._lists_images(cells):
                 raise csv.Error("a quote opens here and takes in the rows below")
             return cells
         except csv.Error:
@@ -161,6 +162,12 @@ class Table:
 
     def _as_typed(self, line: str) -> list[str]:
         return line.rstrip("\n").split(self._delimiter)
+
+    @staticmethod
+    def _lists_images(cells: list[str]) -> bool:
+        """Whether the line breaks of a row are those of a cell that has an image on each line."""
+        lists = ([line.strip(f"{DELIMITERS} ") for line in cell.split("\n")] for cell in cells if "\n" in cell)
+        return any(any(own) and all(map(is_image_name, filter(None, own))) for own in lists)
 
     def _is_a_row(self, line: str) -> bool:
         cells = self._as_typed(line)

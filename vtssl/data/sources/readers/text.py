@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from vtssl.data.sources.listing import MAX_ROWS, check_rows
 from vtssl.errors import InputError
 
 MAX_ROW = 1_000_000
@@ -18,6 +19,14 @@ def read_lines(path: Path, encoding: str) -> Iterator[str]:
             if len(line) > MAX_ROW:
                 raise InputError(f"{path}, line {number} has more than {MAX_ROW:,} characters.")
             yield _text(line)
+
+
+def check_lines(path: Path) -> None:
+    """Refuses a manifest with too many lines, which are counted far faster than they are read."""
+    lines = -1  # The header.
+    with _decoding(path, ""), path.open("rb") as file:
+        while path.stat().st_size > MAX_ROWS and (block := file.read(2**20)):
+            check_rows(path, lines := lines + block.count(b"\n"), "lines")
 
 
 def read_text(path: Path, encoding: str) -> str:

@@ -38,7 +38,8 @@ class Member(NamedTuple):
 class Described(NamedTuple):
     name: str
     captions: list[str]
-    labels: list[str]
+    labels: list[str] | str
+    """Text, with `whole_cells`, is a cell that is yet to be divided."""
     split: str = ""
 
 
@@ -52,7 +53,7 @@ def member_of(name: str, version: int = 2) -> Member | None:
 
 
 def samples_of(
-    members: Sequence[Member], contents: Mapping[str, bytes], shard: str, data: Source
+    members: Sequence[Member], contents: Mapping[str, bytes], shard: str, data: Source, whole_cells: bool = False
 ) -> Iterator[tuple[int, Described]]:
     """The samples among the members of one key, each with the position of its image. `contents` has the texts.
 
@@ -74,7 +75,7 @@ def samples_of(
         )
     owned = {n: {k: fields[f] for k in TEXTS if (f := f"{images[n].stem}.{k}") in fields} for n in apart}
     for position, beside in sorted((dict.fromkeys(others, shared) | owned).items()):
-        yield position, _describe(images[position], beside, shard, data)
+        yield position, _describe(images[position], beside, shard, data, whole_cells)
 
 
 def _shared(fields: Mapping[str, bytes], data: Source, guess: bool) -> dict[str, bytes]:
@@ -89,7 +90,7 @@ def _shared(fields: Mapping[str, bytes], data: Source, guess: bool) -> dict[str,
     return found | ({"named": fields[named]} if named in fields else {})
 
 
-def _describe(image: Member, beside: Mapping[str, bytes], shard: str, data: Source) -> Described:
+def _describe(image: Member, beside: Mapping[str, bytes], shard: str, data: Source, whole_cells: bool) -> Described:
     where = f"{shard}, sample {image.key}"
     try:
         text = {kind: content.decode(data.encoding).removeprefix("\ufeff") for kind, content in beside.items()}
@@ -107,7 +108,9 @@ def _describe(image: Member, beside: Mapping[str, bytes], shard: str, data: Sour
         position = split_position(list(fields), data)
         split = "" if position is None else str(list(fields.values())[position])
         captions = [] if caption is None else texts(caption)
-        return Described(image.name, captions, label_names(labels, data.label_separator, data.version), split)
+        if not (whole_cells and isinstance(labels, str)):
+            labels = label_names(labels, data.label_separator, data.version)
+        return Described(image.name, captions, labels, split)
     except UnicodeError:
         raise InputError(f"{where} is not {data.encoding} text. Set data.encoding.") from None
     except (KeyError, TypeError) as error:
