@@ -4,6 +4,7 @@ import json
 
 import pytest
 from manifests import as_csv, as_parquet, as_tar, json_lines, png, splits
+from support import serving
 
 from vtssl.data.sources.all_images import all_images
 from vtssl.data.sources.splits import Splits
@@ -35,6 +36,7 @@ def labels_of(records):
         (["mugs (S, M)", "mugs", "cups [a; b]"], None),
         (["[new] mugs [XL]", "[new]", "{a} b {c}", "{a}", "cups"], None),
         (["[new]", "[used]"], None),
+        (["Home &amp; Garden", "Men&#039;s", "Garden"], None),
         (["cat, dog", "cat", "dog"] * 2, ["cat+dog", "cat", "dog"] * 2),
         (["cat, dog", "dog, sea"] * 2, ["cat+dog", "dog+sea"] * 2),
         (["red|star", "red|moon", "blue|star"], ["red+star", "moon+red", "blue+star"]),
@@ -102,6 +104,12 @@ def test_a_validation_set_is_read_as_the_training_set_is(train, val, expected, t
     found = splits(source(tmp_path, train), val=str(source(tmp_path, val, "other.csv")))
     assert found.train
     assert labels_of(found.val) == expected
+
+
+def test_a_stream_is_not_downloaded_for_its_labels(tmp_path):
+    source(tmp_path, ["Home, Garden"] * 2, "val.tar")
+    with serving(tmp_path) as server:  # It has no train.tar.
+        assert labels_of(splits(f"{server.url}/{{train,val}}.tar").val) == ["Home, Garden"] * 2
 
 
 def test_the_rows_of_one_image_are_no_further_evidence(tmp_path):

@@ -33,10 +33,8 @@ class LabelColumn:
     def __init__(self, source: object, cells: Callable[[], Iterable[LabelCell]], data: Request) -> None:
         self._source, self._cells, self._data = source, cells, data
         self._is_auto = data.label_separator == Request.label_separator
-        # A validation or test set is too small to be judged alone, and must be read as the training set is.
-        self._training: LabelColumn | None = next(iter(data.training_labels), None)
-        if data.is_for_training and not self._training:
-            data.training_labels.append(self)
+        if data.is_for_training:
+            data.training_labels[:] = [self]
 
     def names(self, cell: Any, are_asked_for: bool) -> list[str]:
         """A cell that is in doubt is refused if the labels are used, and otherwise stays whole."""
@@ -72,6 +70,11 @@ class LabelColumn:
             f"If it is one, pass --data.label_separator {repr(known) if known else 'null'}; "
             f"if it is several, --data.label_separator {every!r}."
         )
+
+    @cached_property
+    def _training(self) -> "LabelColumn | None":
+        """A validation or test set is too small to be judged alone, and must be read as the training set is."""
+        return None if self._data.is_for_training else next(iter(self._data.training_labels), None)
 
     @cached_property
     def _verdict(self) -> Verdict:

@@ -22,8 +22,10 @@ class Verdict(NamedTuple):
 
 
 def divided(cell: str, marks: Iterable[str]) -> list[str]:
-    """The parts of a cell between `marks`, other than those within brackets."""
-    pieces = re.findall(rf"(?:\([^()]*\)|\[[^\[\]]*\]|[^\0{''.join(marks)}])+", cell)
+    """The parts of a cell between `marks`, other than those within brackets or at the end of &amp; and the like."""
+    pieces = re.findall(
+        rf"(?:\([^()]*\)|\[[^\[\]]*\]|&(?:amp|nbsp|quot|apos|[lg]t|#\d+);|[^\0{''.join(marks)}])+", cell
+    )
     return [piece.strip() for piece in pieces if piece.strip()]
 
 

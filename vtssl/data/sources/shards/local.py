@@ -4,6 +4,7 @@ import json
 import tarfile
 from collections.abc import Callable, Iterator
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import IO, Any, cast
@@ -30,8 +31,12 @@ _INDEX_VERSION = 3
 def read(source: str | Path, data: Request) -> SplitReaders:
     found = catalogues(str(source), data)
     if not data.finds_splits or is_url(str(source)):
-        labels = _label_column(source, list(found.values()), data)
-        return {split: partial(_listing, catalogue, labels, data) for split, catalogue in found.items()}
+        # Nothing may look into the training shards' labels if that would download a stream.
+        training = "train" if data.is_for_training and not is_url(str(source)) else None
+        return {
+            split: partial(_listing, own, _label_column(own, replace(data, is_for_training=split == training)), data)
+            for split, own in found.items()
+        }
     if found.keys() == {"train"}:
         return _divided(found["train"], data)
     return joined({split: (own.source, partial(_divided, own)) for split, own in found.items()}, data)
@@ -40,7 +45,7 @@ def read(source: str | Path, data: Request) -> SplitReaders:
 def _divided(whole: Catalogue, data: Request) -> SplitReaders:
     """The splits that the samples' JSON or folders name. The first shard shows whether they may name any."""
     _check_count(whole)
-    labels = _label_column(whole.source, [whole], data)
+    labels = _label_column(whole, data)
     first, splits = list(_rows(whole._replace(shards=whole.shards[:1]), data)), list[str]()
     if any(split for split, _ in first):
         splits = splits_of_column(((row.place, split) for split, row in _rows(whole, data)), whole.source, data)
@@ -56,12 +61,12 @@ def _divided(whole: Catalogue, data: Request) -> SplitReaders:
     return {"train": partial(_listing, whole, labels, data)}
 
 
-def _label_column(source: object, parts: list[Catalogue], data: Request) -> LabelColumn:
+def _label_column(catalogue: Catalogue, data: Request) -> LabelColumn:
     def cells() -> Iterator[LabelCell]:
-        for _, (place, (image, captions, cell)) in (row for part in parts for row in _rows(part, data)):
+        for _, (place, (image, captions, cell)) in _rows(catalogue, data):
             yield LabelCell(place, image, cell, any(map(str.strip, captions)))
 
-    return LabelColumn(source, cells, data)
+    return LabelColumn(catalogue.source, cells, data)
 
 
 def _listing(
