@@ -66,6 +66,11 @@ def test_an_image_that_is_not_found_is_not_dropped(first, folder):
     assert [image.exists() for image, _, _ in splits(path, images=str(folder)).train] == [False, True, True]
 
 
+def test_names_that_are_joined_in_an_unknown_way_are_not_taken_for_the_last(folder):
+    path = as_csv(folder / "m.csv", rows("/srv/a.png+/srv/z.png"))
+    assert [image.exists() for image, _, _ in splits(path, images=str(folder)).train] == [False, True]
+
+
 def test_each_image_is_in_the_split_of_its_own_folder(tmp_path):
     path = as_csv(tmp_path / "m.csv", rows("train/a.png|val/b.png", "train/c.png"))
     found = {split: list(listing.records().names) for split, listing in splits(path).listings().items()}

@@ -18,6 +18,8 @@ _BETWEEN_NAMES = re.compile(
     rf"(?=[|,;\s])(?:(?:{_AFTER_AN_ENDING}|(?=[|\n]))[|,;\s]+|(?<![,;\s])[,;\s]++(?=[/\\]|[a-z]:[/\\]|\w++://))",
     re.IGNORECASE,
 )
+_MAY_BE_A_LIST = re.compile(r"[|,;\s\[{]")
+_END_OF_A_NAME = re.compile(rf"(?:{_AFTER_AN_ENDING})(?![\w/.-])", re.IGNORECASE)
 
 
 class ImageFolder:
@@ -34,6 +36,8 @@ class ImageFolder:
 
     def names(self, cell: str) -> list[str]:
         """The names in a cell, which may list several. A file that has all of the cell as its name is one."""
+        if not _MAY_BE_A_LIST.search(cell):
+            return [cell]
         if is_printed_list(cell := cell.strip()):
             return captions_in(cell)
         inner = bracketed(cell)
@@ -51,10 +55,11 @@ class ImageFolder:
         return StoredImage(name if "://" in name else posixpath.normpath(name), self.path)
 
     def _search(self, name: str) -> str:
-        """The shortest start without which `name` is found."""
+        """The shortest start without which `name` is found. It holds no whole name of another image."""
         if self._searches_left:
             self._searches_left -= 1
-            for end in [0, *(match.end() for match in _BEFORE_A_NAME.finditer(name[:4096]))]:
+            first = _END_OF_A_NAME.split(name[:4096], maxsplit=1)[0]
+            for end in [0, *(match.end() for match in _BEFORE_A_NAME.finditer(first))]:
                 if StoredImage(name[end:], self.path).exists():
                     self._starts += [name[:end]] if end else []
                     return name[:end]

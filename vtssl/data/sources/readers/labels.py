@@ -33,14 +33,23 @@ class LabelColumn:
     def __init__(self, source: object, cells: Callable[[], Iterable[LabelCell]], data: Request) -> None:
         self._source, self._cells, self._data = source, cells, data
         self._is_auto = data.label_separator == Request.label_separator
+        self._known: dict[tuple[str, bool], list[str]] = {}
         if data.is_for_training:
             data.training_labels[:] = [self]
 
     def names(self, cell: Any, are_asked_for: bool) -> list[str]:
         """A cell that is in doubt is refused if the labels are used, and otherwise stays whole."""
+        if not isinstance(cell, str):
+            return self._read(cell, are_asked_for)
+        if (cell, are_asked_for) not in self._known:
+            self._known[cell, are_asked_for] = self._read(cell, are_asked_for)
+        return self._known[cell, are_asked_for]
+
+    def _read(self, cell: Any, are_asked_for: bool) -> list[str]:
         separator, version = self._data.label_separator, self._data.version
         if isinstance(cell, str) and separator and not is_printed_list(cell):
             if (inner := bracketed(cell)) is not None:
+                # With a comma, it shows by itself that it is a list.
                 cell = f"[{inner},]" if label_names(cell, separator) == [cell.strip()] and self._has_lists else cell
             elif self._is_auto and any(mark in cell for mark in MARKS):
                 cell = self._divided(cell, are_asked_for)
@@ -53,12 +62,12 @@ class LabelColumn:
 
     def _divided(self, cell: str, are_asked_for: bool) -> list[str]:
         divides, doubtful = self._verdict
-        names = divided(cell, (mark for mark in MARKS if divides.get(mark, doubtful is None)))
         serve_as_captions = self._data.needs.texts and not self._survey.has_captions
         if doubtful and (are_asked_for or serve_as_captions or self._data.hold_out == "classes"):
             column = self._training if self._training and self._training._verdict.doubtful else self
             raise InputError(column._doubt())
-        return names
+        # A mark that was not judged stands only at the ends of cells.
+        return divided(cell, (mark for mark in MARKS if divides.get(mark, doubtful is None)))
 
     def _doubt(self) -> str:
         divides, doubtful = self._verdict
