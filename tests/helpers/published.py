@@ -12,7 +12,7 @@ from torch.nn import functional as F
 
 from vtssl.towers.tokenizer import learn_tokenizer
 
-ALIGNED = ("clip", "siglip", "siglip2", "open_clip", "open_clip_siglip")
+ALIGNED = ("clip", "siglip", "siglip2", "open_clip", "open_clip_siglip", "open_clip_coca")
 TEXTS = CAPTIONS[:3]
 _SQUARE = {"height": 32, "width": 32}
 _OPEN_CLIP = {
@@ -71,17 +71,36 @@ def _save_transformers(kind, folder):
     images.save_pretrained(folder)
 
 
-def _save_open_clip(kind, folder):
+def save_open_clip_around(text_model, folder, **changes):
+    """An open_clip model whose text half and tokenizer are those of the transformers model that is named."""
+    text = {"hf_model_name": text_model, "hf_tokenizer_name": text_model, "hf_pooler_type": "mean_pooler"}
+    _save_open_clip("open_clip", folder, text_cfg=text | {"hf_proj_type": "linear", "context_length": 16}, **changes)
+    return folder
+
+
+def _save_open_clip(kind, folder, **changes):
     import open_clip
 
-    config = {"model_cfg": _OPEN_CLIP, "preprocess_cfg": {"mean": [0.4, 0.5, 0.6], "std": [0.2, 0.3, 0.4]}}
+    if kind == "open_clip_coca":
+        pooler = {"attentional_pool": True, "attn_pooler_heads": 2, "attn_pooler_queries": 4, "output_tokens": True}
+        changes = {
+            "custom_text": True,
+            "vision_cfg": _OPEN_CLIP["vision_cfg"] | pooler,
+            "text_cfg": _OPEN_CLIP["text_cfg"] | {"embed_cls": True, "output_tokens": True, "width": 12},
+            "multimodal_cfg": _OPEN_CLIP["text_cfg"] | {"width": 12},
+        }
+    if kind == "open_clip_timm":
+        own = {"depth": 2, "embed_dim": 12, "patch_size": 8, "img_size": 32}
+        vision = {"timm_model_name": "vit_tiny_patch16_224", "timm_model_kwargs": own, "timm_pool": "token"}
+        changes = {"vision_cfg": vision | {"image_size": 32}}
+    config = {"model_cfg": _OPEN_CLIP | changes, "preprocess_cfg": {"mean": [0.4, 0.5, 0.6], "std": [0.2, 0.3, 0.4]}}
     if kind == "open_clip_siglip":
         text = _OPEN_CLIP["text_cfg"] | {"no_causal_mask": True, "proj_bias": True, "pool_type": "last"}
         config["model_cfg"] = _OPEN_CLIP | {"custom_text": True, "init_logit_bias": -10, "text_cfg": text}
         config["preprocess_cfg"]["resize_mode"] = "squash"
     folder.mkdir(parents=True, exist_ok=True)
     (folder / "open_clip_config.json").write_text(json.dumps(config))
-    network = shaken(open_clip.create_model(f"local-dir:{folder}", load_weights=False))
+    network = shaken(open_clip.create_model(f"local-dir:{folder}", load_weights=False, pretrained_text=False))
     safetensors.torch.save_model(network, str(folder / "open_clip_model.safetensors"))
 
 

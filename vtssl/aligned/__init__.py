@@ -1,6 +1,5 @@
 """Published image-text models, taken apart into vtssl's towers and heads, and put together again for export."""
 
-from pathlib import Path
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -8,7 +7,7 @@ from torch import Tensor
 from vtssl.errors import InputError
 from vtssl.tables import ALIGNED, resolve
 from vtssl.towers.base import Tower
-from vtssl.towers.hub import check_reachable, without_scheme
+from vtssl.towers.hub import explained, locate
 
 _KEY = "The model"
 
@@ -30,8 +29,8 @@ def read_published(name: str) -> Parts:
     for library in map(resolve, ALIGNED.values()):
         if library.recognises(_KEY, name):
             return library.read(_KEY, name)
-    if not Path(without_scheme(name)).exists():
-        check_reachable(_KEY, without_scheme(name))
+    with explained(_KEY, name, "Check the name."):
+        locate(name)  # Raises if it cannot be had at all.
     raise InputError(
         f"{name} is not a run, and not a CLIP, SigLIP or open_clip model. "
         "To train from a single tower, give it as --image.name or --text.name."

@@ -5,13 +5,12 @@ from typing import Any
 
 import torch
 import transformers
-from transformers import AutoConfig
 
 from vtssl.aligned import Parts
 from vtssl.towers.clip_text import FAMILIES, ClipTextTower
 from vtssl.towers.hub import explained, read_config
 from vtssl.towers.naflex import NaFlexTower
-from vtssl.towers.networks import pretrained, quiet, stored_config, untrained
+from vtssl.towers.networks import pretrained, published_config, quiet, stored_config, untrained
 from vtssl.towers.tokenizer import load_tokenizer
 from vtssl.towers.vision import VisionTower
 
@@ -29,7 +28,7 @@ def recognises(key: str, name: str) -> bool:
 
 def read(key: str, name: str) -> Parts:
     with explained(key, name, "Check that transformers itself can load it."), quiet():
-        network, _ = pretrained(name, AutoConfig.from_pretrained(name, trust_remote_code=False), "image")
+        network, _ = pretrained(name, published_config(name), "image")
         config, paths = network.config, _PROJECTIONS[network.config.model_type]
         projections = {side: network.get_submodule(path).state_dict() for side, path in paths.items()}
         image = (NaFlexTower if config.model_type == "siglip2" else VisionTower).of(network.vision_model, name)

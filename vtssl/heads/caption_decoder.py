@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 from torch.nn.utils.rnn import pad_sequence
-from transformers import AutoConfig, GenerationConfig, GPT2Config, GPT2LMHeadModel
+from transformers import GenerationConfig, GPT2Config, GPT2LMHeadModel
 
 from vtssl.devices import send
 from vtssl.errors import InputError
@@ -18,9 +18,9 @@ from vtssl.kernels.masks import masking
 from vtssl.settings.config import Config
 from vtssl.towers.base import without_nulls
 from vtssl.towers.grid import GridTap
-from vtssl.towers.hub import check_reachable, explained
+from vtssl.towers.hub import explained, locate
 from vtssl.towers.image import ImageTower
-from vtssl.towers.networks import LOADING, quiet, stored_config, with_options
+from vtssl.towers.networks import LOADING, published_config, quiet, stored_config, with_options
 from vtssl.towers.tokenizer import encodable, learn_tokenizer, load_tokenizer
 
 _SMALL = {"n_embd": 256, "n_layer": 2, "n_head": 4}
@@ -79,7 +79,7 @@ class CaptionDecoder(nn.Module):
         """The decoder that `describe` described, with weights that are yet to be loaded."""
         with quiet():
             network = GPT2LMHeadModel(stored_config(json.loads((folder / "config.json").read_bytes())))
-            return cls(tower, network, load_tokenizer(str(folder), local_files_only=True), **description)
+            return cls(tower, network, load_tokenizer(str(folder)), **description)
 
     def describe(self, folder: Path) -> dict[str, Any]:
         self.network.config.save_pretrained(folder)
@@ -126,15 +126,13 @@ def _new(captions: Iterable[str], max_length: int, options: dict[str, Any]) -> t
 
 
 def _published(name: str, options: dict[str, Any]) -> tuple[Any, Any, list[str]]:
-    if not Path(name).is_dir():
-        check_reachable("decoder.name", name)
-    config = AutoConfig.from_pretrained(name, trust_remote_code=False)
+    config = published_config(name)
     if config.model_type != "gpt2":
         raise InputError(
             f"decoder.name is {name}, a {config.model_type}, but must be a GPT-2, such as distilbert/distilgpt2."
         )
     config = with_options(config, options, "decoder.options")
-    network, loading = GPT2LMHeadModel.from_pretrained(name, config=config, **LOADING)
+    network, loading = GPT2LMHeadModel.from_pretrained(**locate(name), config=config, **LOADING)
     if missing := sorted(key for key in loading["missing_keys"] if "cross" not in key):
         raise InputError(f"{name} has no weights for {missing[0]}. Check decoder.options.")
     loaded = [f"network.{key}" for key in network.state_dict() if key not in loading["missing_keys"]]

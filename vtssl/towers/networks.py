@@ -1,5 +1,6 @@
 """Building and loading transformers networks, always in float32 and never with code from a model's repository."""
 
+import logging
 import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -10,6 +11,7 @@ import transformers
 from transformers import AutoConfig, AutoModel
 
 from vtssl.errors import InputError, did_you_mean
+from vtssl.towers.hub import locate
 
 # Through these keys a configuration can name code to download and run.
 _NAMES_CODE = re.compile(r"implementation|auto_map|quantization|kernel_config|use_kernels")
@@ -23,6 +25,10 @@ _CLASSES = {
     "mt5": "MT5EncoderModel",
     "umt5": "UMT5EncoderModel",
 }
+
+
+def published_config(name: str) -> Any:
+    return AutoConfig.from_pretrained(**locate(name), trust_remote_code=False)
 
 
 def stored_config(values: Mapping[str, Any]) -> Any:
@@ -49,7 +55,7 @@ def untrained(config: Any) -> Any:
 
 def pretrained(name: str, config: Any, side: str) -> tuple[Any, bool]:
     """A published network, and whether it has the weights of a pooler. All its other weights must be there."""
-    network, loading = (_class_of(config) or AutoModel).from_pretrained(name, config=config, **LOADING)
+    network, loading = (_class_of(config) or AutoModel).from_pretrained(**locate(name), config=config, **LOADING)
     if missing := sorted(key for key in loading["missing_keys"] if "pooler" not in key):
         raise InputError(
             f"{name} has no weights for {missing[0]} and {len(missing) - 1} more. "
@@ -65,13 +71,16 @@ def _class_of(config: Any) -> Any:
 
 @contextmanager
 def quiet() -> Iterator[None]:
-    """Silences transformers' progress bar, and its table of the pretraining heads that an encoder does not load."""
-    logging = transformers.utils.logging
-    verbosity = logging.get_verbosity()
-    logging.set_verbosity_error()
-    hook = logging.set_tqdm_hook(lambda bar, args, kwargs: bar(*args, **kwargs | {"disable": True}))
+    """Silences progress bars, and reports of weights that were not loaded, which vtssl checks or fills in itself."""
+    loggers = [logging.getLogger(name) for name in ("transformers", "open_clip")]
+    levels = [logger.level for logger in loggers]
+    for logger in loggers:
+        logger.setLevel(logging.ERROR)
+    set_hook = transformers.utils.logging.set_tqdm_hook
+    hook = set_hook(lambda bar, args, kwargs: bar(*args, **kwargs | {"disable": True}))
     try:
         yield
     finally:
-        logging.set_verbosity(verbosity)
-        logging.set_tqdm_hook(hook)
+        for logger, level in zip(loggers, levels, strict=True):
+            logger.setLevel(level)
+        set_hook(hook)

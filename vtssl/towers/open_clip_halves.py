@@ -1,6 +1,5 @@
 """The two halves of an open_clip model as towers, without their projections."""
 
-import tempfile
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self
@@ -9,49 +8,30 @@ import torch
 from torch import Tensor, nn
 
 from vtssl.devices import send
-from vtssl.errors import InputError, needs_extra
+from vtssl.errors import InputError
 from vtssl.files import write_json
 from vtssl.settings.config import Config
 from vtssl.towers.base import Tower
-from vtssl.towers.hub import explained, read_config, without_scheme
-from vtssl.towers.image import ImageTower
-from vtssl.towers.networks import quiet
+from vtssl.towers.hub import explained
+from vtssl.towers.image import ImageTower, class_and_mean
+from vtssl.towers.open_clip_models import (
+    CONFIG,
+    TEXT_MODEL,
+    is_open_clip,
+    load_whole,
+    text_model_of,
+    tokenizer_of,
+    untrained_whole,
+)
 from vtssl.towers.text import TextTower
+from vtssl.towers.timm_model import timm_prefix_tokens
 from vtssl.towers.tokenizer import Counts, Tokenizer, encodable
-
-CONFIG = "open_clip_config.json"
 
 # Where each kind of half keeps its last linear map. In the others, such as a ResNet's, it is part of the pooling.
 _PROJECTIONS = {
     "image": ("visual.proj", "visual.head.proj"),
     "text": ("text_projection", "text.text_projection", "text.proj"),
 }
-
-
-def is_open_clip(key: str, name: str) -> bool:
-    """Many repositories hold a transformers model too, which is preferred unless the name has open_clip's prefix."""
-    both = name == without_scheme(name) and "model_type" in (read_config(key, name, "config.json") or {})
-    return not both and bool(read_config(key, name, CONFIG))
-
-
-def load_whole(key: str, name: str) -> tuple[Any, Any, dict[str, Any]]:
-    """A published model, its tokenizer and its configuration."""
-    with needs_extra("open_clip"):
-        import open_clip
-    source = (
-        f"local-dir:{without_scheme(name)}" if Path(without_scheme(name)).is_dir() else f"hf-hub:{without_scheme(name)}"
-    )
-    with explained(key, name, "Check that open_clip itself can load it."), quiet():
-        model = open_clip.create_model(source, require_pretrained=True, pretrained_text=False)
-        return model, open_clip.get_tokenizer(source), read_config(key, name, CONFIG)
-
-
-def untrained_whole(config: dict[str, Any]) -> Any:
-    with needs_extra("open_clip"):
-        import open_clip
-    with tempfile.TemporaryDirectory() as folder, quiet():
-        write_json(Path(folder, CONFIG), config)
-        return open_clip.create_model(f"local-dir:{folder}", load_weights=False, pretrained_text=False)
 
 
 def projection_path(model: Any, side: str) -> str | None:
@@ -70,6 +50,10 @@ def take_projection(model: Any, side: str) -> dict[str, Tensor]:
 
 
 class OpenClipImageTower(ImageTower):
+    def __init__(self, backbone: Any, description: dict[str, Any]) -> None:
+        backbone.output_tokens = False  # A CoCa's would give its decoder's input too.
+        super().__init__(backbone, description)
+
     @classmethod
     def recognises(cls, config: Config) -> bool:
         return is_open_clip("image.name", config.image.name)
@@ -80,8 +64,8 @@ class OpenClipImageTower(ImageTower):
 
     @classmethod
     def build(cls, config: Config, captions: Iterable[str] = ()) -> Self:
-        model, _, published = load_whole("image.name", config.image.name)
-        model = model if config.image.pretrained else untrained_whole(published)
+        model, published = load_whole("image.name", config.image.name)
+        model = model if config.image.pretrained else untrained_whole(published, None)
         take_projection(model, "image")
         return cls.of(model, published)._at(config.data.image_size, config.image.pooling, {}, config.image.name)
 
@@ -97,8 +81,23 @@ class OpenClipImageTower(ImageTower):
 
     @classmethod
     def restore(cls, description: dict[str, Any], folder: Path) -> Self:
-        take_projection(model := untrained_whole(description["open_clip"]), "image")
+        take_projection(model := untrained_whole(description["open_clip"], None), "image")
         return cls(model.visual, description)
+
+    @property
+    def prefix_tokens(self) -> int:
+        if hasattr(self.backbone, "trunk"):
+            return timm_prefix_tokens(self.backbone.trunk)
+        return int(hasattr(self.backbone, "class_embedding"))
+
+    def pooled(self, pixels: Tensor) -> Tensor:
+        if self.pooling != "class_and_mean":
+            return self.backbone(pixels)
+        if hasattr(self.backbone, "trunk"):
+            return class_and_mean(self.backbone.trunk.forward_features(pixels), self.prefix_tokens)
+        options = {"intermediates_only": True, "output_fmt": "NLC", "output_extra_tokens": True}
+        last = self.backbone.forward_intermediates(pixels, indices=1, **options)
+        return class_and_mean(torch.cat([*last["image_intermediates_prefix"], *last["image_intermediates"]], dim=1), 1)
 
     def _resized(self, description: dict[str, Any]) -> Self:
         if description["size"] != self.resize.size:
@@ -146,10 +145,11 @@ class OpenClipTextTower(TextTower):
 
     @classmethod
     def build(cls, config: Config, captions: Iterable[str]) -> Self:
-        model, tokenizer, published = load_whole("text.name", config.text.name)
-        model = model if config.text.pretrained else untrained_whole(published)
+        model, published = load_whole("text.name", name := config.text.name)
+        model = model if config.text.pretrained else untrained_whole(published, text_model_of(name, published))
         take_projection(model, "text")
-        return cls(model, tokenizer, published)
+        with explained("text.name", name, "Check that open_clip itself can load it."):
+            return cls(model, tokenizer_of(name, published), published)
 
     @classmethod
     def build_tokenizer(cls, config: Config, captions: Iterable[str]) -> Tokenizer:
@@ -157,10 +157,14 @@ class OpenClipTextTower(TextTower):
 
     @classmethod
     def restore(cls, description: dict[str, Any], folder: Path) -> Self:
-        take_projection(model := untrained_whole(description["open_clip"]), "text")
-        import open_clip
+        published = description["open_clip"]
+        take_projection(model := untrained_whole(published, text_model_of(str(folder), published)), "text")
+        return cls(model, tokenizer_of(str(folder), published), published)
 
-        return cls(model, open_clip.get_tokenizer(f"local-dir:{folder}"), description["open_clip"])
+    @property
+    def text_model(self) -> Any:
+        """The configuration of a half that comes from transformers, or None."""
+        return getattr(getattr(self.backbone, "text", None), "config", None)
 
     def restarted(self, config: Config) -> Self:
         return self
@@ -169,10 +173,13 @@ class OpenClipTextTower(TextTower):
         write_json(folder / CONFIG, self.published)
         if hasattr(self.tokenizer.inner, "save_pretrained"):
             self.tokenizer.inner.save_pretrained(folder)
+        if self.text_model:
+            self.text_model.save_pretrained(folder / TEXT_MODEL)
         return {"open_clip": self.published}
 
     def identity(self) -> list[object]:
-        return [self.published, self.tokenizer(["Ünïcode and CASE"])["input_ids"].tolist()]
+        sample = self.tokenizer(["Ünïcode and CASE"])["input_ids"].tolist()
+        return [self.published, sample, *([self.text_model.to_json_string()] if self.text_model else [])]
 
     def checkpoint_activations(self) -> None:
         if hasattr(self.backbone, "text"):
@@ -188,4 +195,4 @@ class OpenClipTextTower(TextTower):
 
     def forward(self, tokens: Mapping[str, Tensor]) -> Tensor:
         device = next(self.parameters()).device
-        return self.backbone.encode_text(send(tokens["input_ids"], device))
+        return self.backbone.encode_text(send(tokens["input_ids"], device), normalize=False)

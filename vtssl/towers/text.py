@@ -19,8 +19,8 @@ from vtssl.kernels.unpadded import Packing, allow_packing, encode_packed
 from vtssl.settings import sections
 from vtssl.settings.config import Config
 from vtssl.towers.base import Tower, dropout_options, without_nulls
-from vtssl.towers.hub import check_reachable, explained
-from vtssl.towers.networks import pretrained, quiet, stored_config, untrained, with_options
+from vtssl.towers.hub import explained
+from vtssl.towers.networks import pretrained, published_config, quiet, stored_config, untrained, with_options
 from vtssl.towers.tokenizer import Tokenizer, learn_tokenizer, load_tokenizer
 
 _REMEDY = "Name a transformers text model or its folder, and check text.options."
@@ -66,7 +66,7 @@ class TextTower(Tower):
         stored = json.loads((folder / "config.json").read_bytes())
         with quiet():
             config = stored_config(stored)
-            tokenizer = load_tokenizer(str(folder), local_files_only=True)
+            tokenizer = load_tokenizer(str(folder))
             return cls(untrained(config), tokenizer, description["max_length"], description["pooling"])
 
     def restarted(self, config: Config) -> Self:
@@ -179,9 +179,7 @@ def _config_and_tokenizer(settings: sections.Text, captions: Iterable[str]) -> t
     if settings.vocabulary_size and name in CONFIG_MAPPING and not is_folder:
         config = AutoConfig.for_model(name)
     else:
-        if not is_folder:
-            check_reachable("text.name", name)
-        config = AutoConfig.from_pretrained(name, trust_remote_code=False)
+        config = published_config(name)
         if any(kind.endswith("T5EncoderModel") for kind in config.architectures or ()):
             config.is_encoder_decoder = False
     config = _with_options(config, settings)

@@ -1,24 +1,27 @@
 """Any timm model as the image tower."""
 
+import json
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, Self
 
 import safetensors.torch
 import timm
-from timm.models import load_model_config_from_hf, parse_model_name
-from timm.models._hub import load_model_config_from_path
 from torch import Tensor, nn
 
 from vtssl.errors import InputError, did_you_mean
 from vtssl.files import write_json
 from vtssl.settings.config import Config
 from vtssl.towers.base import without_nulls
-from vtssl.towers.hub import check_reachable, explained
+from vtssl.towers.hub import explained, fetch, is_local, locate, without_scheme
 from vtssl.towers.image import ImageTower, check_patches, class_and_mean
 
 # Arguments of timm's factory, not of an architecture. Some of them name files to load.
 _NOT_OPTIONS = ("pretrained", "checkpoint_path", "cache_dir", "features_only", "num_classes", "in_chans")
+_AS_SAFETENSORS = {
+    "pytorch_model.bin": "model.safetensors",
+    "open_clip_pytorch_model.bin": "open_clip_model.safetensors",
+}
 
 
 class TimmTower(ImageTower):
@@ -35,16 +38,14 @@ class TimmTower(ImageTower):
         settings, size = config.image, config.data.image_size
         shape = {"size": size, "small_stem": settings.small_stem}
         with explained("image.name", settings.name, "Name a timm model, and check image.options."):
-            name = _with_source(settings.name)
-            architecture, known, options = _look_up(name)
-            if settings.pretrained and not (known.get("hf_hub_id") or known.get("url") or known.get("file")):
-                raise InputError(f"timm has no weights for {name}. Set --image.pretrained false.")
-            if settings.pretrained and known.get("hf_hub_id") and not name.startswith("local-dir:"):
-                check_reachable("image.name", known["hf_hub_id"])
+            source, architecture, known, options = _look_up(settings.name)
             if known.get("fixed_input_size"):
                 options["img_size"] = size
             options = _checked(options | without_nulls(settings.options))
-            backbone = timm.create_model(name, pretrained=settings.pretrained, num_classes=0, **options)
+            weights = _weights(settings.name, known) if settings.pretrained else None
+            backbone = timm.create_model(
+                source, pretrained=settings.pretrained, pretrained_cfg_overlay=weights, num_classes=0, **options
+            )
         preprocessing = {key: backbone.pretrained_cfg[key] for key in ("mean", "std", "interpolation")}
         with explained("image.name", settings.name, f"It may not take data.image_size {size}."):
             patches = getattr(backbone, "patch_embed", None)
@@ -62,11 +63,7 @@ class TimmTower(ImageTower):
 
     @property
     def prefix_tokens(self) -> int:
-        return (
-            getattr(self.backbone, "num_prefix_tokens", 1)
-            if getattr(self.backbone, "cls_token", None) is not None
-            else 0
-        )
+        return timm_prefix_tokens(self.backbone)
 
     def pooled(self, pixels: Tensor) -> Tensor:
         if self.pooling == "class_and_mean":
@@ -93,6 +90,10 @@ class TimmTower(ImageTower):
         safetensors.torch.save_file(weights, folder / "model.safetensors")
 
 
+def timm_prefix_tokens(backbone: nn.Module) -> int:
+    return getattr(backbone, "num_prefix_tokens", 1) if getattr(backbone, "cls_token", None) is not None else 0
+
+
 def _shrink_stem(backbone: nn.Module) -> None:
     if not isinstance(backbone, timm.models.ResNet):
         raise InputError("image.small_stem needs one of timm's ResNets as image.name.")
@@ -100,30 +101,43 @@ def _shrink_stem(backbone: nn.Module) -> None:
     backbone.maxpool = nn.Identity()
 
 
-def _with_source(name: str) -> str:
-    if Path(name).is_dir():
-        return f"local-dir:{name}"
-    if timm.is_model(name.removeprefix("timm/")):
-        return name.removeprefix("timm/")
-    if name.startswith(("hf-hub:", "hf_hub:", "local-dir:")):
-        return name
-    if name.count("/") == 1 and not name.startswith((".", "/", "~")):
-        return f"hf-hub:{name}"
-    hint = did_you_mean(name, timm.list_pretrained() if "." in name else timm.list_models())
-    raise InputError(f"image.name is {name}, which is neither a timm model nor a folder.{hint}")
+def _look_up(name: str) -> tuple[str, str, dict[str, Any], dict[str, Any]]:
+    """The name to give timm, the architecture, its pretrained configuration, and the arguments saved with it."""
+    own, at, revision = name.removeprefix("timm/").partition("@")
+    if not Path(name).is_dir() and timm.is_model(own):
+        found = timm.models.get_pretrained_cfg(own)
+        known = found.to_dict() if found else {}
+        if at and not known.get("hf_hub_id"):
+            raise InputError(f"image.name is {name}, but {own} is not on the Hugging Face hub, so it has no revisions.")
+        return own, own, known | ({"hf_hub_id": f"{known['hf_hub_id'].partition('@')[0]}@{revision}"} if at else {}), {}
+    is_repository = name.partition("@")[0].count("/") == 1 and not name.startswith((".", "/", "~"))
+    if not (Path(name).is_dir() or is_repository or name != without_scheme(name)):
+        hint = did_you_mean(own, timm.list_pretrained() if "." in own else timm.list_models())
+        raise InputError(f"image.name is {name}, which is neither a timm model nor a folder.{hint}")
+    locate(name)
+    if not (file := fetch(name, "config.json")):
+        raise FileNotFoundError("it has no config.json")
+    config = json.loads(file.read_bytes())
+    known, saved = config.get("pretrained_cfg", config), config.get("model_args") or {}
+    known |= {"hf_hub_id": None if is_local(name) else name, "file": file.parent}
+    if saved.get("dynamic_img_size") or saved.get("strict_img_size") is False or saved.get("use_naflex"):
+        known["fixed_input_size"] = False
+    options = {key: value for key, value in saved.items() if not key.startswith(_NOT_OPTIONS)}
+    return f"local-dir:{file.parent}", config["architecture"], known, options
 
 
-def _look_up(name: str) -> tuple[str, dict[str, Any], dict[str, Any]]:
-    """The architecture, its pretrained configuration, and the arguments that were saved with it."""
-    source, location = parse_model_name(name)
-    if source is None:
-        known = timm.models.get_pretrained_cfg(name)
-        return name, known.to_dict() if known else {}, {}
-    if source != "local-dir":
-        check_reachable("image.name", location.partition("@")[0])
-    read = load_model_config_from_path if source == "local-dir" else load_model_config_from_hf
-    known, architecture, options = read(location)
-    return architecture, known, {k: v for k, v in options.items() if not k.startswith(_NOT_OPTIONS)}
+def _weights(name: str, known: dict[str, Any]) -> dict[str, Any]:
+    """What points timm to weights from the hub. Left to fetch them itself, it would ask the hub even for cached ones."""
+    if not (repository := known.get("hf_hub_id")):
+        if not (known.get("url") or known.get("file")):
+            raise InputError(f"timm has no weights for {name}. Set --image.pretrained false.")
+        return {}
+    locate(repository, known_as=name)
+    named = known.get("hf_hub_filename") or "pytorch_model.bin"
+    if not (file := fetch(repository, _AS_SAFETENSORS.get(named, named.replace(".bin", ".safetensors")), named)):
+        raise FileNotFoundError(f"{named} is neither cached nor to be had from the hub")
+    # Any other custom_load describes the file at the model's URL.
+    return {"source": "", "file": str(file), "custom_load": known.get("custom_load") == "hf"}
 
 
 def _checked(options: dict[str, Any]) -> dict[str, Any]:

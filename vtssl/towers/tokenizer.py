@@ -10,6 +10,7 @@ from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
 from vtssl.errors import InputError
 from vtssl.seeds import stable_hash
+from vtssl.towers.hub import locate
 
 _SPECIAL = {"pad_token": "[PAD]", "cls_token": "[CLS]", "sep_token": "[SEP]", "mask_token": "[MASK]"}
 _MOST_UNKNOWN, _MOST_UNREAD = 0.05, 0.01
@@ -86,8 +87,8 @@ def inputs(tokens: Any) -> dict[str, Tensor]:
     return {name: tokens[name] for name in ("input_ids", "attention_mask")}
 
 
-def load_tokenizer(name: str, **where: Any) -> Any:
-    inner = AutoTokenizer.from_pretrained(name, trust_remote_code=False, **where)
+def load_tokenizer(name: str) -> Any:
+    inner = AutoTokenizer.from_pretrained(**locate(name), trust_remote_code=False)
     # For a folder with no tokenizer files, transformers makes one that knows no word.
     if len(inner) <= len(set(inner.all_special_tokens)) + 1:
         raise InputError(f"{name} has no tokenizer files. Save the model's tokenizer there too.")

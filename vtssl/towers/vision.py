@@ -9,15 +9,15 @@ import torch
 import transformers
 from PIL import Image
 from torch import Tensor
-from transformers import AutoConfig, AutoImageProcessor
+from transformers import AutoImageProcessor
 
 from vtssl.console import log
 from vtssl.errors import InputError
 from vtssl.settings.config import Config
 from vtssl.towers.base import without_nulls
-from vtssl.towers.hub import explained, read_config
+from vtssl.towers.hub import explained, locate, read_config
 from vtssl.towers.image import ImageTower, check_patches, class_and_mean
-from vtssl.towers.networks import pretrained, quiet, stored_config, untrained, with_options
+from vtssl.towers.networks import pretrained, published_config, quiet, stored_config, untrained, with_options
 
 _PROCESSORS = {"clip": "CLIPImageProcessor", "siglip": "SiglipImageProcessor", "siglip2": "Siglip2ImageProcessor"}
 
@@ -40,7 +40,7 @@ class VisionTower(ImageTower):
     def build(cls, config: Config, captions: Iterable[str] = ()) -> Self:
         name = config.image.name
         with explained("image.name", name, "Name a vision model, and check image.options."), quiet():
-            whole = AutoConfig.from_pretrained(name, trust_remote_code=False)
+            whole = published_config(name)
             if half := getattr(whole, "vision_config", None):
                 whole.vision_config = with_options(half, without_nulls(config.image.options), "image.options")
             else:
@@ -140,7 +140,7 @@ class VisionTower(ImageTower):
 
 def load_processor(name: str, config: Any) -> Any:
     if any(read_config("image.name", name, file) for file in ("preprocessor_config.json", "processor_config.json")):
-        return AutoImageProcessor.from_pretrained(name, trust_remote_code=False)
+        return AutoImageProcessor.from_pretrained(**locate(name), trust_remote_code=False)
     kind = _PROCESSORS.get(config.model_type.removesuffix("_vision_model"), "ViTImageProcessor")
     log.warning(f"{name} has no preprocessor_config.json, so images are prepared as {kind} does by default.")
     processor, side = getattr(transformers, kind), getattr(config, "image_size", 224)
