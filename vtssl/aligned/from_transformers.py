@@ -43,6 +43,7 @@ def write(parts: Parts, folder: Path) -> None:
     text: Any = parts.towers["text"]
     with quiet():
         config = stored_config(parts.origin["config"] | {"vision_config": image.backbone.config.to_dict()})
+        config.text_config.eos_token_id = text.network_config.eos_token_id  # Where a CLIP pools.
         network = untrained(config)
         weights = image.backbone.state_dict(prefix="vision_model.") | text.backbone.state_dict(prefix="text_model.")
         for side, path in _PROJECTIONS[config.model_type].items():

@@ -13,8 +13,8 @@ from vtssl.export.formats import refusal
 from vtssl.model import Model
 
 TOLERANCE = 1e-4
-# The first is padded, and the second is cut.
-_TEXTS = ["A dog", "Two cats sit on a long, sunny beach. " * 80]
+# The first is padded and has capitals, and the second is cut.
+_TEXTS = ["A Dog", "Two cats sit on a long, sunny beach. " * 80]
 
 Encoder = Callable[[list[Any]], Tensor]
 

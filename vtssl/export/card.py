@@ -4,6 +4,7 @@ import re
 from pathlib import Path
 
 import jinja2
+from transformers import PreTrainedTokenizerFast
 
 from vtssl.export.original import lost_bias
 from vtssl.model import Model
@@ -37,6 +38,7 @@ def write_card(model: Model, config: Config | None, kind: str, folder: Path) -> 
         lost_bias=lost_bias(model),
         is_timm=isinstance(model.image_tower, TimmTower),
         loader=_loader(model),
+        tokenizer=_tokenizer(model),
         projection=_PROJECTIONS[model.head_settings.kind],
     )
     (folder / "README.md").write_text(card, encoding="utf-8")
@@ -46,6 +48,12 @@ def _loader(model: Model) -> str:
     """The class that loads the text tower. AutoModel would give a T5 encoder a decoder, and ask for its input."""
     name = type(model.text_tower.backbone).__name__ if model.text_tower else ""
     return name if name.endswith("T5EncoderModel") else "AutoModel"
+
+
+def _tokenizer(model: Model) -> str:
+    """The class that loads the tokenizer. For some architectures, AutoTokenizer would drop its lower case."""
+    inner = model.text_tower and model.text_tower.tokenizer.inner
+    return "PreTrainedTokenizerFast" if type(inner) is PreTrainedTokenizerFast else "AutoTokenizer"
 
 
 def _name(name: str) -> str:

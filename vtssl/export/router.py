@@ -8,6 +8,7 @@ from typing import Any
 from vtssl.errors import needs_extra
 from vtssl.export.agreement import check_agrees, refusing_failures
 from vtssl.model import Model
+from vtssl.towers.lower_case import is_lower_case
 from vtssl.towers.networks import quiet
 
 _KIND = "sentence-transformers"
@@ -18,7 +19,7 @@ def save_as_router(model: Model, folder: Path) -> None:
         from sentence_transformers import SentenceTransformer
         from sentence_transformers.base.modules import Router
 
-        from vtssl.export.routes import image_route, text_route
+        from vtssl.export.routes import image_route, text_route, update_json
     with quiet(), refusing_failures(model, _KIND):
         # sentence-transformers takes a backbone only from a folder.
         with tempfile.TemporaryDirectory(dir=folder) as scratch:
@@ -38,6 +39,9 @@ def save_as_router(model: Model, folder: Path) -> None:
             )
             whole.save(str(folder), create_model_card=False)
             del whole, routes
+        if is_lower_case(model.needed_text_tower().tokenizer.inner):
+            # For the architectures, such as Qwen2, whose tokenizer is built anew whatever class was saved.
+            update_json(next(folder.glob("text_*/sentence_bert_config.json")), do_lower_case=True)
         again = SentenceTransformer(str(folder), device="cpu", local_files_only=True)
         encode: Any = partial(again.encode, convert_to_tensor=True, show_progress_bar=False)
         check_agrees(model, _KIND, encode, encode)

@@ -40,7 +40,7 @@ def _image_tower(tower: ImageTower, folder: Path) -> list[Any]:
     tower.export(folder)
     if isinstance(tower, TimmTower):
         # sentence-transformers reads the width of a timm model from here.
-        _update(folder / "config.json", num_features=tower.backbone.num_features)
+        update_json(folder / "config.json", num_features=tower.backbone.num_features)
     if tower.pooling == "class_and_mean":
         width = tower.width // 2
         backbone = _backbone(folder, "image", "last_hidden_state")
@@ -76,8 +76,8 @@ def _text_tower(tower: TextTower, folder: Path) -> list[Any]:
     else:
         TextTower.export(tower, folder)
         # Or AutoProcessor would build a CLIP's whole processor, and miss the half for images.
-        _update(folder / "tokenizer_config.json", processor_class=None)
-    _update(
+        update_json(folder / "tokenizer_config.json", processor_class=None)
+    update_json(
         folder / "tokenizer_config.json", split_special_tokens=True, padding_side=tower.tokenizer.inner.padding_side
     )
     takes_mask = not isinstance(tower, ClipTextTower) or tower.takes_mask
@@ -121,5 +121,5 @@ def _dense(linear: nn.Linear, activation: nn.Module | None = None) -> Dense:
     return dense
 
 
-def _update(path: Path, **values: object) -> None:
+def update_json(path: Path, **values: object) -> None:
     write_json(path, json.loads(path.read_bytes()) | values)

@@ -27,6 +27,8 @@ class ClipTextTower(TextTower):
             # Its projection is G's job. Its last position is padding, so a shorter row would give other features.
             network.head, max_length = nn.Identity(), network.config.max_position_embeddings
             _finish_only_last_position(network.encoder.layers[-1])
+        else:
+            _pool_at_the_end(network, tokenizer)
         self.takes_mask = "attention_mask" in tokenizer.model_input_names
         super().__init__(network, tokenizer, max_length, "mean", fixed_length=self.is_siglip)
         if pooling != "mean":
@@ -43,6 +45,14 @@ class ClipTextTower(TextTower):
     def forward(self, tokens: Mapping[str, Tensor]) -> Tensor:
         names = ("input_ids", "attention_mask") if self.takes_mask else ("input_ids",)
         return self.backbone(**{name: self._on_device(tokens[name]) for name in names}).pooler_output
+
+
+def _pool_at_the_end(network: Any, tokenizer: Any) -> None:
+    """With OpenAI's eos_token_id of 2, transformers pools at the highest id, which may be an added token's."""
+    end = tokenizer("a")["input_ids"][-1]
+    is_highest = network.eos_token_id == 2 and end == max(tokenizer.get_vocab().values())
+    if end in tokenizer.all_special_ids and not is_highest:
+        network.eos_token_id = network.config.eos_token_id = end
 
 
 def _finish_only_last_position(block: Any) -> None:

@@ -7,6 +7,7 @@ from typing import Any
 from vtssl.errors import InputError, needs_extra
 from vtssl.files import write_json
 from vtssl.towers.hub import explained, fetch, is_local, locate, read_config, without_scheme
+from vtssl.towers.lower_case import in_its_case
 from vtssl.towers.networks import published_config, quiet, stored_config
 from vtssl.towers.tokenizer import load_tokenizer
 
@@ -67,7 +68,10 @@ def tokenizer_of(name: str, published: dict[str, Any]) -> Any:
                 load_tokenizer(name if has_copy else named).save_pretrained(scratch)
         if config is None:
             raise FileNotFoundError(f"it has no {CONFIG}")
-        return open_clip.get_tokenizer(f"local-dir:{config.parent}")
+        tokenizer = open_clip.get_tokenizer(f"local-dir:{config.parent}")
+        if named:
+            tokenizer.tokenizer = in_its_case(tokenizer.tokenizer, str(config.parent))
+        return tokenizer
 
 
 def _create(folder: str | Path, published: dict[str, Any], text_model: Any, **options: Any) -> Any:

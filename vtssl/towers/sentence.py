@@ -6,7 +6,6 @@ from typing import Any, Self
 
 import safetensors.torch
 import torch
-from tokenizers import normalizers
 from torch import Tensor, nn
 from torch.nn import functional as F
 
@@ -14,6 +13,7 @@ from vtssl.errors import InputError
 from vtssl.files import write_json
 from vtssl.settings.config import Config
 from vtssl.towers.hub import explained, fetch, read_config
+from vtssl.towers.lower_case import is_lower_case
 from vtssl.towers.text import TextTower
 
 # Each mode, in the order in which they are joined, with its key in older releases of sentence-transformers.
@@ -81,9 +81,6 @@ class SentenceTower(TextTower):
         tower.tokenizer.inner.model_max_length = tower.tokenizer.max_length = min(
             tower.tokenizer.max_length, int(limit)
         )
-        if own.get("do_lower_case"):
-            backend = tower.tokenizer.inner.backend_tokenizer
-            backend.normalizer = normalizers.Sequence([normalizers.Lowercase(), *filter(None, [backend.normalizer])])
         modes = pooling.get("pooling_mode") or [mode for mode, key in _MODES.items() if pooling.get(key)] or "mean"
         prompts = read("config_sentence_transformers.json")
         with explained("text.name", name, "Check its Dense layers."):
@@ -133,7 +130,8 @@ class SentenceTower(TextTower):
             for index, (kind, path) in enumerate(zip(kinds, paths, strict=True))
         ]
         write_json(folder / "modules.json", modules)
-        write_json(folder / "sentence_bert_config.json", {"max_seq_length": self.tokenizer.max_length})
+        own = {"max_seq_length": self.tokenizer.max_length, "do_lower_case": is_lower_case(self.tokenizer.inner)}
+        write_json(folder / "sentence_bert_config.json", own)
         prompts = {"prompts": {"text": about["prompt"]}, "default_prompt_name": "text"} if about["prompt"] else {}
         write_json(folder / "config_sentence_transformers.json", prompts)
 
@@ -163,7 +161,7 @@ class SentenceTower(TextTower):
     def _attach(self, modules: dict[str, Any]) -> Self:
         self.modules_after, self.tokenizer.prompt = modules, modules["prompt"]
         self.layers = nn.Sequential(*(_Dense(**layer) if layer else _Normalize() for layer in modules["layers"]))
-        ids = self.tokenizer.inner(modules["prompt"])["input_ids"] if modules["prompt"] else []
+        ids = self.tokenizer.inner(self.tokenizer.cased(modules["prompt"]))["input_ids"] if modules["prompt"] else []
         prompt_tokens = len(ids) - (ids[-1] in self.tokenizer.inner.all_special_ids) if ids else 0
         self.skipped = 0 if modules["include_prompt"] else prompt_tokens
         self._measure()

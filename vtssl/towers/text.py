@@ -19,7 +19,8 @@ from vtssl.kernels.unpadded import Packing, allow_packing, encode_packed
 from vtssl.settings import sections
 from vtssl.settings.config import Config
 from vtssl.towers.base import Tower, dropout_options, without_nulls
-from vtssl.towers.hub import explained
+from vtssl.towers.hub import explained, read_config
+from vtssl.towers.lower_case import lower_cased
 from vtssl.towers.networks import pretrained, published_config, quiet, stored_config, untrained, with_options
 from vtssl.towers.tokenizer import Tokenizer, learn_tokenizer, load_tokenizer
 
@@ -184,8 +185,9 @@ def _config_and_tokenizer(settings: sections.Text, captions: Iterable[str]) -> t
             config.is_encoder_decoder = False
     config = _with_options(config, settings)
     if not settings.vocabulary_size:
-        return config, load_tokenizer(name)
-    tokenizer = learn_tokenizer(captions, settings.vocabulary_size)
+        tokenizer, sentence = load_tokenizer(name), read_config("text.name", name, "sentence_bert_config.json") or {}
+        return config, lower_cased(tokenizer) if sentence.get("do_lower_case") else tokenizer
+    tokenizer = learn_tokenizer(captions, settings.vocabulary_size, for_clip=config.model_type.startswith("clip"))
     config.update({"vocab_size": len(tokenizer), "pad_token_id": tokenizer.pad_token_id})
     config.update({"bos_token_id": tokenizer.cls_token_id, "eos_token_id": tokenizer.sep_token_id})
     return config, tokenizer

@@ -127,7 +127,7 @@ def _look_up(name: str) -> tuple[str, str, dict[str, Any], dict[str, Any]]:
 
 
 def _weights(name: str, known: dict[str, Any]) -> dict[str, Any]:
-    """What points timm to weights from the hub. Left to fetch them itself, it would ask the hub even for cached ones."""
+    """What points timm to the weights. Left to fetch them itself, it would ask the hub even for cached ones."""
     if not (repository := known.get("hf_hub_id")):
         if not (known.get("url") or known.get("file")):
             raise InputError(f"timm has no weights for {name}. Set --image.pretrained false.")

@@ -11,6 +11,7 @@ from transformers import AutoTokenizer, PreTrainedTokenizerFast
 from vtssl.errors import InputError
 from vtssl.seeds import stable_hash
 from vtssl.towers.hub import locate
+from vtssl.towers.lower_case import in_its_case, is_lower_case
 
 _SPECIAL = {"pad_token": "[PAD]", "cls_token": "[CLS]", "sep_token": "[SEP]", "mask_token": "[MASK]"}
 _MOST_UNKNOWN, _MOST_UNREAD = 0.05, 0.01
@@ -58,18 +59,26 @@ class Tokenizer:
     def encode(self, texts: Sequence[str], seconds: Sequence[str] = (), **more: bool) -> Any:
         """The tokenizer's whole output. `seconds` makes pairs of the texts, and `more` has its return_* arguments."""
         # An empty text would have no token to pool, for a model that adds none of its own.
-        firsts, seconds = ([encodable(text) or " " for text in side] for side in (texts, seconds))
+        firsts, seconds = ([self.cased(text) or " " for text in side] for side in (texts, seconds))
         options = {"truncation": True, "return_tensors": "pt", "return_attention_mask": True}
         return self.inner(firsts, seconds or None, padding=self._padding, **options, **more)
 
+    @property
+    def needs_lower_case(self) -> bool:
+        """Whether texts must be lower-cased for it, since a tokenizer written in Python has no normalizer to do so."""
+        return not self.inner.is_fast and is_lower_case(self.inner)
+
+    def cased(self, text: str) -> str:
+        return encodable(text.lower() if self.needs_lower_case else text)
+
     def knows(self, word: str) -> bool:
-        ids = self.inner(word, add_special_tokens=False)["input_ids"]
+        ids = self.inner(self.cased(word), add_special_tokens=False)["input_ids"]
         return bool(ids) and self.inner.unk_token_id not in ids
 
     def count(self, texts: Sequence[str]) -> Counts:
         options, unknown = {"truncation": True, "max_length": self.max_length + 1}, self.inner.unk_token_id
         # What an empty text gets is left out, since CLIP's end-of-text token is also its unknown one.
-        empty, *rows = self.inner(["", *map(encodable, texts)], **options)["input_ids"]
+        empty, *rows = self.inner(["", *map(self.cased, texts)], **options)["input_ids"]
         lengths = [len(row) - len(empty) for row in rows]
         missed = [row.count(unknown) - empty.count(unknown) for row in rows]
         unread = sum(2 * own > length for own, length in zip(missed, lengths, strict=True))
@@ -92,10 +101,10 @@ def load_tokenizer(name: str) -> Any:
     # For a folder with no tokenizer files, transformers makes one that knows no word.
     if len(inner) <= len(set(inner.all_special_tokens)) + 1:
         raise InputError(f"{name} has no tokenizer files. Save the model's tokenizer there too.")
-    return inner
+    return in_its_case(inner, name)
 
 
-def learn_tokenizer(texts: Iterable[str], size: int) -> Any:
+def learn_tokenizer(texts: Iterable[str], size: int, for_clip: bool = False) -> Any:
     """Trains a lower-cased byte-level BPE. It covers any script and, unlike WordPiece, trains reproducibly."""
     module = tokenizers.Tokenizer(models.BPE())
     module.normalizer = normalizers.Sequence([normalizers.NFKC(), normalizers.Lowercase()])
@@ -104,7 +113,8 @@ def learn_tokenizer(texts: Iterable[str], size: int) -> Any:
     trainer = trainers.BpeTrainer(
         vocab_size=size,
         min_frequency=2,
-        special_tokens=list(_SPECIAL.values()),
+        # A CLIP whose end token has the id 2 pools at the highest id instead.
+        special_tokens=list(_SPECIAL.values())[:: -1 if for_clip else 1],
         initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
         show_progress=False,
     )
