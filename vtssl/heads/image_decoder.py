@@ -2,8 +2,9 @@
 
 import itertools
 
-import torch
 from torch import Tensor, nn
+
+from vtssl.kernels.layout import image_layout
 
 
 class ImageDecoder(nn.Module):
@@ -29,7 +30,7 @@ class ImageDecoder(nn.Module):
 
     def forward(self, z: Tensor) -> Tensor:
         start = self.linear(z).unflatten(1, self._start)
-        return self.convolutions(start.contiguous(memory_format=torch.channels_last))
+        return self.convolutions(start.contiguous(memory_format=image_layout(start.device)))
 
 
 def _channels(side: int) -> int:

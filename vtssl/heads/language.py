@@ -42,8 +42,8 @@ class LanguageHead(nn.Module):
 
     def with_backbone(self, tower: TextTower) -> Any:
         """The whole transformers model, which shares its weights with the tower and this head."""
-        whole = copy.copy(self.network)
-        whole._modules = whole._modules | {whole.base_model_prefix: tower.backbone}
+        whole = copy.deepcopy(self.network, {id(weight): weight for weight in self.network.parameters()})
+        setattr(whole, whole.base_model_prefix, tower.backbone)
         return whole
 
 

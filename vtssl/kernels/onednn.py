@@ -71,8 +71,17 @@ class _Product(torch.autograd.Function):
         )
 
 
+def _has_private_names() -> bool:
+    """torch has no public name for these two. Without them, its default kernel is used."""
+    return hasattr(torch.ops.mkldnn, "_linear_pointwise") and hasattr(
+        getattr(torch, "_C", None), "_are_functorch_transforms_active"
+    )
+
+
 @cache
 def _onednn_is_faster() -> bool:
+    if not _has_private_names():
+        return False
     processor = torch.cpu.get_capabilities()
     has_both = torch.backends.mkl.is_available() and torch.backends.mkldnn.is_available()
     return has_both and "AMD" in processor.get("cpu_name", "") and torch.backends.cpu.get_cpu_capability() == "AVX512"

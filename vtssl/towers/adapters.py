@@ -68,4 +68,4 @@ def _takes_adapter(layer: nn.Module) -> bool:
 
 
 def _adapted(model: nn.Module) -> dict[str, Any]:
-    return {name: module for name, module in model.named_modules() if "lora_A" in module._modules}
+    return {name: module for name, module in model.named_modules() if "lora_A" in dict(module.named_children())}

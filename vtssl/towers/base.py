@@ -142,7 +142,7 @@ class Tower(nn.Module, ABC):
         super().train(mode and not self.frozen)
         if self.trunk:
             # Statistics that were gathered on far more data stay, in the blocks that train too.
-            norms = (module for module in self.modules() if isinstance(module, nn.modules.batchnorm._BatchNorm))
+            norms = (module for module in self.modules() if hasattr(module, "track_running_stats"))
             for module in (*self.trunk.modules, *norms):
                 module.training = False
         return self

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from vtssl.console import log
 from vtssl.data.images.decoding import Resize
 from vtssl.errors import InputError
+from vtssl.kernels.layout import image_layout
 from vtssl.settings.config import Config
 from vtssl.towers.base import Tower, dropout_options
 from vtssl.towers.hub import explained
@@ -78,12 +79,19 @@ class ImageTower(Tower):
         return (self.levels(pixels) - self.mean) / self.std
 
     def forward(self, pixels: Tensor) -> Tensor:
-        pixels = pixels.contiguous(memory_format=torch.channels_last)
+        pixels = pixels.contiguous(memory_format=image_layout(pixels.device))
         return self.pooled(self.normalize(pixels) if pixels.dtype == torch.uint8 else pixels)
 
     def pooled(self, pixels: Tensor) -> Tensor:
         """The features of normalised pixels."""
         return self.backbone(pixels)
+
+    def _apply(self, *arguments: Any, **options: Any) -> Self:
+        """torch's only notice of a move to a device. Weights in channels-last would impose it on any input."""
+        super()._apply(*arguments, **options)
+        if image_layout(self.mean.device) == torch.contiguous_format:
+            self.backbone.to(memory_format=torch.contiguous_format)
+        return self
 
     def _at(self, size: int, pooling: str, options: dict[str, Any], name: str) -> Self:
         """This tower's weights, at another size or with another pooling or dropout."""

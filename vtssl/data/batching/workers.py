@@ -6,15 +6,13 @@ import multiprocessing
 import pickle
 import signal
 from collections.abc import Generator, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cache, partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves, tree_map_only
 from torch.utils.data import DataLoader, Dataset
-from torch.utils.data._utils.signal_handling import _remove_worker_pids
 
 from vtssl.console import log
 from vtssl.errors import Error, InputError, first_line
@@ -23,13 +21,9 @@ _MORE_SHARED_MEMORY = "Give the container more, as with `docker run --shm-size 8
 
 
 class _Piped(NamedTuple):
-    """A result whose tensors are arrays, which pass through a pipe and need no shared memory."""
+    """A result as plain pickled bytes, which pass through a pipe and need no shared memory."""
 
-    result: Any
-
-
-class _Array(NamedTuple):
-    values: Any
+    result: bytes
 
 
 class _Sending(Dataset[Any]):
@@ -44,12 +38,19 @@ class _Sending(Dataset[Any]):
         except Error as error:
             return error  # Raised here, it would arrive with a traceback in its message.
         try:
-            for leaf in tree_leaves(result) if self._has_room else ():
-                if isinstance(leaf, Tensor):
-                    leaf.share_memory_()
+            for tensor in _tensors(result) if self._has_room else ():
+                tensor.share_memory_()
         except RuntimeError:
             self._has_room = False
-        return result if self._has_room else _Piped(tree_map_only(Tensor, lambda t: _Array(t.numpy()), result))
+        return result if self._has_room else _Piped(pickle.dumps(result))
+
+
+def _tensors(value: Any) -> Iterator[Tensor]:
+    if isinstance(value, Tensor):
+        yield value
+    elif isinstance(value, dict | list | tuple):
+        for part in value.values() if isinstance(value, dict) else value:
+            yield from _tensors(part)
 
 
 def start_method() -> str:
@@ -92,7 +93,8 @@ def in_workers(
                 raise result
             if isinstance(result, _Piped):
                 _warn_of_short_memory()
-            yield _received(result)
+                result = pickle.loads(result.result)
+            yield result
     except RuntimeError as error:
         if str(error).startswith("DataLoader timed out"):
             raise Error(
@@ -133,27 +135,25 @@ def _explaining_start() -> Iterator[None]:
         raise Error(f"The data loader's workers cannot start ({first_line(error)}). {_MORE_SHARED_MEMORY}") from None
 
 
-def _received(result: Any) -> Any:
-    if not isinstance(result, _Piped):
-        return result
-    return tree_map_only(_Array, lambda a: torch.from_numpy(a.values), result.result, lambda x: isinstance(x, _Array))
-
-
 def _end(iterator: Any, at_once: bool) -> None:
-    """Ends the workers now, since a traceback would keep them alive, and Python would wait for them at exit."""
-    # From here on, torch must not report a worker's death.
-    if iterator._worker_pids_set:
-        _remove_worker_pids(id(iterator))
-        iterator._worker_pids_set = False
-    # They ignore the SIGTERM with which torch ends one that does not answer.
-    for worker in iterator._workers:
-        worker.terminate = worker.kill
-        if at_once:
-            worker.kill()
-    # The thread that pins batches never returns from one whose worker died halfway through sending it.
-    if pinning := getattr(iterator, "_pin_memory_thread", None):
-        pinning.join = partial(pinning.join, 1)
-    iterator._shutdown_workers()
+    """Ends the workers now, since a traceback would keep them alive, and Python would wait for them at exit.
+
+    torch has no public way to do so. If these names go, it ends the workers itself once the iterator is collected.
+    """
+    with suppress(AttributeError):
+        # From here on, torch must not report a worker's death.
+        if iterator._worker_pids_set:
+            torch.utils.data._utils.signal_handling._remove_worker_pids(id(iterator))
+            iterator._worker_pids_set = False
+        # They ignore the SIGTERM with which torch ends one that does not answer.
+        for worker in iterator._workers:
+            worker.terminate = worker.kill
+            if at_once:
+                worker.kill()
+        # The thread that pins batches never returns from one whose worker died halfway through sending it.
+        if pinning := getattr(iterator, "_pin_memory_thread", None):
+            pinning.join = partial(pinning.join, 1)
+        iterator._shutdown_workers()
 
 
 def _as_it_is(result: Any) -> Any:
