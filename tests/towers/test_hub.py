@@ -148,6 +148,11 @@ def test_a_mirror_that_gives_no_reason_for_a_missing_file_will_do(kind, hub, ali
     hub.is_mirror, commit = True, hub.publish("org/model", aligned(kind))
     assert same(vtssl.load("org/model"), vtssl.load(aligned(kind)))
     assert pinned("org/model") == f"org/model@{commit}"
+    # The cache then has no note of which files are missing, and nothing may ask for them again.
+    hub.new_process()
+    hub.state = "down"
+    assert same(vtssl.load("org/model"), vtssl.load(aligned(kind)))
+    assert len(hub.requests) == 1
 
 
 def test_timm_weights_that_timm_cached_load_without_the_hub(hub, tmp_path):

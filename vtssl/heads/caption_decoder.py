@@ -18,9 +18,9 @@ from vtssl.kernels.masks import masking
 from vtssl.settings.config import Config
 from vtssl.towers.base import without_nulls
 from vtssl.towers.grid import GridTap
-from vtssl.towers.hub import explained, locate
+from vtssl.towers.hub import explained
 from vtssl.towers.image import ImageTower
-from vtssl.towers.networks import LOADING, published_config, quiet, stored_config, with_options
+from vtssl.towers.networks import loading_of, published_config, quiet, stored_config, with_options
 from vtssl.towers.tokenizer import encodable, learn_tokenizer, load_tokenizer
 
 _SMALL = {"n_embd": 256, "n_layer": 2, "n_head": 4}
@@ -132,7 +132,7 @@ def _published(name: str, options: dict[str, Any]) -> tuple[Any, Any, list[str]]
             f"decoder.name is {name}, a {config.model_type}, but must be a GPT-2, such as distilbert/distilgpt2."
         )
     config = with_options(config, options, "decoder.options")
-    network, loading = GPT2LMHeadModel.from_pretrained(**locate(name), config=config, **LOADING)
+    network, loading = GPT2LMHeadModel.from_pretrained(**loading_of(name), config=config)
     if missing := sorted(key for key in loading["missing_keys"] if "cross" not in key):
         raise InputError(f"{name} has no weights for {missing[0]}. Check decoder.options.")
     loaded = [f"network.{key}" for key in network.state_dict() if key not in loading["missing_keys"]]

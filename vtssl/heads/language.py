@@ -13,8 +13,7 @@ from torch import Tensor, nn
 
 from vtssl.console import log
 from vtssl.errors import InputError
-from vtssl.towers.hub import locate
-from vtssl.towers.networks import LOADING, quiet
+from vtssl.towers.networks import loading_of, quiet
 from vtssl.towers.text import TextTower
 
 
@@ -64,7 +63,7 @@ def _network(family: Any, config: Any, published: str | None) -> tuple[Any, list
     """The whole model, and the names of the head's weights that were loaded from `published`."""
     if published is None:
         return family.from_config(config, dtype=torch.float32, trust_remote_code=False), []
-    network, loading = family.from_pretrained(**locate(published), config=config, **LOADING)
+    network, loading = family.from_pretrained(**loading_of(published), config=config)
     if missing := sorted(loading["missing_keys"]):
         log.warning(
             f"{published} lacks {len(missing)} weights of this head, such as {missing[0]}. They start at random."

@@ -44,5 +44,6 @@ def _lowers(inner: Any) -> bool:
 
 def _has_lowercase_step(name: str) -> bool:
     """A sentence-transformers model's do_lower_case leaves no other trace when its tokenizer is saved."""
-    normalizer = (file := fetch(name, "tokenizer.json")) and json.loads(file.read_bytes()).get("normalizer")
-    return bool(normalizer) and {"type": "Lowercase"} in normalizer.get("normalizers", [normalizer])
+    file = fetch(name, "tokenizer.json")
+    normalizer = (json.loads(file.read_bytes()).get("normalizer") if file else None) or {}
+    return {"type": "Lowercase"} in normalizer.get("normalizers", [normalizer])

@@ -11,12 +11,12 @@ import transformers
 from transformers import AutoConfig, AutoModel
 
 from vtssl.errors import InputError, did_you_mean
-from vtssl.towers.hub import locate
+from vtssl.towers.hub import is_local, locate
 
 # Through these keys a configuration can name code to download and run.
 _NAMES_CODE = re.compile(r"implementation|auto_map|quantization|kernel_config|use_kernels")
 # By default transformers would keep the stored dtype, often half precision, and fetch kernels for a GPU from the hub.
-LOADING = {"dtype": torch.float32, "trust_remote_code": False, "use_kernels": False, "output_loading_info": True}
+_LOADING = {"dtype": torch.float32, "trust_remote_code": False, "use_kernels": False, "output_loading_info": True}
 # Those that AutoModel does not know, or would give a decoder that they were saved without.
 _CLASSES = {
     "siglip_text_model": "SiglipTextModel",
@@ -25,6 +25,14 @@ _CLASSES = {
     "mt5": "MT5EncoderModel",
     "umt5": "UMT5EncoderModel",
 }
+
+
+def loading_of(name: str) -> dict[str, Any]:
+    """The arguments of from_pretrained for a published network."""
+    where = locate(name)
+    # The Auto classes look for an adapter on the hub in spite of local_files_only.
+    offline = {"adapter_kwargs": {"local_files_only": True}} if where["local_files_only"] and not is_local(name) else {}
+    return where | offline | _LOADING
 
 
 def published_config(name: str) -> Any:
@@ -55,7 +63,7 @@ def untrained(config: Any) -> Any:
 
 def pretrained(name: str, config: Any, side: str) -> tuple[Any, bool]:
     """A published network, and whether it has the weights of a pooler. All its other weights must be there."""
-    network, loading = (_class_of(config) or AutoModel).from_pretrained(**locate(name), config=config, **LOADING)
+    network, loading = (_class_of(config) or AutoModel).from_pretrained(**loading_of(name), config=config)
     if missing := sorted(key for key in loading["missing_keys"] if "pooler" not in key):
         raise InputError(
             f"{name} has no weights for {missing[0]} and {len(missing) - 1} more. "
