@@ -1,3 +1,4 @@
+import pytest
 from support import tiny
 
 from vtssl.console import track
@@ -16,3 +17,10 @@ def test_so_does_the_title_of_a_progress_bar(capsys, monkeypatch):
     monkeypatch.setenv("FORCE_COLOR", "1")
     list(track(range(2), f"Reading {CODE}", 2))
     assert "Reading \\x1b]0;title\\x07" in capsys.readouterr().err
+
+
+def test_so_do_the_path_of_a_report_and_a_mistyped_command_line(own_run, command, capsys):
+    assert "\x1b" not in command("report", own_run.rename(own_run.with_name(CODE))).out
+    with pytest.raises(SystemExit):
+        command("report", "run", CODE)
+    assert "\x1b" not in capsys.readouterr().err

@@ -4,6 +4,7 @@ import contextlib
 import json
 import re
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -13,6 +14,8 @@ from manifests import as_csv, png
 from support import assert_same_weights, edit_json, metrics, tiny
 
 import vtssl
+from vtssl.settings.presets import on_preset, version_1_values
+from vtssl.settings.schema import AS_IN_VERSION_1
 from vtssl.settings.sweeps import read_sweep
 from vtssl.workflows.sweep import _identity
 
@@ -73,6 +76,7 @@ def test_the_command_that_started_it_resumes_it_to_the_same_losses(run, command)
 
 def test_a_sweep_still_knows_the_runs_that_it_has_measured():
     (cell,) = read_sweep(str(STORED / "sweep.yaml"), {}, None, None).cells
+    cell = replace(cell, config=on_preset(cell.config, version_1_values(cell.config.preset)))
     assert {"folder": cell.folder.as_posix(), "of": _identity(cell)} == EXPECTED["sweep"]
 
 
@@ -109,8 +113,8 @@ def test_a_run_of_version_1_keeps_its_split_and_loss_and_says_where_they_are_wro
     for n, row in enumerate(rows):
         (tmp_path / row["image"]).write_bytes(png(n))
     settings = {"data.train": write(tmp_path, rows), "train.batch_size": 18, "train.checkpoint_every": 1}
-    unbroken = vtssl.pretrain(tiny(None, tmp_path / "unbroken", settings | {"data.version": 1}))
-    crash(tiny(None, run := tmp_path / "run", settings | {"data.version": 1}), at=2)
+    unbroken = vtssl.pretrain(tiny(None, tmp_path / "unbroken", settings | AS_IN_VERSION_1))
+    crash(tiny(None, run := tmp_path / "run", settings | AS_IN_VERSION_1), at=2)
     edit_json(run / "run.json", lambda stored: stored.pop("preset"))
     (run / "config.yaml").write_text((run / "config.yaml").read_text().replace("  version: 1\n", ""))
     caplog.clear()

@@ -4,10 +4,11 @@ import argparse
 import sys
 from collections.abc import Sequence
 from importlib import import_module, metadata
+from typing import NoReturn
 
 from vtssl.cli.allocator import restart_keeping_freed_memory
 from vtssl.cli.failures import exit_code_of
-from vtssl.console import printing_messages
+from vtssl.console import printable, printing_messages
 
 COMMANDS = {
     "demo": "generate a small data set, pretrain on it and evaluate; needs no network",
@@ -33,6 +34,11 @@ _RUN_TOWERS = {"demo", "pretrain", "linear-eval", "evaluate", "information", "sw
 _RUN_TOWERS |= {"embed", "search", "classify", "caption"}
 
 
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        super().error(printable(message))
+
+
 def program(*words: str) -> int:
     """The entry point of a process. `words` come before the command line's arguments."""
     argv = [*words, *sys.argv[1:]]
@@ -46,7 +52,7 @@ def program(*words: str) -> int:
 
 def main(argv: Sequence[str]) -> int:
     argv = list(argv)
-    parser = argparse.ArgumentParser(
+    parser = _Parser(
         "vtssl",
         description="Visual-textual self-supervised pretraining.",
         epilog="commands:\n" + "\n".join(f"  {name:13}{does}" for name, does in COMMANDS.items()),
@@ -55,6 +61,6 @@ def main(argv: Sequence[str]) -> int:
     parser.add_argument("--version", action="version", version=metadata.version("vtssl"))
     parser.add_argument("command", choices=COMMANDS, metavar="COMMAND", help="each has its own --help")
     command = parser.parse_args(argv[:1] or ["--help"]).command
-    own = argparse.ArgumentParser(f"vtssl {command}", description=f"{COMMANDS[command]}.", allow_abbrev=False)
+    own = _Parser(f"vtssl {command}", description=f"{COMMANDS[command]}.", allow_abbrev=False)
     with printing_messages():
         return exit_code_of(lambda: import_module(f"vtssl.cli.{command.replace('-', '_')}").run(own, argv[1:]) or 0)

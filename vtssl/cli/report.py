@@ -1,6 +1,7 @@
 from argparse import ArgumentParser
 from pathlib import Path
 
+from vtssl.console import printable
 from vtssl.runs import Run
 from vtssl.settings.sweeps import DESCRIPTION
 
@@ -11,4 +12,5 @@ def run(parser: ArgumentParser, argv: list[str]) -> None:
     from vtssl.reporting.report import write_report
     from vtssl.reporting.sweep_report import write_sweep_report
 
-    print(write_sweep_report(folder) if (folder / DESCRIPTION).exists() else write_report(Run(folder)))
+    page = write_sweep_report(folder) if (folder / DESCRIPTION).exists() else write_report(Run(folder))
+    print(printable(str(page)))

@@ -6,6 +6,7 @@ from pathlib import Path
 import jinja2
 from transformers import PreTrainedTokenizerFast
 
+from vtssl.console import printable
 from vtssl.export.original import lost_bias
 from vtssl.model import Model
 from vtssl.settings.config import Config
@@ -58,4 +59,4 @@ def _tokenizer(model: Model) -> str:
 
 def _name(name: str) -> str:
     """A name as Markdown code. A card gets published, so a folder is named without the path to it."""
-    return "`" + re.sub(r"[`\s]", " ", Path(name).name if Path(name).is_absolute() else name) + "`"
+    return "`" + printable(re.sub(r"[`\s]", " ", Path(name).name if Path(name).is_absolute() else name)) + "`"

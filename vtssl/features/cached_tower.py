@@ -24,7 +24,7 @@ if TYPE_CHECKING:
     from vtssl.model import Model
 
 # Raise it when vtssl's decoding or pooling changes, or the layout of the file.
-_CACHE_VERSION = 3
+_CACHE_VERSION = 4
 _LIBRARIES = ("pillow", "timm", "tokenizers", "torch", "transformers")
 
 

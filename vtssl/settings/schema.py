@@ -24,8 +24,8 @@ from vtssl.tables import TERMS
 Layer = dict[str, Any]
 
 DEFAULT_PRESET = "coco"
-# The settings that a run of format 1 lacks, and for which it did not have today's default.
-AS_IN_VERSION_1: Layer = {"data.version": 1}
+# The settings for which a run of format 1 did not have today's default.
+AS_IN_VERSION_1: Layer = {"data.version": 1, "data.label_separator": ",;|"}
 
 _TYPE_NAMES = {int: "a whole number", float: "a number", bool: "true or false", str: "text", type(None): "null"}
 

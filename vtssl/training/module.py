@@ -79,7 +79,7 @@ class TrainingModule(nn.Module):
         self.model.train(mode)
         if self._config.image.frozen_batch_norm:
             for module in self.model.modules():
-                if isinstance(module, nn.modules.batchnorm._BatchNorm):
+                if hasattr(module, "track_running_stats"):
                     module.eval()
         return self
 

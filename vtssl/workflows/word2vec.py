@@ -48,10 +48,7 @@ def train_vectors(config: Config, recipe: Recipe, out: Path) -> None:
                 f"{records.source} has {len(model.wv)} words that occur {recipe.min_count} times. Lower --min-count."
             )
         model.train(sentences, total_examples=model.corpus_count, epochs=recipe.epochs)
-        # gensim compresses by the ending, which a partial file does not have.
-        with tempfile.TemporaryDirectory(dir=out.parent, prefix=".vtssl-") as folder:
-            model.wv.save_word2vec_format(str(Path(folder, out.name)), binary=is_binary(out))
-            Path(folder, out.name).replace(partial)
+        model.wv.save_word2vec_format(str(partial), binary=is_binary(out))
     log.info(f"Wrote {len(model.wv):,} vectors from {len(records.captions):,} sentences.")
     say_next("pretrain", "--text.name", out)
 

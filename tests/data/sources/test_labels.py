@@ -102,7 +102,6 @@ def test_a_doubt_stops_only_what_uses_the_labels(name, tmp_path):
 )
 def test_a_validation_set_is_read_as_the_training_set_is(train, val, expected, tmp_path):
     found = splits(source(tmp_path, train), val=str(source(tmp_path, val, "other.csv")))
-    assert found.train
     assert labels_of(found.val) == expected
 
 

@@ -1,6 +1,7 @@
 """From the `data` settings to the records of each split."""
 
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
@@ -175,6 +176,9 @@ class Splits:
         named = {"val": self._data.val, "test": self._data.test}.get(split)
         # Version 1 had no data.test, so no run depends on how that was read.
         data = replace(self._data, version=2 if split == "test" else self._data.version, is_for_training=False)
+        if self._labels and self.has_train:
+            with suppress(InputError):  # Only labels that are in doubt need it, and it may be gone.
+                _ = self._parts  # Opened first, so that a cell of labels is read as it is there.
         if split == "val" and "val_dataset" in self._datasets:
             parts = dataset.read(self._datasets["val_dataset"], "val_dataset", data)
             listing = only_part(parts, split, "val_dataset", data)()
