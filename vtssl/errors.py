@@ -23,6 +23,10 @@ class InputError(Error):
     exit_code = 2
 
 
+class CannotScore(InputError):
+    """The data turns out not to allow an evaluation. `vtssl evaluate` says so, and goes on with the others."""
+
+
 class Interrupted(Error):
     """A signal stopped training, after a checkpoint."""
 

@@ -15,6 +15,7 @@ from torch.nn import functional as F
 from vtssl.aligned import Parts, read_published
 from vtssl.console import log
 from vtssl.data.images.decoding import ImageInput, decode
+from vtssl.data.sources.trained_on import NOTHING, TrainedOn
 from vtssl.devices import choose_device
 from vtssl.errors import InputError, checks_arguments, first_line, unknown
 from vtssl.heads.caption_decoder import CaptionDecoder
@@ -70,6 +71,8 @@ class Model(nn.Module):
         self.logit_bias: nn.Parameter | None = None
         self.head_settings, self.origin = head, origin
         self.probe_file: Path | None = None
+        self.step, self.trained_on = 0, NOTHING
+        """The step at which a loaded model was saved, and what its weights have trained on."""
 
     @classmethod
     def of(cls, parts: Parts) -> Self:
@@ -295,9 +298,9 @@ def load(path: str | os.PathLike[str], device: str | torch.device = "cpu") -> Mo
         raise InputError(f"The device {device} cannot be used ({first_line(error)}).") from None
     for folder in (run.model, run.path):
         if (folder / MODEL_DESCRIPTION).exists():
-            if folder == run.model and run.description.exists() and not run.is_finished:
-                log.warning(f"The run in {path} has not finished, so this is its model of step {run.model_step()}.")
             model = Model.restore(folder).to(device).eval()
+            if folder == run.model and run.description.exists() and not run.is_finished:
+                log.warning(f"The run in {path} has not finished, so this is its model of step {model.step}.")
             model.probe_file = run.probe
             return model
     if (published := run.published()) and run.description.exists():
@@ -306,7 +309,9 @@ def load(path: str | os.PathLike[str], device: str | torch.device = "cpu") -> Mo
         return model
     if published:
         with torch.random.fork_rng(devices=[]):
-            return Model.of(read_published(published)).to(device).eval()
+            model = Model.of(read_published(published)).to(device).eval()
+        model.trained_on = TrainedOn.read(run.path) or NOTHING  # An export has one.
+        return model
     if run.description.exists():
         raise InputError(
             f"The run in {path} has not finished, so it has no model yet. "

@@ -11,6 +11,7 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
+from vtssl.data.sources.trained_on import NOTHING, TrainedOn
 from vtssl.errors import InputError, first_line
 from vtssl.files import RUN_FORMAT, read_versioned, write_versioned
 from vtssl.heads.caption_decoder import CaptionDecoder
@@ -46,7 +47,10 @@ def begin_saving(model: Model, folder: Path, step: int) -> Callable[[], None]:
         "logit_bias": model.logit_bias is not None,
     }
 
+    trained_on = model.trained_on
+
     def finish() -> None:
+        trained_on.write(folder)
         # Unlike save_file, this takes tied and channels-last weights.
         holder: Any = SimpleNamespace(state_dict=lambda: dict(weights))
         safetensors.torch.save_model(holder, str(folder / WEIGHTS))
@@ -85,4 +89,5 @@ def restore_model(kind: type[M], folder: Path) -> M:
         raise
     except Exception as error:  # tokenizers raises a bare Exception.
         raise InputError(f"The model in {folder} is damaged ({first_line(error)}). Copy it again.") from None
+    model.step, model.trained_on = description["step"], TrainedOn.read(folder) or NOTHING
     return model

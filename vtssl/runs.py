@@ -36,6 +36,12 @@ def is_term(key: str) -> bool:
     return key not in _NOT_TERMS.split() and not key.startswith("val_")
 
 
+def read_kept(folder: Path, step: int | None) -> dict[str, Any]:
+    """The record in a model's folder, unless it is of another step than the weights are."""
+    kept = read_versioned(file) if (file := folder / _KEPT).exists() else {}
+    return kept if kept.get("taken") == step else {}
+
+
 class Results(dict[str, Any]):
     """A dictionary that answers a mistyped key with the nearest one. It is pickled and dumped as a plain one."""
 
@@ -62,6 +68,7 @@ class Run:
         self.results, self.probe = self.out / "eval" / self._subfolder, self.out / "eval" / "probe.safetensors"
         self.report = (self.out if split == "val" else self.results) / "report.html"
         self.other_data, self.resamples = self.results / "other-data", self.results / "resamples"
+        self.sources = self.results / "sources"
 
     @classmethod
     def at(cls, path: str | os.PathLike[str], split: str = "val", out: str | os.PathLike[str] | None = None) -> "Run":
@@ -80,7 +87,8 @@ class Run:
         """The name or folder of the model that this path stands for, if the path holds no weights of a run."""
         if self.description.exists():
             # `vtssl evaluate MODEL` makes a run of no steps, which holds results but no copy of the weights.
-            return None if read_versioned(self.description)["steps"] else self.read_config().init
+            stored, init = read_versioned(self.description), self.read_config().init
+            return None if stored["steps"] else stored.get("revisions", {}).get(init, init)
         name = self.path.as_posix()
         if any((self.path / file).is_file() for file in ("config.json", "open_clip_config.json")):
             return name
@@ -113,7 +121,7 @@ class Run:
         folder = f"step-{self.model_step() or 0:08d}"
         for run in (Run(self.path, split) for split in SPLITS):
             probe = [run.probe] if run.split == "val" else []
-            run.move_results((*EVALUATIONS, EXAMPLES), folder, *probe, run.other_data, run.resamples)
+            run.move_results((*EVALUATIONS, EXAMPLES), folder, *probe, run.other_data, run.resamples, run.sources)
 
     def move_results(self, names: Iterable[str], folder: str, *others: Path) -> None:
         """Moves results into a subfolder of eval/, together with the report that shows them."""
@@ -135,8 +143,7 @@ class Run:
 
     def read_kept(self) -> dict[str, Any]:
         """How validation chose the weights in model/ or ended the run early. Empty if it did neither."""
-        kept = read_versioned(file) if (file := self.model / _KEPT).exists() else {}
-        return kept if kept.get("taken") == self.model_step() else {}
+        return read_kept(self.model, self.model_step())
 
     def write_kept(self, kept: dict[str, Any]) -> None:
         write_versioned(self.model / _KEPT, kept)

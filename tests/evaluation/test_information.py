@@ -1,6 +1,7 @@
 import csv
 import json
 
+import numpy as np
 import pytest
 import torch
 import yaml
@@ -40,9 +41,11 @@ def test_the_command_prints_stores_and_reports_its_figures(command, own_run, mor
     assert "and there are 24" in command("information", own_run).err
     done = command("information", own_run, "--data.root", more_scenes)
     result = json.loads((own_run / "eval/information.json").read_text())
-    assert (result["images"], result["i_z_s_bound"], result["h_z_given_t_bound"]) == (150, "lower", "upper")
+    # Scenes are numbered through both splits, so the run has trained on the first 40 of these.
+    assert (result["images"], result["left_out"]) == (110, 40)
+    assert (result["i_z_s_bound"], result["h_z_given_t_bound"]) == ("lower", "upper")
     data = tiny(more_scenes, "unused").data
-    records = Splits(data).val
+    records = Splits(data).val.select(np.arange(150) >= 40)
     z = vtssl.load(own_run).encode_images(str(record.image) for record in records)
     left = vtssl.information.conditional_entropy(read_parts(data, records)["colours"], z)
     assert result["readable/colours"] == pytest.approx(1 - left.unexplained, abs=1e-3)
@@ -63,7 +66,8 @@ def test_tracking_changes_no_bit_and_an_extended_run_has_each_point_once(command
     tracked = read_rows(run / "information.jsonl")
     assert [row.pop("epoch") for row in tracked] == [0, 3, 4]
     assert command("information", plain).code == command("report", run).code == 0
-    assert json.loads((plain / "eval/information.json").read_text()) == tracked[-1]
+    asked = json.loads((plain / "eval/information.json").read_text())
+    assert {key: value for key, value in asked.items() if key not in ("weights", "rows", "left_out")} == tracked[-1]
     assert (run / "report.html").read_text().count('by epoch"') == 9
 
 

@@ -3,6 +3,7 @@ import shutil
 
 import pytest
 from manifests import captions_of, dump
+from photos import photo
 from playwright.sync_api import sync_playwright
 from support import tiny
 
@@ -27,7 +28,7 @@ def evaluated(trained, scenes, tmp_path_factory):
     folder, entries = tmp_path_factory.mktemp("markup"), []
     (folder / "data").mkdir()
     for number, name in enumerate(captions_of(scenes)):
-        shutil.copy(scenes / "train2017" / name, folder / "data" / f'"><i>{name}')
+        photo(number).save(folder / "data" / f'"><i>{name}')
         entries.append({"image": f'"><i>{name}', "caption": f"{MARKUP} {number}", "labels": [f"<i>{number % 3}"]})
     run = shutil.copytree(trained, folder / "<i>run")
     vtssl.evaluate(run, {"data.train": dump(folder / "data/pairs.json", entries), "data.val_share": 0.3})

@@ -47,7 +47,8 @@ def test_captions_with_the_same_tokens_are_one_in_the_loss_and_in_retrieval(vari
     varied = manifest(tmp_path, "varied.csv", plain + list(map(VARIANTS[variant], plain)))
     run, other = (vtssl.pretrain(config(bert, source, tmp_path / source.stem)) for source in (same, varied))
     assert column(run, "loss") == column(other, "loss")
-    first, second = (vtssl.evaluate(run, {"data.val": source}, report=False)["retrieval"] for source in (same, varied))
+    on_training_images = ({"data.val": source, "data.allow_overlap": True} for source in (same, varied))
+    first, second = (vtssl.evaluate(run, data, report=False)["retrieval"] for data in on_training_images)
     assert first["image_to_text_r5"] == 1
     assert {key for key in first if first[key] != second[key]} == {"data", "rows"}
 

@@ -71,7 +71,7 @@ def test_resuming_within_an_epoch_decodes_nothing_that_it_skips(crashed, unbroke
     assert sum(folder.endswith("train2017") for folder in decoded) == (10 - 6) * 16
     assert_same_run(run, unbroken)
     assert saved(run) == ["step-00000009", "step-00000010"]
-    assert {path.suffix for path in run.glob("checkpoints/**/*.*")} == {".json", ".safetensors"}
+    assert {path.suffix for path in run.glob("checkpoints/**/*.*")} == {".json", ".safetensors", ".npz"}
 
 
 def test_fp16_resumes_with_its_loss_scale(scenes, tmp_path):

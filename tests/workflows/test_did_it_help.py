@@ -105,6 +105,7 @@ def test_the_stored_probe_makes_the_predictions_that_were_scored(drawings, tmp_p
     data = {
         "data.train": drawings / "images_evaluation",
         "data.val": drawings / "images_evaluation",
+        "data.allow_overlap": True,
         "probe.shots": None,
     }
     result, probe = vtssl.linear_eval(run, data | {"probe.penalty": 1.0}), StoredProbe.read(Run(run).probe)

@@ -104,17 +104,18 @@ def test_a_file_of_the_user_is_not_written_over(run, name):
     assert (run / name).read_text() == "mine"
 
 
-def test_test_images_that_are_in_another_split_are_warned_of_once(run, images, command, tmp_path):
+def test_test_images_that_are_in_another_split_are_left_out_or_counted(run, images, command, tmp_path):
     leaky = manifest(tmp_path / "leaky.jsonl", images, [0, 1, 2, 32, 33, 60, 61])
-    said = " ".join(command("evaluate", run, "--split", "test", "--data.test", leaky).err.split())
-    assert said.count(f"3 test images, such as {images[0]}, are training images too") == 1
-    assert said.count(f"2 test images, such as {images[32]}, are validation images too") == 1
+    done, results = command("evaluate", run, "--split", "test", "--data.test", leaky), Run(run, "test").read_results()
+    assert done.err.count("has trained on 3 images") == 1
+    assert {(own["images"], own["left_out"], own["also_in_validation"]) for own in results.values()} == {(4, 3, 2)}
+    assert "2 of these images are validation images too" in (run / "eval/test/report.html").read_text()
 
 
 def test_captions_are_scored_where_the_training_data_is_gone(run, images, command, tmp_path):
-    rows = json_lines(tmp_path / "t.jsonl", ({"image": str(images[n]), "caption": f"scene {n}"} for n in ROWS["test"]))
+    rows = json_lines(tmp_path / "t.jsonl", ({"image": str(images[n]), "caption": f"scene {n}"} for n in range(30, 54)))
     done = command("evaluate", run, "--split", "test", "--data.test", rows, "--data.train", "gone.csv")
-    assert (done.code, "not checked for overlap" in done.err) == (0, True)
+    assert (done.code, Run(run, "test").read_results()["retrieval"]["left_out"]) == (0, 2)
 
 
 def test_a_published_model_needs_only_a_test_set_and_is_compared_on_it(run, aligned, data, command, tmp_path):

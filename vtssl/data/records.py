@@ -2,16 +2,22 @@
 
 import copy
 import hashlib
+import unicodedata
 from array import array
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
 
 from vtssl.data.images.decoding import StoredImage
+from vtssl.errors import CannotScore
 from vtssl.seeds import stable_hash
 
 Warn = Callable[[str], None]
+
+# ImageNet-21k has fewer classes, and ImageNet fewer examples times classes.
+MAX_CLASSES, MAX_LABEL_CELLS = 25_000, 2_000_000_000
 
 
 class Record(NamedTuple):
@@ -30,6 +36,27 @@ def document(sentences: Sequence[str], labels: Collection[str], place: str) -> R
 def as_captions(labels: Iterable[str]) -> list[str]:
     """Class names as text for a tower to read."""
     return [label.replace("_", " ") for label in labels]
+
+
+@lru_cache(2**16)
+def class_key(label: str) -> str:
+    """The same for the spellings of one class, such as Boat, BOAT and "boat.". But the letters a and A are two."""
+    plain = " ".join(unicodedata.normalize("NFKC", label).split())
+    return plain if len(plain) < 2 else plain.casefold().rstrip(".") or plain
+
+
+def distinct_classes(labels: Iterable[str]) -> list[str]:
+    """Each class once, as it is first spelt."""
+    spellings: dict[str, str] = {}
+    for label in labels:
+        spellings.setdefault(class_key(label), label)
+    return list(spellings.values())
+
+
+def first_rows(digests: np.ndarray) -> np.ndarray:
+    """For each row, the first that has its digest. A digest of 0 equals no other."""
+    _, first, group = np.unique(digests, return_index=True, return_inverse=True)
+    return np.where(digests == 0, np.arange(len(digests)), first[group])
 
 
 class Strings:
@@ -76,7 +103,14 @@ class Records:
         self._places, self._label_ids = array("q"), array("q")
         self._caption_ends, self._label_ends = array("q", [0]), array("q", [0])
         containers: dict[str, int] = {}
-        class_ids = {name: index for index, name in enumerate(dict.fromkeys(classes))}
+        self.classes = distinct_classes(classes)
+        class_ids = {class_key(name): index for index, name in enumerate(self.classes)}
+
+        def class_id(name: str) -> int:
+            if (index := class_ids.setdefault(class_key(name), len(class_ids))) == len(self.classes):
+                self.classes.append(name)
+            return index
+
         for image, captions, labels in records:
             self.names.append(image.name)
             container = containers.setdefault(image.container, len(containers))
@@ -85,12 +119,14 @@ class Records:
                 if caption := caption.strip():
                     self.captions.append(caption)
             self._caption_ends.append(len(self.captions))
-            self._label_ids.extend(sorted({class_ids.setdefault(name, len(class_ids)) for name in labels}))
+            self._label_ids.extend(sorted(set(map(class_id, labels))))
             self._label_ends.append(len(self._label_ids))
         self._containers = list(containers)
         self.digests = np.zeros(len(self), dtype=np.int64)
-        """Of each image's bytes, once its source has looked for copies. 0 where they are not known."""
-        self.classes = list(class_ids)
+        """Of each image's bytes, or of each text, once its source has read them. 0 where they are not known."""
+        self.pictures = self.digests
+        """The same, but equal for all copies of a picture, even those that were resized or saved again."""
+        self.sketches = np.zeros((len(self), 0), dtype=np.uint8)
         self.multi_label = multi_label or bool((self.label_counts() > 1).any())
 
     def __len__(self) -> int:
@@ -133,6 +169,7 @@ class Records:
         """Joins rows[bounds[i] : bounds[i + 1]] into record i, which has the image of the first of them."""
         joined, first = copy.copy(self), rows[bounds[:-1]]
         joined.names, joined.digests = self.names.take(first), self.digests[first]
+        joined.pictures, joined.sketches = self.pictures[first], self.sketches[first]
         joined._places = _array(np.asarray(self._places).reshape(-1, 3)[first])
         captions, ends = _items(self._caption_ends, rows)
         joined.captions, joined._caption_ends = self.captions.take(captions), _array(ends[bounds])
@@ -144,9 +181,19 @@ class Records:
         return joined
 
     def first_copies(self) -> np.ndarray:
-        """For each record, the first whose image has the same bytes."""
-        _, first, group = np.unique(self.digests, return_index=True, return_inverse=True)
-        return np.where(self.digests == 0, np.arange(len(self)), first[group])
+        """For each record, the first that has the same picture."""
+        return first_rows(self.pictures)
+
+    def with_copies(self, mask: np.ndarray) -> np.ndarray:
+        """A mask of these records and of their copies."""
+        first = self.first_copies()
+        return np.isin(first, first[mask])
+
+    def captioned_by_labels(self) -> "Records":
+        named = (Record(image, as_captions(labels), labels) for image, _, labels in self)
+        records = Records(self.source, named, self.classes, self.multi_label)
+        records.digests, records.pictures, records.sketches = self.digests, self.pictures, self.sketches
+        return records
 
     def caption_counts(self) -> np.ndarray:
         return np.diff(self._caption_ends)
@@ -167,8 +214,13 @@ class Records:
 
     def label_matrix(self, classes: Sequence[str]) -> np.ndarray:
         """The labels as booleans (images, classes). Classes are matched by name, as splits may differ in order."""
-        column = {name: index for index, name in enumerate(classes)}
-        columns = np.array([column[name] for name in self.classes], dtype=np.int64)
+        if len(classes) > MAX_CLASSES or len(self) * len(classes) > MAX_LABEL_CELLS:
+            raise CannotScore(
+                f"{self.source} has {len(self):,} examples of {len(classes):,} classes. vtssl takes {MAX_CLASSES:,} "
+                f"classes, and {MAX_LABEL_CELLS:,} examples times classes. Use fewer, or check data.label_column."
+            )
+        column = {class_key(name): index for index, name in enumerate(classes)}
+        columns = np.array([column[class_key(name)] for name in self.classes], dtype=np.int64)
         matrix = np.zeros((len(self), len(classes)), dtype=bool)
         matrix[np.repeat(np.arange(len(self)), self.label_counts()), columns[np.asarray(self._label_ids)]] = True
         return matrix
@@ -192,6 +244,11 @@ class Records:
 
     def label_fingerprint(self) -> str:
         return f"{stable_hash(*self.classes, self._label_ids.tobytes(), self._label_ends.tobytes()):x}"
+
+    def identity(self) -> str:
+        """A hash that changes with any name, caption or label, and with the bytes of any image."""
+        content = hashlib.sha256(self.digests.tobytes()).hexdigest()
+        return f"{stable_hash(self.fingerprint(), self.label_fingerprint(), content):x}"
 
 
 def _grouped(keys: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

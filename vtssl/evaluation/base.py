@@ -35,10 +35,6 @@ class Evaluation(ABC):
         """The flat dictionary that goes into eval/. Every process calls this, so that none waits and times out."""
 
 
-class CannotScore(InputError):
-    """The data turns out not to allow an evaluation. `vtssl evaluate` says so, and goes on with the others."""
-
-
 def evaluation(name: str) -> Evaluation:
     return resolve(EVALUATIONS[name])()
 

@@ -6,9 +6,9 @@ from typing import NamedTuple
 import numpy as np
 
 from vtssl.data.records import Records
-from vtssl.errors import InputError, needs_extra
+from vtssl.errors import CannotScore, InputError, needs_extra
 from vtssl.evaluation import bootstrap
-from vtssl.evaluation.base import CannotScore, Evaluation
+from vtssl.evaluation.base import Evaluation
 from vtssl.evaluation.context import Context
 from vtssl.evaluation.neighbours import nearest_rows
 from vtssl.evaluation.words import words_of

@@ -1,6 +1,5 @@
 """What evaluations share: the model, the splits, and their features, each computed once."""
 
-import unicodedata
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -13,19 +12,19 @@ from torch import Tensor
 from vtssl.console import log
 from vtssl.data.batching.samplers import labelled_share
 from vtssl.data.images.augment import is_random
-from vtssl.data.records import Records
-from vtssl.data.sources.splits import Shots, Splits
+from vtssl.data.records import Records, distinct_classes
+from vtssl.data.sources.splits import Scored, Shots, Splits
 from vtssl.distributed import Processes
 from vtssl.errors import InputError
 from vtssl.evaluation.gallery import Gallery
 from vtssl.features.cached_tower import CachedTower, cached_part
 from vtssl.features.extraction import Features, image_features, record_text_features
+from vtssl.features.identity import weights_identity
 from vtssl.kernels.precision import evaluation_precision
 from vtssl.model import Model, load
 from vtssl.runs import Result, Run
 from vtssl.seeds import stable_hash
 from vtssl.settings.config import Config
-from vtssl.tasks.base import task_of
 
 T = TypeVar("T")
 
@@ -47,13 +46,12 @@ class Context:
     trained: Config
     """The run's own settings, of which `config` may have changed the data and the evaluation."""
     source: Splits
-    fingerprint: str | None
-    """That of the data that the run was trained on, if `source` is meant to be the same."""
     processes: Processes
     replaces_probe: bool = False
     """Whether a new linear probe takes the place of one that the run has."""
 
     def __post_init__(self) -> None:
+        self.weights = weights_identity(self.model)
         self.modality = self.config.probe.tower or self.config.task.sides[0]
         self.model.tower(self.modality)  # Says if the model has none.
         self.aligned = self.modality == "image" and self.model.text_tower is not None
@@ -75,14 +73,27 @@ class Context:
             return None
         other = replace(self, run=self.run.untrained, model=load(self.run.untrained.path, self.model.device))
         # What does not depend on the weights is read, and warned of, once.
-        shared = vars(self).keys() & {"_cache", "held_out", "splits", "val", "classes", "exclusive", "train"}
-        vars(other).update({name: vars(self)[name] for name in shared})
+        shared = {"_cache", "_scored", "_also_in_validation", "splits", "val", "classes", "exclusive", "train"}
+        vars(other).update({name: value for name, value in vars(self).items() if name in shared})
         return other
 
     @cached_property
     def rows(self) -> str:
         """A hash of the examples that are scored, which tells whether two results can be compared."""
-        return f"{stable_hash(self.val.fingerprint(), self.val.label_fingerprint(), self.modality):x}"
+        return f"{stable_hash(self.val.identity(), self.modality):x}"
+
+    def origin(self, has_data: bool = True) -> Result:
+        """The keys that tie a result to its weights and its data, and say what that data lacks or should lack."""
+        if not has_data:
+            return {"weights": self.weights}
+        _, left_out, trained_on = self._scored
+        overlap = {"allow_overlap": True, "trained_on": trained_on} if self.config.data.allow_overlap else {}
+        notes = {
+            "also_in_validation": self._also_in_validation,
+            "unknown_training": " ".join(self.source.trained_on.unknown),
+        }
+        about = {"weights": self.weights, "rows": self.rows, "left_out": left_out}
+        return about | overlap | {key: value for key, value in notes.items() if value}
 
     @cached_property
     def image_tower(self) -> CachedTower:
@@ -95,27 +106,30 @@ class Context:
         return cached_part(self.model, "image", *where) or CachedTower(self.model, "image", *where)
 
     @cached_property
-    def held_out(self) -> Records:
-        """The whole validation set, or the test set if that is the run's `split`."""
-        if self.run.split == "test":
-            self.source.warn_of_test_overlap(self.processes.warn)
-            return self.source.test
-        if self.source.val is None:
+    def _scored(self) -> Scored:
+        if (scored := self.source.scored(self.run.split)) is None:
             raise InputError(
                 "There is no validation set. Name one with --data.val, or train with a higher data.val_share."
             )
-        if self.fingerprint and self.source.is_held_out:
-            sampler = task_of(self.trained).sampler(self.source.train, lambda _: None)
-            if sampler.fingerprint() != self.fingerprint:
-                self.processes.warn(
-                    "The data or data.val_share has changed since training, so what is held out now "
-                    "may have been trained on. Name other data with --data.val."
-                )
-        return self.source.val
+        for note in self.source.trained_on.unknown:
+            self.processes.warn(f"{note} So none of that is left out of the scores.")
+        return scored
+
+    @cached_property
+    def _also_in_validation(self) -> int:
+        return self.source.also_in_validation(self.held_out) if self.run.split == "test" else 0
+
+    @cached_property
+    def held_out(self) -> Records:
+        """The validation set, or the test set if that is the run's `split`, without what the model has trained on."""
+        return self._scored.records
 
     @cached_property
     def splits(self) -> Splits | Shots:
-        return Shots(self.held_out, self.config.probe.shots) if self.config.probe.shots else self.source
+        if not (shots := self.config.probe.shots):
+            return self.source
+        as_it_is = self.config.data.allow_overlap or self.source.is_published(self.run.split)
+        return Shots(self.held_out, shots, without_copies=not as_it_is)
 
     @cached_property
     def val(self) -> Records:
@@ -140,14 +154,8 @@ class Context:
 
     @cached_property
     def classes(self) -> list[str]:
-        known, spellings = self.splits.train.classes if self._can_fit else [], dict[str, str]()
-        classes = list(dict.fromkeys([*known, *self.val.classes]))
-        for name in classes:
-            plain = unicodedata.normalize("NFKC", name).casefold().removesuffix(".0").rstrip(".")
-            if (other := spellings.setdefault(plain, name)) != name:
-                self.processes.warn(
-                    f"The labels {other!r} and {name!r} count as two classes. Spell them alike if they are one."
-                )
+        known = self.splits.train.classes if self._can_fit else []
+        classes = distinct_classes([*known, *self.val.classes])
         if known and (unseen := classes[len(known) :]):
             self.processes.warn(f"{len(unseen)} classes, such as {unseen[0]!r}, are in no training example.")
         return classes
@@ -159,8 +167,6 @@ class Context:
     @cached_property
     def train(self) -> Records:
         """The training records whose labels may be used."""
-        if self.run.split == "val":
-            self.splits.warn_of_overlap(self.processes.warn)
         train = self.splits.train
         train = self._answered(train.with_text(self.processes.warn) if self.modality == "text" else train)
         labels, share = train.label_matrix(self.classes), self.config.probe.label_share

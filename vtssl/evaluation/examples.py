@@ -3,6 +3,7 @@
 import base64
 import io
 import math
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -16,6 +17,7 @@ from torch.nn import functional as F
 from vtssl.data.batching.samplers import rarest_labels
 from vtssl.data.images.decoding import decode
 from vtssl.data.records import Records
+from vtssl.errors import CannotScore
 from vtssl.evaluation.base import evaluation
 from vtssl.evaluation.captions import Generated, generated
 from vtssl.evaluation.context import Context
@@ -58,7 +60,9 @@ def embedding_map(features: Features, seed: int) -> dict[str, Any] | None:
         return None
     places = TSNE(perplexity=min(30, len(rows) / 4), max_iter=500, random_state=seed).fit_transform(z)
     places = (places - places.min(axis=0)) / np.ptp(places, axis=0).clip(1e-12)
-    labels = rarest_labels(records.label_matrix(records.classes)) if records.classes else np.full(len(records), -1)
+    labels = np.full(len(records), -1)
+    with suppress(CannotScore):  # Too many classes to colour by.
+        labels = rarest_labels(records.label_matrix(records.classes)) if records.classes else labels
     names = [*records.classes, None]
     points = [
         {"x": round(x, 4), "y": round(y, 4), "name": records.names[row], "label": names[labels[row]]}

@@ -12,13 +12,13 @@ from vtssl.evaluation.base import Evaluation
 from vtssl.evaluation.context import Context
 from vtssl.evaluation.logistic import Logistic
 from vtssl.evaluation.metrics import best_is_right, scorable
-from vtssl.evaluation.probe import probe_of
+from vtssl.evaluation.probe import MANY_CLASSES, probe_of
 from vtssl.runs import Result
 from vtssl.seeds import stable_hash
 
 LABELS, DRAWS = (1, 5, 20), 20
 # The time grows with the square of the classes, so many get fewer draws, and none of more labels than this.
-_MANY_CLASSES, _MOST_LABELS = 100, 5000
+_FEW_CLASSES, _MOST_LABELS = 100, 5000
 
 # So few labels cannot choose a penalty. It is that of a Gaussian prior under which a logit has this variance.
 _LOGIT_VARIANCE = 20
@@ -35,7 +35,7 @@ class FewLabels(Evaluation):
     )
 
     def applies(self, context: Context) -> bool:
-        return context.has_labels and not context.config.probe.shots
+        return context.has_labels and not context.config.probe.shots and len(context.classes) <= MANY_CLASSES
 
     def run(self, context: Context) -> Result:
         train, val = context.labelled_train, scorable(context)
@@ -49,7 +49,7 @@ class FewLabels(Evaluation):
             logits = _logits(((train.z[rows] - mean) / scale).to(device), train.labels[rows], scored, context.exclusive)
             return best_is_right(val.labels, logits).mean()
 
-        count = DRAWS if train.labels.shape[1] <= _MANY_CLASSES else DRAWS // 4
+        count = DRAWS if train.labels.shape[1] <= _FEW_CLASSES else DRAWS // 4
         draws = [places_in_class(train.labels, stable_hash(context.config.seed, "few", n)) for n in range(count)]
         sizes = [k for k in LABELS if np.sum(draws[0] < k) <= min(len(train.z) - 1, _MOST_LABELS)]
         for k in track(sizes, "Fitting probes to few labels", len(sizes), show=context.processes.is_main):

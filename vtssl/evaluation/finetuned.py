@@ -2,6 +2,7 @@
 
 import torch
 
+from vtssl.data.records import class_key
 from vtssl.evaluation.base import Evaluation
 from vtssl.evaluation.context import Context
 from vtssl.evaluation.metrics import CLASSIFICATION, scorable, score_logits
@@ -19,17 +20,17 @@ class FineTuned(Evaluation):
 
     def applies(self, context: Context) -> bool:
         head = context.model.task
-        return (
-            isinstance(head, Classifier) and context.has_labels and {*context.splits.train.classes} <= {*head.classes}
-        )
+        if not (isinstance(head, Classifier) and context.has_labels):
+            return False
+        return set(map(class_key, context.splits.train.classes)) <= set(map(class_key, head.classes))
 
     def run(self, context: Context) -> Result:
-        model, columns = context.model, {name: column for column, name in enumerate(context.classes)}
+        model, columns = context.model, {class_key(name): column for column, name in enumerate(context.classes)}
         with model.inferring():
             logits = model.classifier.linear(scorable(context).z.to(model.device)).cpu()
         # A class that the model lacks is never predicted.
         placed = torch.full((len(logits), len(columns)), min(logits.min().item(), 0) - 1)
-        shared = [column for column, name in enumerate(model.classes) if name in columns]
-        placed[:, [columns[model.classes[column]] for column in shared]] = logits[:, shared]
+        shared = [column for column, name in enumerate(model.classes) if class_key(name) in columns]
+        placed[:, [columns[class_key(model.classes[column])] for column in shared]] = logits[:, shared]
         scores = score_logits(context, placed.numpy(), context.train.label_matrix(context.classes))
         return scores | {"label_share": context.trained.probe.label_share}

@@ -1,7 +1,8 @@
 """The images and captions that retrieval searches among, and the rank of each right answer."""
 
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -59,14 +60,17 @@ def standard_ranks(images: Tensor, texts: Tensor, pairs: Tensor) -> dict[str, Te
 
 def _ranks(queries: Tensor, answers: Tensor, pairs: Tensor, ties_in_order: bool = False) -> Tensor:
     size = max(1, _SCORES_AT_ONCE // len(answers))
-    ranks = []
+    ranks: list[Any] = []
     for start in range(0, len(queries), size):
-        scores = queries[start : start + size] @ answers.T
-        query, answer = pairs[(pairs[:, 0] >= start) & (pairs[:, 0] < start + size)].T
-        right = torch.zeros_like(scores, dtype=torch.bool)
-        right[query - start, answer] = True
-        best, place = scores.masked_fill(~right, -torch.inf).max(dim=1, keepdim=True)
+        scores = (queries[start : start + size] @ answers.T).numpy()
+        query, answer = (pairs[(pairs[:, 0] >= start) & (pairs[:, 0] < start + size)].numpy() - [start, 0]).T
+        best, place = np.full(len(scores), -np.inf, scores.dtype), np.full(len(scores), len(answers))
+        np.maximum.at(best, query, scores[query, answer])
+        is_best = scores[query, answer] == best[query]
+        np.minimum.at(place, query[is_best], answer[is_best])
+        scores[query, answer] = -np.inf
         # Ties must not all go to the query, or a collapsed model would score perfectly.
-        tied = (scores == best) & (torch.arange(len(answers)) < place if ties_in_order else ~right)
-        ranks.append(((scores > best) | tied).sum(dim=1))
-    return torch.cat(ranks)
+        ends = place if ties_in_order else np.full_like(place, len(answers))
+        rows = zip(scores, best, ends, strict=True)
+        ranks += [np.count_nonzero(row[:end] >= own) + np.count_nonzero(row[end:] > own) for row, own, end in rows]
+    return torch.tensor(ranks, dtype=torch.long)

@@ -4,8 +4,8 @@ import numpy as np
 import torch
 from sklearn import metrics
 
+from vtssl.errors import CannotScore
 from vtssl.evaluation import bootstrap
-from vtssl.evaluation.base import CannotScore
 from vtssl.evaluation.context import Context, Labelled
 from vtssl.objectives.predictive import frequency_logits
 from vtssl.runs import Result

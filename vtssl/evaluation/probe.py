@@ -3,20 +3,26 @@
 import math
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from vtssl.console import Bar
 from vtssl.devices import with_float64
-from vtssl.evaluation.base import CannotScore, Evaluation
+from vtssl.errors import CannotScore
+from vtssl.evaluation.base import Evaluation
 from vtssl.evaluation.context import Context
 from vtssl.evaluation.logistic import Logistic
 from vtssl.evaluation.metrics import CLASSIFICATION, scorable, score_logits
 from vtssl.heads.stored_probe import StoredProbe
 from vtssl.objectives.predictive import frequency_logits
 from vtssl.runs import Result
+from vtssl.settings.config import for_probes
 
 PENALTIES = [10 ** (exponent / 2) for exponent in range(2, -13, -1)]
+
+# Labels such as product numbers give a class for every few rows. A fit would then take the square of the rows.
+MANY_CLASSES, _FEWEST_OF_A_CLASS = 1000, 5
 
 _ROWS_AT_ONCE = 4096
 # Comparing two penalties takes less exactness than the final fit.
@@ -35,15 +41,20 @@ class LinearProbe(Evaluation):
         return context.has_labels
 
     def run(self, context: Context) -> Result:
-        train, val, probe = context.labelled_train, scorable(context), probe_of(context)
+        val, probe, train = scorable(context), probe_of(context), context.labelled_train
         scores = score_logits(context, probe(val.z).numpy(), train.labels)
-        bias = probe.biases - probe.mean @ probe.weights
-        kept = StoredProbe(probe.weights.T, bias, context.classes, context.exclusive, context.modality)
-        file = context.run.probe
         # With probe.shots, a probe for the test set is fitted on test images, so none is kept.
         if context.run.split == "val":
-            context.processes.on_main(lambda: kept.write(file) if context.replaces_probe or not file.exists() else None)
+            context.processes.on_main(lambda: _store(probe, context))
         return scores | context.about_train() | {"penalty": probe.penalty}
+
+
+def _store(probe: "FittedProbe", context: Context) -> None:
+    file = context.run.probe
+    if context.replaces_probe or not file.exists() or StoredProbe.read(file).weights not in (None, context.weights):
+        settings = {key: value for key, value in context.config.flat().items() if for_probes(key) and key != "device"}
+        bias, origin = probe.biases - probe.mean @ probe.weights, (context.weights, context.train.identity(), settings)
+        StoredProbe(probe.weights.T, bias, context.classes, context.exclusive, context.modality, *origin).write(file)
 
 
 class FittedProbe(NamedTuple):
@@ -61,6 +72,13 @@ def probe_of(context: Context) -> FittedProbe:
     """The probe of all labels that may be used."""
 
     def fit() -> FittedProbe:
+        examples, classes = len(context.train), np.count_nonzero(context.train.class_counts())
+        if classes > MANY_CLASSES and context.train.label_counts().sum() < _FEWEST_OF_A_CLASS * classes:
+            raise CannotScore(
+                f"The {examples:,} labelled examples have {classes:,} classes. Beyond {MANY_CLASSES:,}, a probe "
+                f"needs {_FEWEST_OF_A_CLASS} examples of each on average. If the labels are ids, name another column "
+                "with data.label_column."
+            )
         (z, labels), config = context.labelled_train, context.config
         z, show = z.to(with_float64(context.model.device)), context.processes.is_main
         return fit_probe(z, torch.from_numpy(labels), context.exclusive, config.probe.penalty, config.seed, show)

@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from vtssl.errors import CannotScore
 from vtssl.evaluation import bootstrap
 from vtssl.evaluation.base import Evaluation
 from vtssl.evaluation.context import Context
@@ -10,6 +11,8 @@ from vtssl.evaluation.gallery import Gallery, standard_ranks
 from vtssl.runs import Result
 
 RECALL_AT = (1, 5, 10)
+# Each caption is compared with each image, so the time grows with the square of their number.
+MOST_IMAGES = 100_000
 
 
 class Retrieval(Evaluation):
@@ -29,6 +32,11 @@ class Retrieval(Evaluation):
         return context.aligned and len(context.val.captions) > 0
 
     def run(self, context: Context) -> Result:
+        if len(context.val) > MOST_IMAGES:
+            raise CannotScore(
+                f"{context.val.source} has {len(context.val):,} images, and retrieval ranks at most {MOST_IMAGES:,}. "
+                f"Name a part of them with --data.{context.run.split}."
+            )
         gallery = context.gallery
         scores = score_retrieval(gallery)
         return context.about(len(gallery.rows)) | {"captions": len(gallery.pairs)} | scores

@@ -1,7 +1,8 @@
-"""How a run keeps its results: the latest of each kind, those on other data, and their bootstrap resamples."""
+"""How a run keeps its results: the latest of each kind, those on other data, their sources and resamples."""
 
 import re
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -14,8 +15,9 @@ _TEST = ("data", "rows", "images", "texts", "train_images", "train_texts", "targ
 
 
 def same_test(result: Result, other: Result) -> bool:
-    """Results from version 1 lack `rows`, so only the keys that both have count."""
-    return all(result[key] == other[key] for key in _TEST if key in result and key in other)
+    """A result from before format 3 gives way to any on the same source, whatever that has left out."""
+    keys = _TEST if ("weights" in result) == ("weights" in other) else ("data", "prompt", "label_share", "shots")
+    return all(result[key] == other[key] for key in keys if key in result and key in other)
 
 
 def without_resamples(result: Result, step: int) -> Result:
@@ -24,13 +26,16 @@ def without_resamples(result: Result, step: int) -> Result:
     return Results({"format_version": FORMAT_VERSION, "step": step, **figures})
 
 
-def write_result(run: Run, name: str, result: Result, step: int) -> None:
+def write_result(run: Run, name: str, result: Result, step: int, source: dict[str, Any] | None) -> None:
+    """`source` is what `Splits.describe` gave, if the result needed data."""
     keep_as_other(run, name, unless=result)
+    if source:
+        write_versioned(run.sources / _file_name(name, result), source)
     if resamples := {key: value for key, value in result.items() if isinstance(value, np.ndarray)}:
         listed = {
             key: [round(v, 7) if np.isfinite(v) else None for v in row.tolist()] for key, row in resamples.items()
         }
-        write_versioned(_resamples_file(run, name, result), listed)
+        write_versioned(run.resamples / _file_name(name, result), listed)
     write_json(run.result(name), without_resamples(result, step))
     for other, file in _others(run, name):
         if same_test(result, other):
@@ -49,17 +54,21 @@ def other_results(run: Run, name: str) -> list[Result]:
 
 
 def with_resamples(run: Run, name: str, result: Result) -> Result:
-    file = _resamples_file(run, name, result)
+    file = run.resamples / _file_name(name, result)
     stored = read_versioned(file) if file.exists() else {}
     return result | {key: np.array(row, dtype=float) for key, row in stored.items() if isinstance(row, list)}
+
+
+def source_of(run: Run, name: str, result: Result) -> dict[str, Any] | None:
+    return read_versioned(file) if (file := run.sources / _file_name(name, result)).exists() else None
 
 
 def _others(run: Run, name: str) -> list[tuple[Result, Path]]:
     return [(read_versioned(file), file) for file in sorted(run.other_data.glob(f"*/{name}.json"))]
 
 
-def _resamples_file(run: Run, name: str, result: Result) -> Path:
-    return run.resamples / f"{name}-{_label(result)}.json"
+def _file_name(name: str, result: Result) -> str:
+    return f"{name}-{_label(result)}.json"
 
 
 def _label(result: Result) -> str:

@@ -2,11 +2,13 @@
 
 import re
 from pathlib import Path
+from typing import NamedTuple
 
 import jinja2
 from transformers import PreTrainedTokenizerFast
 
 from vtssl.console import printable
+from vtssl.data.sources.trained_on import TrainedOn
 from vtssl.export.original import lost_bias
 from vtssl.model import Model
 from vtssl.settings.config import Config
@@ -19,7 +21,19 @@ _PROJECTIONS = {
 }
 
 
-def write_card(model: Model, config: Config | None, kind: str, folder: Path) -> None:
+class Training(NamedTuple):
+    """What the exported weights are."""
+
+    step: int
+    """0 for the weights that the run started from, whatever it did afterwards."""
+    share: float
+    """How far they lie on the way from the start to that step."""
+    weights: str
+    trained_on: TrainedOn
+    revisions: dict[str, str]
+
+
+def write_card(model: Model, config: Config | None, training: Training, kind: str, folder: Path) -> None:
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("vtssl.export"),
         undefined=jinja2.StrictUndefined,
@@ -29,6 +43,7 @@ def write_card(model: Model, config: Config | None, kind: str, folder: Path) -> 
     environment.filters["name"] = _name
     card = environment.get_template(f"{kind}.md.jinja").render(
         config=config,
+        training=training,
         image=model.image_tower,
         text=model.text_tower,
         width=model.width,

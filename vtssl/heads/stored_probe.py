@@ -2,13 +2,17 @@
 
 import json
 from pathlib import Path
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import safetensors.torch
 from torch import Tensor
 
 from vtssl.errors import InputError, first_line
 from vtssl.files import FORMAT_VERSION, atomic, check_ours, parse_versioned
+
+
+class OutdatedProbe(InputError):
+    """The probe was fitted to other weights."""
 
 
 class StoredProbe(NamedTuple):
@@ -19,6 +23,12 @@ class StoredProbe(NamedTuple):
     classes: list[str]
     exclusive: bool
     modality: str
+    weights: str | None = None
+    """The identity of the model that it was fitted to. Probes from before format 3 lack this and what follows."""
+    fitted_on: str | None = None
+    """The identity of the labelled examples."""
+    settings: dict[str, Any] | None = None
+    """What fits it again."""
 
     def write(self, path: Path) -> None:
         check_ours(path, "format_version")
@@ -32,6 +42,7 @@ class StoredProbe(NamedTuple):
         try:
             with safetensors.safe_open(path, "pt") as file:
                 about = parse_versioned(file.metadata()["probe"].encode(), path)
-                return cls(file.get_tensor("weight"), file.get_tensor("bias"), *(about[key] for key in cls._fields[2:]))
+                known = {key: about[key] for key in cls._fields if key in about}
+                return cls(file.get_tensor("weight"), file.get_tensor("bias"), **known)
         except (safetensors.SafetensorError, KeyError, TypeError) as error:
             raise InputError(f"{path} is damaged ({first_line(error)}). `vtssl linear-eval` fits it again.") from None

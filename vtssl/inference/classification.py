@@ -9,10 +9,12 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from torch import Tensor
 from torch.nn import functional as F
 
+from vtssl.console import log
 from vtssl.data.records import as_captions
 from vtssl.errors import InputError
+from vtssl.features.identity import weights_identity
 from vtssl.heads.classifier import Classifier
-from vtssl.heads.stored_probe import StoredProbe
+from vtssl.heads.stored_probe import OutdatedProbe, StoredProbe
 from vtssl.inference.encoding import encode_rows
 from vtssl.inference.gallery import Gallery
 from vtssl.runs import Run
@@ -34,9 +36,13 @@ class _Scorer(NamedTuple):
 def classify_images(
     model: Model, gallery: Gallery, classes: Iterable[str] | None, prompt: str | None = None
 ) -> Iterator[dict[str, Any]]:
-    """Yields a result for each image that can be read, in order. `prompt` replaces the run's probe.prompt."""
+    """A result for each image that can be read, in order. `prompt` replaces the run's probe.prompt."""
     model.needed_image_tower()
     scorer = _trained(model) if classes is None else _by_names(model, class_names(classes), prompt or _prompt(model))
+    return _classified(model, gallery, scorer)
+
+
+def _classified(model: Model, gallery: Gallery, scorer: _Scorer) -> Iterator[dict[str, Any]]:
     classified = 0
     for rows, z in encode_rows(model, gallery, range(len(gallery.images))):
         classified += len(rows)
@@ -85,7 +91,7 @@ def _trained(model: Model) -> _Scorer:
     if isinstance(model.task, Classifier):
         return _Scorer(model.classes, model.classifier.exclusive, model.classify)
     if model.probe_file and model.probe_file.exists():
-        return _by_probe(model.probe_file, model.needed_image_tower().width)
+        return _by_probe(model.probe_file, model)
     by_names = "name them with --classes a,b (in Python, classes=), " if model.text_tower is not None else ""
     raise InputError(
         f"This model has no classes of its own. Either {by_names}fit a probe with `vtssl linear-eval RUN`, "
@@ -94,8 +100,12 @@ def _trained(model: Model) -> _Scorer:
     )
 
 
-def _by_probe(file: Path, width: int) -> _Scorer:
-    probe = StoredProbe.read(file)
+def _by_probe(file: Path, model: Model) -> _Scorer:
+    probe, width = StoredProbe.read(file), model.needed_image_tower().width
+    if probe.weights not in (None, weights_identity(model)):
+        raise OutdatedProbe(f"{file} was fitted to other weights. `vtssl linear-eval` fits it again.")
+    if probe.weights is None and not Run(file.parents[1]).model.exists():
+        log.warning(f"Whether {file} is of today's weights cannot be known. `vtssl linear-eval` fits it again.")
     if probe.modality != "image" or probe.weight.shape != (len(probe.classes), width):
         raise InputError(f"{file} was not fitted to this model's image features. `vtssl linear-eval` fits it again.")
 

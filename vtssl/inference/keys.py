@@ -2,17 +2,17 @@
 
 import hashlib
 import os
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from functools import cache
 from importlib.metadata import version
 
 import numpy as np
-import torch
 from PIL import Image
-from torch import Tensor, nn
+from torch import nn
 
 from vtssl.data.images.decoding import BadImage, decode, held
 from vtssl.data.sources.scratch import is_scratch
+from vtssl.features.identity import checksums
 from vtssl.inference.gallery import GalleryImage
 from vtssl.towers.image import ImageTower
 
@@ -21,8 +21,6 @@ KEY = np.dtype("S16")
 # Raise it when vtssl's decoding or pooling changes.
 _INDEX_VERSION = 2
 _LIBRARIES = ("pillow", "timm", "transformers")
-# A prime, so that the rows of the checksum do not line up with those of a weight matrix.
-_WORDS_IN_A_ROW = 1021
 
 
 def model_key(tower: ImageTower, head: nn.Module | None) -> str:
@@ -32,22 +30,9 @@ def model_key(tower: ImageTower, head: nn.Module | None) -> str:
     for part in [tower] if head is None else [tower, head]:
         for name, weights in (*part.named_parameters(), *part.named_buffers()):
             digest.update(f"{name} {weights.dtype} {tuple(weights.shape)}".encode())
-            for sums in _checksums(weights):
+            for sums in checksums(weights):
                 digest.update(sums)
     return digest.hexdigest()[:32]
-
-
-def _checksums(weights: Tensor) -> Iterable[bytes]:
-    """Lays the bytes out as a table of integers, and sums each row and column. What does not fill a row is kept whole.
-
-    It reads every bit at the speed of memory, several times faster than a hash. Integer sums lose nothing to rounding,
-    and weights that move change the sums of their row or their column.
-    """
-    content = weights.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy()
-    whole = len(content) - len(content) % (8 * _WORDS_IN_A_ROW)
-    table = content[:whole].view(np.uint64).reshape(-1, _WORDS_IN_A_ROW)
-    sums = [table.sum(axis=0), table.sum(axis=1)] if whole else []
-    return [part.tobytes() for part in (*sums, content[whole:])]
 
 
 def image_keys(images: Sequence[GalleryImage]) -> np.ndarray:

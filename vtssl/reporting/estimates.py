@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from vtssl.reporting.figures import split_name
+from vtssl.reporting.figures import overlap_notes, split_name
 from vtssl.runs import Result
 
 _BOUNDS = {"lower": "at least", "upper": "at most", "neither": "about"}
@@ -59,6 +59,7 @@ def _formatted(result: Result) -> Iterator[FormattedEstimate]:
 
 def counts(result: Result) -> str:
     left_out = f" {result['unreadable_images']} unreadable ones were left out." if result["unreadable_images"] else ""
+    left_out += "".join(f" {note}" for note in overlap_notes(result))
     return (
         f"On {result['images']:,} {split_name(result)} pairs: each estimator is fitted on 60%, stopped early on 20% "
         f"and scored on 20%.{left_out} Compare only with figures from as many pairs of the same data."

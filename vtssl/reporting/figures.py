@@ -5,6 +5,11 @@ from typing import NamedTuple
 from vtssl.evaluation.base import evaluation
 from vtssl.runs import SPLITS, Result
 
+UNCHECKED = (
+    "An earlier vtssl stored these results. Whether the weights or the images have changed since then cannot be known, "
+    "and images that the model had trained on were not left out. `vtssl evaluate` scores them again."
+)
+
 
 class Figure(NamedTuple):
     key: str
@@ -56,8 +61,21 @@ def counts(name: str, result: Result) -> str:
     split = split_name(result)
     shots = f" The labels are of the first {result['shots']} of each {split} class." if result.get("shots") else ""
     left_out = f" {unreadable} unreadable images were left out." if unreadable else ""
+    notes = "".join(f" {note}" for note in overlap_notes(result))
     words = {"unit": unit(result), "count": result[unit(result)], "train_count": result.get(f"train_{unit(result)}")}
-    return evaluation(name).counts.format_map({**result, **words, "split": split}) + shots + left_out
+    return evaluation(name).counts.format_map({**result, **words, "split": split}) + shots + left_out + notes
+
+
+def overlap_notes(result: Result) -> list[str]:
+    """Sentences on the examples that training has seen, or may have."""
+    notes, things = list(filter(None, [result.get("unknown_training")])), unit(result)
+    if left_out := result.get("left_out"):
+        notes.append(f"{left_out:,} more {things} were left out, since they had been trained on.")
+    if result.get("allow_overlap"):
+        notes.append(f"data.allow_overlap is set, and {result['trained_on']:,} of these {things} had been trained on.")
+    if shared := result.get("also_in_validation"):
+        notes.append(f"{shared:,} of these {things} are validation {things} too, and may have chosen the model.")
+    return notes
 
 
 def leans(result: Result) -> dict[str, float | None]:

@@ -6,10 +6,23 @@ from pathlib import Path
 from typing import Any
 
 from vtssl.evaluation.base import evaluation
-from vtssl.evaluation.stored import other_results, same_test
-from vtssl.files import read_rows, read_versioned
+from vtssl.evaluation.current import CurrentResults, Sources, is_unchecked
+from vtssl.evaluation.stored import same_test
+from vtssl.features.identity import weights_identity
+from vtssl.files import read_rows
+from vtssl.model import load
 from vtssl.reporting import estimates
-from vtssl.reporting.figures import class_precisions, classes_note, counts, figures, lean_note, leans, unit
+from vtssl.reporting.figures import (
+    UNCHECKED,
+    class_precisions,
+    classes_note,
+    counts,
+    figures,
+    lean_note,
+    leans,
+    overlap_notes,
+    unit,
+)
 from vtssl.reporting.pages import write_page
 from vtssl.reporting.plots import COLOURS, information_curve, labels_curve, loss_curve, recall_curve
 from vtssl.runs import EXAMPLES, INFORMATION, SPLITS, Run, is_term
@@ -18,15 +31,20 @@ from vtssl.training.selection import verdict
 
 _WHAT_WAS_MEASURED = ("data", "images", "labelled_images", "estimator")
 _MOST_MISSED = 20
+_OUTDATED = "Some results are not shown, since the weights or the data have changed. `vtssl evaluate` renews them."
 
 
-def write_report(run: Run) -> Path:
-    config, results, rows = run.read_config(), run.read_results(), run.read_metrics()
-    kept = run.read_kept()
-    examples = read_versioned(run.result(EXAMPLES)) if run.result(EXAMPLES).exists() else {}
+def write_report(run: Run, weights: str | None = None, sources: Sources | None = None) -> Path:
+    """`weights` is the identity of the run's model, if the caller has it at hand."""
+    config, rows, kept = run.read_config(), run.read_metrics(), run.read_kept()
+    if weights is None and any(run.results.glob("**/*.json")) and (run.model_step() is not None or run.published()):
+        weights = weights_identity(load(run.path))
+    current = CurrentResults(run, weights, sources)
+    results, examples = dict(current.latest), current.read(EXAMPLES)
+    shown = [result for name in EVALUATIONS for result in current.of_kind(name)]
     # Version 1 kept the starting weights' results in their own folder alone.
     for name, start in run.untrained.read_results().items():
-        if name in results and same_test(start, results[name]):
+        if name in results and same_test(start, results[name]) and start.get("rows") == results[name].get("rows"):
             results[name] = {f"start_{key}": value for key, value in start.items()} | results[name]
     return write_page(
         run.report,
@@ -35,6 +53,9 @@ def write_report(run: Run) -> Path:
         split=SPLITS[run.split],
         config=config,
         last=rows[-1] if rows else None,
+        notes=[_OUTDATED] * bool(current.outdated) + [UNCHECKED] * any(map(is_unchecked, shown)),
+        overlap=dict.fromkeys(note for result in results.values() for note in overlap_notes(result)),
+        model_step=None if run.is_finished else run.model_step(),
         headlines=[
             (words.format(unit=unit(result), signal=config.signal), evaluation(name).baseline, figure)
             for name, result in results.items()
@@ -43,7 +64,7 @@ def write_report(run: Run) -> Path:
         ],
         tables=[_table(name, result) for name, result in results.items() if figures(name, result)],
         other_tables=[
-            _table(name, other) for name in EVALUATIONS for other in other_results(run, name) if figures(name, other)
+            _table(name, other) for name in EVALUATIONS for other in current.others[name] if figures(name, other)
         ],
         curves=_recall(rows, kept if config.chooses_by_recall else {})
         + [_curve(rows, k) for k in (rows[0] if rows else ()) if k == "loss" or is_term(k)],

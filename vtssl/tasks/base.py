@@ -57,7 +57,7 @@ class Task(ABC):
     def sampler(self, records: Records, warn: Warn, training: bool = True) -> IndexSampler:
         return self.sampler_type(self.select(records, warn), self.config.train.batch_size, self.config.seed)
 
-    def stream_sampler(self, catalogue: Catalogue, warn: Warn) -> Sampler:
+    def stream_sampler(self, catalogue: Catalogue, warn: Warn) -> StreamSampler:
         if (sampler := self._stream(catalogue, None)).is_empty():
             raise InputError(f"{catalogue.source} holds no image.")
         return sampler

@@ -10,9 +10,10 @@ import torch
 from vtssl.console import log
 from vtssl.data.batching.batch import Batch, Collator, Inputs, Pair
 from vtssl.data.batching.samplers import Sample, Sampler
+from vtssl.data.batching.stream import StreamSampler
 from vtssl.data.feature_cache import CachedRows
 from vtssl.data.images.augment import NO_AUGMENTATION, Augmentation, is_random
-from vtssl.data.records import Record, Records, Warn, as_captions
+from vtssl.data.records import Records, Warn
 from vtssl.data.sources.hints import hint_for
 from vtssl.data.sources.shards.catalogue import Catalogue
 from vtssl.errors import InputError
@@ -56,9 +57,7 @@ class Captions(Task):
     def select(self, records: Records, warn: Warn) -> Records:
         if not len(records.captions) and records.label_counts().any():
             warn(_BY_LABELS.format(records.source))
-            named = (Record(image, as_captions(labels), labels) for image, _, labels in records)
-            digests, records = records.digests, Records(records.source, named, records.classes, records.multi_label)
-            records.digests = digests
+            records = records.captioned_by_labels()
         return records.having(records.caption_counts() > 0, "caption", warn)
 
     def why_unusable(self, records: Records | Catalogue) -> InputError:
@@ -85,7 +84,7 @@ class Captions(Task):
                 "and not by their tokens as a new run does."
             )
 
-    def stream_sampler(self, catalogue: Catalogue, warn: Warn) -> Sampler:
+    def stream_sampler(self, catalogue: Catalogue, warn: Warn) -> StreamSampler:
         if (sampler := self._stream(catalogue, "captions")).is_empty():
             if (sampler := self._stream(catalogue, "labels")).is_empty():
                 raise self.why_unusable(catalogue)

@@ -9,7 +9,7 @@ from torch import Tensor
 from vtssl.data.batching.batch import Batch, Collator, Pair
 from vtssl.data.batching.samplers import IndexSampler, LabelSampler, Sample, labelled_share
 from vtssl.data.feature_cache import CachedRows, FeatureCache
-from vtssl.data.records import Records, Warn
+from vtssl.data.records import Records, Warn, class_key
 from vtssl.errors import InputError
 from vtssl.heads.classifier import Classifier
 from vtssl.heads.predictor import IGNORED
@@ -52,12 +52,12 @@ class TextLabels(ImageLabels):
 
 
 def _targets(head: Classifier) -> Callable[[Sample], Tensor]:
-    return partial(_target, {name: index for index, name in enumerate(head.classes)}, head.exclusive)
+    return partial(_target, {class_key(name): index for index, name in enumerate(head.classes)}, head.exclusive)
 
 
 def _target(columns: dict[str, int], exclusive: bool, sample: Sample) -> Tensor:
     # A validation set may have classes that training does not.
-    known = [columns[label] for label in sample.labels if label in columns]
+    known = [columns[key] for key in map(class_key, sample.labels) if key in columns]
     if exclusive:
         return torch.tensor(known[0] if len(known) == 1 else IGNORED)
     return torch.zeros(len(columns), dtype=torch.bool).index_fill(0, torch.tensor(known, dtype=torch.long), True)

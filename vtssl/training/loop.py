@@ -201,6 +201,7 @@ class Trainer:
             if metrics:
                 metrics.sync()
             model, keep = self.step.module.model, self.config.train.keep_checkpoints
+            model.trained_on |= self.train_data.sampler.trained_on()  # A stream has read more by now.
             self._writer.submit(begin_checkpoint(self.run, model, self.step.stateful, self.progress, keep))
         if wait:
             self._writer.wait()

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional as F
@@ -16,6 +17,7 @@ from vtssl.evaluation.retrieval import RECALL_AT
 from vtssl.features.cached_tower import CachedTower
 from vtssl.features.extraction import encode_readable
 from vtssl.model import Model
+from vtssl.seeds import stable_hash
 from vtssl.threads import batched
 from vtssl.towers.base import AT_ONCE
 
@@ -56,8 +58,14 @@ class Features(NamedTuple):
 class Recall:
     """Scores the model as it is now. Every process must call it, and all get the same result."""
 
-    def __init__(self, model: Model, records: Records, frozen: Mapping[str, CachedTower], processes: Processes) -> None:
-        self._model, self._records, self._frozen, self._processes = model, records, frozen, processes
+    def __init__(
+        self, model: Model, records: Records, frozen: Mapping[str, CachedTower], processes: Processes, most: int
+    ) -> None:
+        """It scores no more than `most` of the `records`, since ranking takes the square of their number."""
+        names = (stable_hash("recall", name) for name in records.names)
+        places = np.fromiter(names, np.int64, len(records)).argsort(kind="stable").argsort()
+        self._model, self._records = model, records.select(places < most)
+        self._frozen, self._processes = frozen, processes
 
     def __call__(self, stopping: Callable[[], bool] = bool) -> Scores | None:
         """None if `stopping` said to give up."""

@@ -13,6 +13,7 @@ from vtssl.settings.config import SCHEMA, Config
 from vtssl.settings.presets import deciding_settings, preset_values, version_1_values
 from vtssl.settings.schema import Layer
 from vtssl.tables import TASKS, TOWERS
+from vtssl.towers.hub import pinned
 from vtssl.training.checkpoints import list_checkpoints, newest_whole_checkpoint
 
 
@@ -27,6 +28,8 @@ class Launch:
     own_code: dict[str, Any] = field(default_factory=dict)
     preset: Layer | None = None
     """Every setting as the preset had it when the run started."""
+    revisions: dict[str, str] = field(default_factory=dict)
+    """NAME@COMMIT for each model that it took from the hub."""
 
     @classmethod
     def of(cls, run: Run) -> "Launch":
@@ -49,6 +52,10 @@ def check_folder(run: Run, config: Config, own_code: Mapping[str, Any]) -> Layer
     _refuse(run, _differences(earlier.own_code, own_code), "Pass vtssl.pretrain what that run had")
     stored = earlier.preset or version_1_values(run.read_config().preset)
     return stored if stored["preset"] == config.preset else None
+
+
+def stored_launch(run: Run) -> Launch | None:
+    return Launch.of(run) if _has_started(run) else None
 
 
 def find_start(run: Run, config: Config, launch: Launch) -> Start:
@@ -76,6 +83,13 @@ def find_start(run: Run, config: Config, launch: Launch) -> Start:
         if launch.steps > earlier.steps:
             log.info(f"Extending the run from {earlier.steps} to {launch.steps} steps, on the longer run's schedule.")
     return Start(checkpoint=checkpoint)
+
+
+def loaded_revisions(config: Config) -> dict[str, str]:
+    """Once this process has loaded the starting model."""
+    towers = [tower.name for tower in config.towers.values() if tower.pretrained]
+    names = filter(None, [*([config.init] if config.init else towers), config.decoder.name])
+    return {name: pinned(name) for name in names if pinned(name) != name}
 
 
 def record_launch(run: Run, config: Config, launch: Launch) -> None:

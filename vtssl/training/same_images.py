@@ -5,6 +5,7 @@ import torch
 from torch import Tensor
 
 from vtssl.data.records import Records, Warn
+from vtssl.data.sources.earlier_splits import sampled_digests
 from vtssl.errors import InputError
 
 
@@ -18,10 +19,14 @@ class SameImages:
     def state_dict(self) -> dict[str, Tensor]:
         # An image that is missing for a while keeps its digest.
         digests = np.where(self._digests == 0, self._before, self._digests)
-        return {"digests": torch.from_numpy(digests)} if digests.any() else {}
+        return {"contents": torch.from_numpy(digests)} if digests.any() else {}
 
     def load_state_dict(self, state: dict[str, Tensor]) -> None:
-        self._before = state["digests"].numpy()
+        if "contents" in state:
+            self._before = state["contents"].numpy()
+        elif self._records:  # Format 2 stored digests of a few pieces of each file.
+            stored = state["digests"].numpy()
+            self._before = np.where(stored == sampled_digests(self._records), self._digests, stored)
 
     def check(self, had_bad_images: bool, warn: Warn) -> None:
         """A run that met unreadable images was told to have them mended, so it is only warned."""

@@ -13,7 +13,7 @@ from vtssl.seeds import stable_hash
 from vtssl.settings.config import Config, device_of
 from vtssl.settings.presets import changed
 from vtssl.tasks.initial import implied_settings
-from vtssl.training.resume import Launch, record_launch
+from vtssl.training.resume import Launch, loaded_revisions, record_launch
 
 _PRESETS = {("image", "text"): "coco-paper", ("image",): "finetune", ("text",): "finetune-text"}
 
@@ -31,18 +31,21 @@ def run_for(given: Run, overrides: Mapping[str, Any]) -> Run:
         model = load(given.path)
         own = {"init": given.path.as_posix(), "train.steps": 0, "data.root": None}
         config = Config.load(_PRESETS[tuple(model.towers())], own).resolved()
-        run = Run(Path("runs", Path(str(config.init)).name))
+        name = str(config.init)
+        run = Run(Path("runs", Path(name if given.path.exists() else name.partition("@")[0]).name))
+
+        def is_of_it(run: Run) -> bool:
+            return bool(run.description.exists() and run.published()) and run.read_config().init == name
+
         if given.out != given.path:
             run = Run(given.out)
-            if run.description.exists() and (run.published() != config.init or run.model.exists()):
+            if run.description.exists() and (run.model.exists() or not is_of_it(run)):
                 raise InputError(f"{run.path} holds another run. Choose another --out.")
-        elif run.path.exists() and (
-            not run.description.exists() or run.published() != config.init or run.model.exists()
-        ):
-            run = Run(run.path.with_name(f"{run.path.name}-{stable_hash(config.init) % 16**6:06x}"))
+        elif run.path.exists() and (run.model.exists() or not is_of_it(run)):
+            run = Run(run.path.with_name(f"{run.path.name}-{stable_hash(name) % 16**6:06x}"))
         config = changed(config, implied_settings(model, config) | {"out": str(run.path)}).for_evaluation(overrides)
         run.check_free(config)
-        record_launch(run, config, Launch(0, 1, "fp32", ""))
+        record_launch(run, config, Launch(0, 1, "fp32", "", revisions=loaded_revisions(config)))
         log.info(f"The results of {config.init} go to {run.path}.")
         return Run(run.path, given.split)
 

@@ -3,6 +3,7 @@
 from typing import Any
 
 from vtssl.console import log
+from vtssl.data.records import distinct_classes
 from vtssl.data.sources.hints import hint_for
 from vtssl.data.sources.inspection import Inspection, Problem
 from vtssl.data.sources.splits import Splits, lists_nothing
@@ -25,10 +26,10 @@ def check_data(config: Config) -> dict[str, Any]:
             log.warning(
                 f"{listing.source} has no captions.{hint_for(listing.source) or ' Is data.caption_column needed?'}"
             )
+    inspection.find_copies()
     totals = {name: sum(counts[name] for counts in inspection.counts.values()) for name in inspection.counts[split]}
-    found: dict[str, Any] = (
-        totals | {"splits": inspection.counts, "classes": list(inspection.classes)} | _tokens(inspection, config)
-    )
+    found: dict[str, Any] = totals | {"splits": inspection.counts, "classes": distinct_classes(inspection.classes)}
+    found |= _tokens(inspection, config)
     return found | {"problems": [problem._asdict() for problem in inspection.problems]}
 
 

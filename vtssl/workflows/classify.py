@@ -3,11 +3,15 @@
 from collections.abc import Iterator
 from typing import Any
 
+from vtssl.console import log
 from vtssl.devices import choose_device
+from vtssl.heads.stored_probe import OutdatedProbe, StoredProbe
 from vtssl.inference.classification import class_names, classify_images
 from vtssl.inference.gallery import open_gallery
 from vtssl.model import load
+from vtssl.runs import Run
 from vtssl.settings.sections import Source
+from vtssl.workflows.evaluate import linear_eval
 
 
 def classify(
@@ -15,4 +19,10 @@ def classify(
 ) -> Iterator[dict[str, Any]]:
     names = None if classes is None else class_names(classes)
     gallery = open_gallery(images, data, "--images")
-    return classify_images(load(run, choose_device(device)), gallery, names, prompt)
+    model = load(run, choose_device(device))
+    try:
+        return classify_images(model, gallery, names, prompt)
+    except OutdatedProbe:
+        log.info(f"The model of {run} has changed, so its probe is fitted again.")
+        linear_eval(run, (StoredProbe.read(Run.at(run).probe).settings or {}) | {"device": device})
+        return classify_images(model, gallery, names, prompt)

@@ -8,13 +8,15 @@ from typing import Any
 
 from vtssl.console import log, printing_in_notebooks
 from vtssl.data.sources.splits import Splits
-from vtssl.errors import InputError, checks_arguments
-from vtssl.evaluation.base import CannotScore, applicable, evaluation
+from vtssl.data.sources.trained_on import NOTHING, TrainedOn
+from vtssl.errors import CannotScore, InputError, checks_arguments
+from vtssl.evaluation.base import applicable, evaluation
 from vtssl.evaluation.bootstrap import difference
 from vtssl.evaluation.context import Context
+from vtssl.evaluation.current import Sources
 from vtssl.evaluation.examples import examples
 from vtssl.evaluation.stored import keep_as_other, without_resamples, write_result
-from vtssl.files import check_ours, locked, not_ours, write_json
+from vtssl.files import locked, not_ours
 from vtssl.launch import join_launch
 from vtssl.model import load
 from vtssl.reporting.pages import check_page
@@ -25,6 +27,7 @@ from vtssl.tables import EVALUATIONS, Needs
 from vtssl.training.own_code import given_datasets
 from vtssl.training.resume import Launch
 from vtssl.workflows.borrowed_run import run_for
+from vtssl.workflows.history import trained_on_of
 
 Rows = Sequence[Mapping[str, Any]] | None
 
@@ -45,6 +48,8 @@ def linear_eval(
     folder = run_for(Run.at(run, out=out), overrides or {})
     with _context(folder, overrides, dataset, val_dataset) as context:
         context.replaces_probe = True
+        if context.source.has_train and not context.config.probe.shots:
+            context.source.check_training_set()
         if not context.has_labels:
             raise InputError(
                 f"The probe needs labels for {context.val.source} and for the training set. COCO's are in "
@@ -82,6 +87,12 @@ def evaluate(
         return _evaluate(context, report)
 
 
+def evaluate_run(run: Run, overrides: Mapping[str, Any], others: TrainedOn) -> None:
+    """The same, but it also leaves out what `others` have trained on."""
+    with _context(run, overrides, report=True, others=others) as context:
+        _evaluate(context, report=True)
+
+
 def _evaluate(context: Context, report: bool) -> dict[str, Result]:
     folder, results = context.run, Results()
     if not (names := [name for name in applicable(context) if not evaluation(name).on_request]):
@@ -99,9 +110,7 @@ def _evaluate(context: Context, report: bool) -> dict[str, Result]:
         outdated = {name for name, kind in kinds.items() if kind.needs_data and not kind.on_request}
         context.processes.on_main(lambda: _set_aside(folder, outdated))
         if report:
-            shown = without_resamples(examples(context, "retrieval" in results), folder.model_step() or 0)
-            check_ours(folder.result(EXAMPLES))
-            context.processes.on_main(lambda: write_json(folder.result(EXAMPLES), shown))
+            _store(EXAMPLES, examples(context, "retrieval" in results), context)
     if report:
         _report(context)
     return results
@@ -120,12 +129,18 @@ def measure(run: Run, names: Collection[str], overrides: Mapping[str, Any]) -> d
         possible = applicable(context)
         if lacking := set(names) - set(possible):
             raise InputError(f"{run.path} has no {min(lacking)} on {context.val.source}, only {', '.join(possible)}.")
-        return {name: _store(name, evaluation(name).run(context), context) for name in names}
+        kinds = {name: evaluation(name) for name in names}
+        return {name: _store(name, kind.run(context), context, kind.needs_data) for name, kind in kinds.items()}
 
 
 @contextmanager
 def _context(
-    run: Run, overrides: Mapping[str, Any] | None, dataset: Rows = None, val_dataset: Rows = None, report: bool = False
+    run: Run,
+    overrides: Mapping[str, Any] | None,
+    dataset: Rows = None,
+    val_dataset: Rows = None,
+    report: bool = False,
+    others: TrainedOn = NOTHING,
 ) -> Iterator[Context]:
     """Holds the folder of the results, so that one which is busy or cannot be written is known before any work."""
     trained, launch = run.read_config(), Launch.of(run)
@@ -145,17 +160,21 @@ def _context(
     device, processes = join_launch(device_of(overrides or {}))
     # A text tower that is asked for by name is probed on labelled texts, whose images need not exist.
     needs = Needs(texts=True, labels=True) if config.probe.tower == "text" else config.task.needs
-    splits = Splits(config.data, needs, labels=True, datasets=datasets)
-    fingerprint = launch.data_fingerprint if same_source else None
     if run.out.resolve() != run.path.resolve() and Run(run.out).description.exists():
         raise InputError(f"{run.out} holds another run. Choose another --out.")
     with ExitStack() as held:
         busy = f"Another evaluation is writing to {run.out}. Wait for it to end, or choose another --out."
         processes.on_main(lambda: held.enter_context(locked(run.out, busy, ".evaluation.lock")))
-        splits.warn_if_outdated(processes.warn)
         model = load(run.path, device)
+        splits = Splits(config.data, needs, True, datasets, trained_on_of(run.path, model, datasets) | others)
+        splits.warn_if_outdated(processes.warn)
         as_trained = replace(config, device=trained.device, train=trained.train) == trained
-        yield Context(run, model, config, trained, splits, fingerprint, processes, as_trained)
+        yield Context(run, model, config, trained, splits, processes, as_trained)
+        if run.model_step() not in (None, model.step):
+            processes.warn(
+                f"Training has replaced the model of {run.path} meanwhile. These results are of step {model.step}, "
+                "and no report or comparison will show them. Evaluate it again."
+            )
 
 
 def _run_and_store(name: str, context: Context) -> Result:
@@ -164,18 +183,18 @@ def _run_and_store(name: str, context: Context) -> Result:
     result = kind.run(context)
     if kind.scores_start and context.untrained:
         start = kind.run(context.untrained)
-        _store(name, start, context.untrained)
+        _store(name, start, context.untrained, kind.needs_data)
         for key in [key for key in result if key.partition("/")[0] in kind.metrics and start.get(key) is not None]:
             (metric, slash, group), (_, low, high) = key.partition("/"), difference(result, start, key)
             change = {f"change_{metric}_low{slash}{group}": low, f"change_{metric}_high{slash}{group}": high}
             result |= {f"start_{key}": start[key]} | ({} if low is None else change)
-    return _store(name, result, context)
+    return _store(name, result, context, kind.needs_data)
 
 
-def _store(name: str, result: Result, context: Context) -> Result:
-    result = result | {"rows": context.rows} if evaluation(name).needs_data and name != INFORMATION else result
-    step = context.run.model_step() or 0
-    context.processes.on_main(lambda: write_result(context.run, name, result, step))
+def _store(name: str, result: Result, context: Context, has_data: bool = True) -> Result:
+    result, step = result | context.origin(has_data), context.model.step
+    source = context.source.describe() if has_data else None
+    context.processes.on_main(lambda: write_result(context.run, name, result, step, source))
     return without_resamples(result, step)
 
 
@@ -186,4 +205,6 @@ def _set_aside(run: Run, names: Collection[str]) -> None:
 
 
 def _report(context: Context) -> None:
-    context.processes.on_main(lambda: log.info(f"The report is in {write_report(context.run)}"))
+    weights = context.weights if context.run.model_step() in (None, context.model.step) else None
+    sources = Sources(context.source)
+    context.processes.on_main(lambda: log.info(f"The report is in {write_report(context.run, weights, sources)}"))

@@ -6,15 +6,18 @@ from pathlib import Path
 
 from vtssl.console import log
 from vtssl.export.captioner import save_as_captioner
-from vtssl.export.card import write_card
+from vtssl.export.card import Training, write_card
 from vtssl.export.folders import save_for_library
 from vtssl.export.formats import check_holds
 from vtssl.export.graphs import save_as_onnx
 from vtssl.export.original import save_as_original
 from vtssl.export.router import save_as_router
+from vtssl.features.identity import weights_identity
 from vtssl.files import new_folder
 from vtssl.model import Model, load
-from vtssl.runs import Run
+from vtssl.runs import Run, read_kept
+from vtssl.training.resume import Launch
+from vtssl.workflows.history import trained_on_of
 
 _WRITERS: dict[str, Callable[[Model, Path], None]] = {
     "original": save_as_original,
@@ -31,11 +34,21 @@ def export(run: Path, kind: str, out: Path) -> None:
     # A model/ or a checkpoint that is given alone has no settings beside it.
     config = folder.read_config() if folder.description.exists() else None
     check_holds(model, kind)
+    training = _training(model, folder)
     with new_folder(out) as unfinished:
         _WRITERS[kind](model, unfinished)
         if model.task:
             model.task.export(unfinished)
-        write_card(model, config, kind, unfinished)
+        write_card(model, config, training, kind, unfinished)
+        if training.trained_on.count or training.trained_on.unknown:
+            training.trained_on.without_sketches().write(unfinished)
     if model.caption_decoder and kind != "captioner":
         log.warning(f"--format {kind} has no place for the caption decoder. --format captioner holds it.")
     log.info(f"Exported. Next: run the code in {out / 'README.md'}, which reproduces vtssl's results.")
+
+
+def _training(model: Model, given: Run) -> Training:
+    revisions = Launch.of(given).revisions if given.description.exists() else {}
+    kept = read_kept(given.model if given.description.exists() else given.path, model.step)
+    step, share = kept.get("step", model.step), kept.get("share", 1.0)
+    return Training(step, share, weights_identity(model), trained_on_of(given.path, model), revisions)

@@ -1,8 +1,10 @@
 """`vtssl prepare shards`: any source, packed into webdataset tars."""
 
+from dataclasses import replace
 from pathlib import Path
 
 from vtssl.console import log, say_next
+from vtssl.data.records import distinct_classes
 from vtssl.data.sources.listing import Request
 from vtssl.data.sources.shards.catalogue import DESCRIPTION
 from vtssl.data.sources.shards.writing import pack
@@ -21,11 +23,12 @@ def pack_shards(
     if short_side is not None and short_side < 8:
         raise InputError(f"--short-side is {short_side}, but must be at least 8.")
     with new_folder(out) as partial:
-        source = Splits(data, needs, labels=True)
+        # Nothing is left out of the shards. Whoever trains on them leaves out the copies.
+        source = Splits(replace(data, allow_overlap=True), needs, labels=True)
         found = {"train": source.train, "val": source.val, "test": source.test if source.has_test else None}
         splits = {name: records for name, records in found.items() if records}
         description = {
-            "classes": list(dict.fromkeys(name for records in splits.values() for name in records.classes)),
+            "classes": distinct_classes(name for records in splits.values() for name in records.classes),
             "multi_label": any(records.multi_label for records in splits.values()),
             "splits": {
                 name: pack(rows, partial, name, shard_size, data.max_bad_share, short_side)

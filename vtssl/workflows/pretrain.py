@@ -1,6 +1,7 @@
 """`vtssl pretrain`: from settings to a finished run."""
 
 import math
+import shutil
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
@@ -13,8 +14,9 @@ from vtssl.console import log, printing_in_notebooks
 from vtssl.data.batching.samplers import Sampler
 from vtssl.data.images.augment import NO_AUGMENTATION
 from vtssl.data.images.transform import Transform
-from vtssl.data.records import Warn
+from vtssl.data.records import Records, Warn
 from vtssl.data.sources.splits import Splits
+from vtssl.data.sources.trained_on import TrainedOn
 from vtssl.distributed import Processes
 from vtssl.errors import InputError, checks_arguments
 from vtssl.evaluation.information import InformationEstimator
@@ -43,6 +45,10 @@ from vtssl.training.same_images import SameImages
 from vtssl.training.selection import Selection, verdict
 from vtssl.training.step import Step
 from vtssl.training.validation import Validation
+from vtssl.workflows.history import earlier_sampler, trained_on_so_far
+
+# The most validation images whose recall chooses the model, and the ridge and power of fitted heads.
+_MOST_TO_CHOOSE_BY, _MOST_TO_FIT_BY = 5000, 2000
 
 
 @checks_arguments
@@ -82,8 +88,10 @@ def pretrain(
 
     asked = config
     config = settled()
-    splits = Splits(config.data, config.task.needs, datasets=own.datasets)
-    sampler = _training_sampler(task_of(config), splits, processes.warn)
+    earlier = processes.on_main(lambda: resume.stored_launch(run))
+    trained_on: TrainedOn = processes.on_main(lambda: trained_on_so_far(run, config, own.datasets))
+    splits = Splits(config.data, config.task.needs, datasets=own.datasets, trained_on=trained_on)
+    sampler = _training_sampler(task_of(config), splits, earlier, processes.warn)
     if config.train.fit_to_data and not stored:
         preset = preset | sized_settings(config, preset, sampler)
         config = settled()
@@ -91,8 +99,8 @@ def pretrain(
     val = _validation_sampler(task_of(config), splits, processes)
 
     task, precision = task_of(config, transform), choose_precision(config.train.precision, device)
-    labelled = Splits(config.data, config.task.needs, labels=True, datasets=own.datasets)
-    estimator = InformationEstimator(config, labelled.val, processes) if config.information.every else None
+    labelled = Splits(config.data, config.task.needs, True, own.datasets, trained_on)
+    estimator = InformationEstimator(config, _unseen(labelled), processes) if config.information.every else None
     steps = _steps(config, sampler, processes)
     advice.check_device(config, device, processes)
     launch = resume.Launch(steps, processes.count, precision, sampler.fingerprint(), own.describe(), preset)
@@ -108,6 +116,9 @@ def pretrain(
             return run.path
         model = _starting_model(task, start.checkpoint, sampler, initial).to(device)
         del initial
+        model.trained_on = trained_on
+        revisions = earlier.revisions if earlier and start.checkpoint else resume.loaded_revisions(config)
+        launch = replace(launch, revisions=revisions)
         if (
             processes.count > 1
             and device.type != "cpu"
@@ -117,7 +128,7 @@ def pretrain(
             convert_sync_batchnorm(model)
         module = TrainingModule(model, config, precision, own.terms).prepare()
         step = Step(module, place.data_parallel(module), config, processes)
-        selection = step.stateful["selection"] = Selection(model, config.train)
+        selection = step.stateful["selection"] = Selection(model, config.train, _identity(val))
         same_images = step.stateful["images"] = SameImages(sampler.records)
         progress = checkpoints.restore(start.checkpoint, step.stateful) if start.checkpoint else checkpoints.Progress()
         same_images.check(progress.bad_images > 0, processes.warn)
@@ -138,8 +149,12 @@ def pretrain(
         with explaining_failures(at_once), gpu_kernels(precision, tune=True):
             if not start.checkpoint and config.fits_heads:
                 whole = BatchPipeline(task_of(_for_fitting(config, sampler)), sampler, model, frozen, processes)
-                recall = validation.recall if validation else None
+                recall = Recall(model, val.records, frozen, processes, _MOST_TO_FIT_BY) if val and val.records else None
                 fit_heads(model, whole, recall, processes, min(at_once, AT_ONCE["image"]))
+                model.trained_on |= sampler.trained_on()
+            chosen = processes.on_main(run.read_kept)
+            if start.checkpoint and validation and not selection.resume(progress.step, chosen, validation.score):
+                processes.on_main(lambda: _copy_kept_model(run))
             if not start.checkpoint and steps:
                 processes.on_main(lambda: _keep_untrained(run, model, config, launch))
             data = BatchPipeline(task, sampler, model, frozen, processes)
@@ -149,19 +164,32 @@ def pretrain(
     return run.path
 
 
-def _training_sampler(task: Task, splits: Splits, warn: Warn) -> Sampler:
+def _training_sampler(task: Task, splits: Splits, earlier: resume.Launch | None, warn: Warn) -> Sampler:
     if splits.stream:
-        return task.stream_sampler(splits.stream, warn)
+        stream = task.stream_sampler(splits.stream, warn)
+        stream.held_back = splits.held_back()
+        return stream
     train = task.sampler(splits.train, warn)
+    if earlier and train.fingerprint() != earlier.data_fingerprint:
+        train = earlier_sampler(task, splits, earlier.data_fingerprint) or train
     if not train.records:
+        splits.check_training_set()
         raise task.why_unusable(splits.train)
-    splits.warn_before_training(warn)
+    splits.warn_if_outdated(warn)
     return train
+
+
+def _unseen(splits: Splits) -> Records | None:
+    return scored.records if (scored := splits.scored("val")) else None
+
+
+def _identity(val: Sampler | None) -> str:
+    return val.records.identity() if val and val.records else ""
 
 
 def _validation_sampler(task: Task, splits: Splits, processes: Processes) -> Sampler | None:
     """A validation set that cannot fill a batch of two has none."""
-    val = task.sampler(splits.val, processes.warn, training=False) if splits.val else None
+    val = task.sampler(records, processes.warn, training=False) if (records := _unseen(splits)) else None
     if not (val and val.records and val.epoch_size >= max(2, processes.count)):
         return None
     val.batch_size = min(val.batch_size, val.epoch_size)
@@ -199,6 +227,11 @@ def _keep_untrained(run: Run, model: Model, config: Config, launch: resume.Launc
         checkpoints.save_model(run, model, 0)
 
 
+def _copy_kept_model(run: Run) -> None:
+    shutil.copytree(run.model, copy := run.path / f"model-step-{run.model_step():08d}", dirs_exist_ok=True)
+    log.warning(f"No checkpoint has the weights that the run kept, so they cannot be chosen again. They are in {copy}.")
+
+
 def _save_kept(run: Run, model: Model, config: Config, steps: int, taken: int, kept: dict[str, Any]) -> None:
     if taken < steps:
         log.info(f"Stopped at step {taken}, after {config.train.patience} validations without a new best.")
@@ -223,7 +256,8 @@ def _validation(task: Task, val: Sampler | None, step: Step, frozen: Mapping[str
         if train.keep == "best" or train.patience:
             processes.warn("There is no validation set to choose by, so the last weights are kept. Set data.val.")
         return None
-    recall = Recall(model, val.records, frozen, processes) if task.config.task.has_retrieval else None
+    has_retrieval = task.config.task.has_retrieval
+    recall = Recall(model, val.records, frozen, processes, _MOST_TO_CHOOSE_BY) if has_retrieval else None
     data = BatchPipeline(task, val, model, frozen, processes, training=False)
     return Validation(step, data, recall, task.config.chooses_by_recall)
 

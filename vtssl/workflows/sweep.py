@@ -15,6 +15,8 @@ from vtssl.console import log, printing_messages
 from vtssl.data.batching.workers import start_method
 from vtssl.devices import choose_device
 from vtssl.errors import Error, InputError, Interrupted, did_you_mean, first_line
+from vtssl.evaluation.current import Sources
+from vtssl.evaluation.stored import source_of
 from vtssl.files import check_ours, locked, read_versioned, write_versioned
 from vtssl.reporting.sweep_report import write_sweep_report
 from vtssl.runs import Run
@@ -45,7 +47,7 @@ def sweep(plan: Sweep, out: Path) -> list[dict[str, Any]]:
     failures: dict[Path, str] = {}
 
     def record() -> list[dict[str, Any]]:
-        rows = _earlier_rows(plan, results) + [
+        rows = _earlier_rows(plan, out) + [
             row for cell in plan.cells for row in _rows(cell, out, failures.get(cell.folder))
         ]
         write_versioned(results / DESCRIPTION, {"title": plan.title, "rows": rows, "presets": presets})
@@ -56,6 +58,7 @@ def sweep(plan: Sweep, out: Path) -> list[dict[str, Any]]:
         presets = _presets(plan, out)
         cells = [replace(cell, config=on_preset(cell.config, presets[cell.config.preset])) for cell in plan.cells]
         plan = replace(plan, cells=cells)
+        _set_outdated_aside(plan, out)
         record()
         for number, cell in enumerate(plan.cells, start=1):
             if cell.epochs[-1] in _lacking(cell, out):
@@ -79,9 +82,18 @@ def _presets(plan: Sweep, out: Path) -> dict[str, Any]:
     return {name: preset_values(name) for name in {cell.config.preset for cell in plan.cells}} | stored["presets"]
 
 
+def _set_outdated_aside(plan: Sweep, out: Path) -> None:
+    """Figures on images that have changed since must not be averaged with new ones."""
+    sources = Sources()
+    for file in out.glob(f"*/seed-*/{_MEASURED[plan.split]}"):
+        if any(map(sources.have_changed, read_versioned(file).get("sources", ()))):
+            log.info(f"The data of {file.parent} has changed, so its figures no longer count.")
+            file.replace(file.with_suffix(".outdated.json"))
+
+
 def _earlier_rows(plan: Sweep, out: Path) -> list[dict[str, Any]]:
     """The stored rows of cells that are not chosen this time, unless they would be averaged with other settings."""
-    stored = read_versioned(out / DESCRIPTION)["rows"] if (out / DESCRIPTION).exists() else []
+    stored = read_versioned(file)["rows"] if (file := plan.results(out) / DESCRIPTION).exists() else []
     chosen = {cell.folder for cell in plan.cells}
     identities = {cell.folder.parent: _identity(cell) for cell in plan.cells}
     return [
@@ -89,6 +101,7 @@ def _earlier_rows(plan: Sweep, out: Path) -> list[dict[str, Any]]:
         for row in stored
         if (folder := Path(row["folder"])) not in chosen
         and folder.parent.name in plan.groups
+        and (not row["figures"] or (out / folder / _MEASURED[plan.split]).exists())
         and identities.get(folder.parent, row["of"]) == row["of"]
     ]
 
@@ -192,7 +205,9 @@ def _run(cell: Cell, out: Path) -> None:
             measured[str(epochs)] = {name: _figure(name, results) for name in cell.measure} | _ends(
                 cell.measure, results
             )
-            write_versioned(run.path / _MEASURED[cell.split], {"of": _identity(cell), "figures": measured})
+            sources = [source_of(run, name, result) for name, result in results.items()]
+            stored = {"of": _identity(cell), "figures": measured, "sources": sources}
+            write_versioned(run.path / _MEASURED[cell.split], stored)
 
 
 def _end(name: str, end: str) -> str:

@@ -25,20 +25,16 @@ def rows(images, caption="a thing"):
 
 
 def records(dataset):
-    return Splits(Data(), datasets={"dataset": dataset, "val_dataset": dataset}).train
+    return Splits(Data(val_share=0), datasets={"dataset": dataset}).train
 
 
-def overlap(train, val):
-    warnings = []
-    Splits(Data(), datasets={"dataset": rows(train), "val_dataset": rows(val, "other")}).warn_of_overlap(
-        warnings.append
-    )
-    return [warning[:19] for warning in warnings]
+def left_to_train_on(train, val):
+    return len(Splits(Data(), datasets={"dataset": rows(train), "val_dataset": rows(val, "other")}).train)
 
 
-def test_an_image_in_both_data_sets_is_warned_of_whatever_its_captions():
-    assert overlap(IMAGES[:4], IMAGES[2:6]) == ["2 validation images"]
-    assert overlap([{"path": "0.bmp", "bytes": b"1"}], [{"path": "0.bmp", "bytes": b"2"}]) == []
+def test_an_image_in_both_data_sets_leaves_the_training_set_whatever_its_captions():
+    assert left_to_train_on(IMAGES[:5], IMAGES[3:7]) == 3
+    assert left_to_train_on([{"path": "0.bmp", "bytes": b"1"}], [{"path": "0.bmp", "bytes": b"2"}]) == 1
 
 
 def test_a_hugging_face_transform_gets_pil_images():

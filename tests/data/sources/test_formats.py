@@ -203,10 +203,10 @@ def test_the_held_out_images_do_not_depend_on_the_order_of_the_rows(scenes, tmp_
     assert set(first.val.names) == set(second.val.names) == images.keys() - set(first.train.names)
 
 
-def test_an_image_in_both_splits_is_warned_of(folder):
-    warnings, val = [], table(folder / "val.csv", {str(folder / "a.jpg"): ["other"], "c d.jpg": ["x"]})
-    splits(table(folder / "train.csv", CLEAN), val=str(val)).warn_of_overlap(warnings.append)
-    assert [warning[:19] for warning in warnings] == ["1 validation images"]
+def test_an_image_in_both_splits_leaves_the_training_set(folder):
+    val = table(folder / "val.csv", {str(folder / "a.jpg"): ["other"], "c d.jpg": ["x"]})
+    found = splits(table(folder / "train.csv", CLEAN), val=str(val))
+    assert (list(found.train.names), len(found.val)) == ([name for name in CLEAN if name != "a.jpg"], 2)
 
 
 def test_captions_that_pandas_printed_as_a_list_are_several(folder):
@@ -246,11 +246,14 @@ def test_files_that_a_folder_passes_over_are_counted(folder, caplog):
     assert "1 .txt" in caplog.text and "1 .heic" in caplog.text
 
 
-def test_evaluation_warns_of_another_held_out_set_and_outlasts_a_probe_that_cannot_fit(scenes, tmp_path, caplog):
+def test_evaluation_holds_out_nothing_that_was_trained_on_and_outlasts_a_probe_that_cannot_fit(
+    scenes, tmp_path, caplog
+):
     entries = [{"image": name, "caption": own, "label": "same"} for name, own in captions_of(scenes).items()]
     data = {"data.train": dump(tmp_path / "pairs.json", entries), "data.images": scenes / "train2017"}
     run = vtssl.pretrain(tiny(None, tmp_path / "run", data))
     assert "linear" not in vtssl.evaluate(run)
     assert (run / "report.html").exists() and "trained on" not in caplog.text
-    vtssl.evaluate(run, {"data.val_share": 0.5}, report=False)
-    assert "may have been trained on" in caplog.text
+    assert vtssl.evaluate(run, {"data.val_share": 0.15}, report=False)["retrieval"]["images"] == 7
+    with pytest.raises(vtssl.Error, match="too few to hold out"):
+        vtssl.evaluate(run, {"data.val_share": 0.5}, report=False)

@@ -156,7 +156,7 @@ def test_a_picture_that_stands_in_for_many_missing_ones_is_not_held_out(tmp_path
     assert len(Splits(Data(train=str(tmp_path))).val) == 10
 
 
-def test_copies_across_given_splits_are_reported_before_training(tmp_path, caplog):
+def test_copies_across_given_splits_leave_the_training_set_aloud(tmp_path, caplog):
     rows = placed(tmp_path, invented(0))
     train, val, test = (next(r["image"] for r in rows if split_of(r["split"]) == split) for split in SPELLINGS)
     for name in (val, test):
@@ -164,12 +164,7 @@ def test_copies_across_given_splits_are_reported_before_training(tmp_path, caplo
     vtssl.pretrain(
         tiny(None, tmp_path / "run", SMALL | {"data.train": as_csv(tmp_path / "m.csv", rows), "train.steps": 0})
     )
-    for split, name, other in [
-        ("validation", val, "training"),
-        ("test", test, "training"),
-        ("test", test, "validation"),
-    ]:
-        assert f"1 {split} images, such as {name}, are {other} images too" in caplog.text
+    assert f"1 training images, such as {train}, are validation images too. They are left out" in caplog.text
 
 
 def test_a_split_column_is_not_needed_in_a_file_that_is_named_as_a_split(tmp_path):

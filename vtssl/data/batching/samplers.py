@@ -2,12 +2,14 @@
 
 import itertools
 from collections.abc import Collection, Iterator, Sequence
+from functools import cached_property
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
 from vtssl.data.images.decoding import HeldImage, StoredImage
 from vtssl.data.records import Records
+from vtssl.data.sources.trained_on import TrainedOn
 from vtssl.seeds import stable_hash
 
 FALLBACKS = 8
@@ -24,7 +26,7 @@ class Sample(NamedTuple):
     labels: Collection[str] = ()
     """Filled in only by samplers that draw by label."""
     digest: int = 0
-    """Of the image's bytes, and so the same for its copies. 0 if it is not known."""
+    """The same for all copies of the image. 0 if it is not known."""
 
 
 class Sampler(Protocol):
@@ -52,6 +54,9 @@ class Sampler(Protocol):
 
     def fingerprint(self) -> str:
         """A hash that changes when the data does."""
+
+    def trained_on(self) -> TrainedOn:
+        """What it draws from. A stream knows only what it has read so far."""
 
 
 class Plan(NamedTuple):
@@ -103,12 +108,19 @@ class IndexSampler:
     def fingerprint(self) -> str:
         return self.records.fingerprint()
 
+    def trained_on(self) -> TrainedOn:
+        return self._trained_on
+
+    @cached_property
+    def _trained_on(self) -> TrainedOn:
+        return TrainedOn.of(self.records)
+
     def record_of(self, row: int) -> int:
         return row
 
     def sample(self, row: int, epoch: int) -> Sample:
         image, captions, _ = self.records[row]
-        return Sample(image, captions, epoch, digest=int(self.records.digests[row]))
+        return Sample(image, captions, epoch, digest=int(self.records.pictures[row]))
 
 
 class LabelSampler(IndexSampler):

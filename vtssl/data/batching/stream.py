@@ -10,23 +10,26 @@ import itertools
 import os
 import random
 import tarfile
+from array import array
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache, cached_property
 from typing import Any, NamedTuple, TypeVar
 
+import numpy as np
 from webdataset.tariterators import tar_file_iterator
 
 from vtssl.console import log, track
 from vtssl.data.batching.samplers import FALLBACKS, Sample
 from vtssl.data.images.decoding import HeldImage
 from vtssl.data.records import as_captions
-from vtssl.data.sources.copies import sampled_digest
+from vtssl.data.sources.digests import digest_of
 from vtssl.data.sources.shards.catalogue import Catalogue, Shard
 from vtssl.data.sources.shards.index import Span, read_index
 from vtssl.data.sources.shards.remote import RemoteFile, fetch_part, has_ranges
 from vtssl.data.sources.shards.samples import Described, Member, check_end, damaged, member_of, samples_of
 from vtssl.data.sources.split_names import split_of
+from vtssl.data.sources.trained_on import TrainedOn
 from vtssl.errors import InputError, first_line
 from vtssl.seeds import stable_hash
 from vtssl.settings.sections import Source
@@ -67,6 +70,9 @@ class StreamSampler:
     ) -> None:
         self.batch_size, self._seed = batch_size, seed
         self._catalogue, self._data, self._texts = catalogue, data, texts
+        self.held_back: set[int] = set()
+        """The digests of validation and test images. The next sample takes the place of one."""
+        self._digests: dict[str, array] = {}
 
     @property
     def epoch_size(self) -> int:
@@ -88,7 +94,15 @@ class StreamSampler:
             fetched = list(_requests(os.getpid()).map(self._fetched, (plan.drawn[own] for own in plan.slots)))
             plan.drawn.update(zip(plan.slots, fetched, strict=True))
         # The loss keeps a repeated image from being its own negative.
-        return (self._fetched(plan.drawn[(slot + step) % self.batch_size]) for step in range(FALLBACKS + 1))
+        samples = (self._fetched(plan.drawn[(slot + step) % self.batch_size]) for step in range(FALLBACKS + 1))
+        free = (sample for sample in samples if (sample.digest or digest_of(sample.image.read())) not in self.held_back)
+        samples = free if self.held_back else samples
+        if (first := next(samples, None)) is None:
+            raise InputError(
+                f"Much of {self._catalogue.source} is in the validation or the test set too. Name other data for "
+                "those, or pass --data.allow_overlap true."
+            )
+        return itertools.chain([first], samples)
 
     def captions(self) -> Iterator[str]:
         captions = (caption for sample in self._read(self._catalogue.shards) for caption in sample.captions)
@@ -96,6 +110,19 @@ class StreamSampler:
 
     def fingerprint(self) -> str:
         return f"{stable_hash(self._samples, *self._catalogue.shards):x}"
+
+    def trained_on(self) -> TrainedOn:
+        # Slices, since the thread that reads ahead cannot append to an array that NumPy is looking at.
+        read = np.concatenate([np.zeros(0, np.int64), *(own[:] for own in list(self._digests.values()))])
+        old = ("It trained on shards whose index has no digests. Packing them again adds those.",)
+        return TrainedOn(np.setdiff1d(read, [0, *self.held_back]), unknown=old if (read == 0).any() else ())
+
+    def _noting(self, shard: Shard, digests: Iterable[tuple[int, T]]) -> Iterator[T]:
+        """Yields a shard's samples, and keeps the digests of those that no earlier pass has reached."""
+        known = self._digests.setdefault(shard.address, array("q"))
+        for position, (digest, sample) in enumerate(digests):
+            known.extend([digest] if position == len(known) else [])
+            yield sample
 
     @cached_property
     def _samples(self) -> int:
@@ -119,12 +146,13 @@ class StreamSampler:
         """The samples that `_read` gives, without reading them."""
         for shard in shards:
             spans = read_index(shard, self._texts)
-            yield from self._read([shard], epoch) if spans is None else (Place(span, epoch) for span in spans)
+            places = ((span.digest, Place(span, epoch)) for span in spans or ())
+            yield from self._read([shard], epoch) if spans is None else self._noting(shard, places)
 
     def _fetched(self, drawn: Sample | Place) -> Sample:
         if not isinstance(drawn, Place):
             return drawn
-        (shard, start, stop), epoch = drawn
+        (shard, start, stop, _), epoch = drawn
         part = io.BytesIO(fetch_part(shard.address, start, stop) + bytes(2 * tarfile.BLOCKSIZE))
         if len(found := list(self._samples_in(_members(part, shard, self._data.version), shard, epoch))) != 1:
             raise damaged(shard.address, f"its index expects a sample at byte {start}")
@@ -146,7 +174,9 @@ class StreamSampler:
     def _read(self, shards: Iterable[Shard], epoch: int = 0) -> Iterator[Sample]:
         for shard in shards:
             file = RemoteFile(shard.address)
-            yield from self._samples_in(_members(file, shard, self._data.version), shard, epoch)
+            samples = self._samples_in(_members(file, shard, self._data.version), shard, epoch)
+            # An empty image is never trained on, and a digest of 0 would stand for one that is not known.
+            yield from self._noting(shard, ((own.digest or digest_of(own.image.read()) or 1, own) for own in samples))
             check_end(shard.address, file, file.last_read)
             if shard.size not in (None, file.size) or file.size % tarfile.BLOCKSIZE:
                 raise damaged(shard.address, f"it ends after {file.size} bytes")
@@ -168,7 +198,7 @@ class StreamSampler:
             )
         listed = as_captions(labels) if self._texts == "labels" else listed
         captions = [caption.strip() for caption in listed if caption.strip()]
-        digest = sampled_digest(io.BytesIO(content), 0, len(content)) if self._data.version > 1 else 0
+        digest = digest_of(content) if self._data.version > 1 else 0
         image = HeldImage(name, f"{name} in {shard.address}", content)
         return Sample(image, captions, epoch, digest=digest) if captions or not self._texts else None
 

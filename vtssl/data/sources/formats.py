@@ -40,6 +40,14 @@ def open_root(root: Path, data: Request) -> SplitReaders:
     )
 
 
+def is_official(data: Request) -> bool:
+    """Whether the training source is COCO, Omniglot or CIFAR-10 in its published layout."""
+    if not (source := data.train or data.root) or not Path(source).is_dir():
+        return False
+    is_plain_folder = data.train and READERS.get(str(data.format)) is folders.read
+    return not is_plain_folder and any(layout.fits(Path(source), data) for layout in LAYOUTS)
+
+
 def _official(root: Path, data: Request) -> SplitReaders | None:
     return next((layout.read_official(root, data) for layout in LAYOUTS if layout.fits(root, data)), None)
 

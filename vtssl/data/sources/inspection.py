@@ -1,12 +1,15 @@
 """Reads every row and decodes every image of a source, and notes what is wrong and where."""
 
-import hashlib
-from collections.abc import Iterator
 from typing import NamedTuple
 
+import numpy as np
+
 from vtssl.console import track
-from vtssl.data.images.decoding import BadImage, StoredImage, decode
-from vtssl.data.records import Strings
+from vtssl.data.images.decoding import BadImage, StoredImage, held
+from vtssl.data.images.twins import SKETCH, sketch
+from vtssl.data.records import Record, Records, Strings
+from vtssl.data.sources.copies import pictures_of
+from vtssl.data.sources.digests import digest_of
 from vtssl.data.sources.listing import Listing
 from vtssl.seeds import stable_hash
 from vtssl.threads import in_threads
@@ -20,6 +23,15 @@ class Problem(NamedTuple):
     message: str
 
 
+class _Readable(NamedTuple):
+    image: StoredImage
+    split: str
+    source: str
+    place: str
+    digest: int
+    sketch: bytes
+
+
 class Inspection:
     """Collects counts and problems over all the splits, so that an image that is in two of them is found."""
 
@@ -28,17 +40,36 @@ class Inspection:
         self.problems: list[Problem] = []
         self.captions = Strings()
         self.classes: dict[str, None] = {}
-        self._first_seen: dict[bytes, tuple[str, str]] = {}
+        self._readable: list[_Readable] = []
 
     def add(self, split: str, listing: Listing) -> None:
         captions_before = len(self.captions)
         self.classes |= dict.fromkeys(listing.classes)
         places = self._check_rows(listing)
         self.counts[split] = {"images": len(places), "captions": len(self.captions) - captions_before}
-        checked = track(in_threads(_digest, places, ahead=16), f"Reading {split} images", len(places))
-        for digest, (image, place) in zip(checked, places.items(), strict=True):
-            for kind, message in self._check_image(image, digest, split, place):
+        checked = track(in_threads(_checked, places, ahead=16), f"Reading {split} images", len(places))
+        for found, (image, place) in zip(checked, places.items(), strict=True):
+            if isinstance(found, BadImage):
+                kind = "broken_image" if image.exists() else "missing_image"
+                message = f"The image {image} {found.reason}."
                 self.problems.append(Problem(kind, listing.source, place, image.name, message))
+            else:
+                self._readable.append(_Readable(image, split, listing.source, place, *found))
+
+    def find_copies(self) -> None:
+        """Once all the splits have been added."""
+        images = self._readable
+        records = Records("", (Record(own.image) for own in images))
+        records.digests = np.array([own.digest for own in images], dtype=np.int64)
+        records.sketches = np.frombuffer(b"".join(own.sketch for own in images), np.uint8).reshape(-1, SKETCH)
+        records.pictures = pictures_of(records)
+        for own, first in zip(images, map(images.__getitem__, records.first_copies()), strict=True):
+            if own is not first:
+                how = "has the same bytes as" if own.digest == first.digest else "is the same picture as"
+                other = first.image.name + ("" if first.place == first.image.name else f", {first.place}")
+                kind = "duplicate_image" if own.split == first.split else "in_both_splits"
+                message = f"{own.image.name} {how} the {first.split} set's {other}."
+                self.problems.append(Problem(kind, own.source, own.place, own.image.name, message))
 
     def add_texts(self, split: str, listing: Listing) -> None:
         """Checks a split whose images, if it has any, are not needed."""
@@ -77,22 +108,9 @@ class Inspection:
         self.problems += uncaptioned if pairs else []
         return places
 
-    def _check_image(
-        self, image: StoredImage, digest: bytes | BadImage, split: str, place: str
-    ) -> Iterator[tuple[str, str]]:
-        if isinstance(digest, BadImage):
-            yield "broken_image" if image.exists() else "missing_image", f"The image {image} {digest.reason}."
-        elif digest in self._first_seen:
-            first_split, first = self._first_seen[digest]
-            kind = "duplicate_image" if first_split == split else "in_both_splits"
-            yield kind, f"{image.name} has the same bytes as the {first_split} set's {first}."
-        else:
-            self._first_seen[digest] = split, image.name if place == image.name else f"{image.name}, {place}"
 
-
-def _digest(image: StoredImage) -> bytes | BadImage:
+def _checked(image: StoredImage) -> tuple[int, bytes] | BadImage:
     try:
-        decode(image)
+        return digest_of((file := held(image)).data), sketch(file)
     except BadImage as error:
         return error
-    return hashlib.sha256(image.read()).digest()[:16]

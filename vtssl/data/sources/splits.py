@@ -1,30 +1,45 @@
 """From the `data` settings to the records of each split."""
 
-from collections.abc import Mapping
+import copy
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import fields, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from vtssl.data.images.decoding import StoredImage
 from vtssl.data.records import Records, Warn
-from vtssl.data.sources.copies import digests_of
-from vtssl.data.sources.formats import open_root, open_source
+from vtssl.data.sources.copies import pictures_of, shared
+from vtssl.data.sources.digests import image_digests, sketches_of, text_digests
+from vtssl.data.sources.earlier_splits import earlier_training_sets
+from vtssl.data.sources.formats import is_official, open_root, open_source
 from vtssl.data.sources.hints import hint_for
-from vtssl.data.sources.holding_out import held_out
+from vtssl.data.sources.holding_out import held_out, held_out_count
 from vtssl.data.sources.listing import AlsoVal, Listing, Request, SplitReaders
-from vtssl.data.sources.overlap import overlap
 from vtssl.data.sources.parts import only_part
 from vtssl.data.sources.readers import dataset
 from vtssl.data.sources.shards.catalogue import Catalogue, catalogues, is_url
+from vtssl.data.sources.trained_on import NOTHING, TrainedOn
 from vtssl.errors import InputError
 from vtssl.settings.sections import Source
 from vtssl.tables import Needs
 
 _TRIED = 50
+# A split may lose images that were trained on as long as it keeps so many, or half of what it had.
+_FEWEST_LEFT = 10
+
+
+class Scored(NamedTuple):
+    """The records of a split that may be scored."""
+
+    records: Records
+    left_out: int
+    """How many more it has, which the model has trained on."""
+    trained_on: int
+    """How many of `records` the model has trained on, which only data.allow_overlap permits."""
 
 
 class Splits:
@@ -32,25 +47,55 @@ class Splits:
 
     `labels` asks for labels even if they cost extra to read, as COCO's do. `datasets` holds the splits that were
     given in Python, under the names of their arguments: dataset and val_dataset.
+
+    An example that is in two splits leaves the training set. If the model has `trained_on` it, that is too late: it is
+    then never held out, and `scored` leaves it out of the other split.
     """
 
     def __init__(
-        self, data: Source, needs: Needs = Request.needs, labels: bool = False, datasets: Mapping[str, Any] = {}
+        self,
+        data: Source,
+        needs: Needs = Request.needs,
+        labels: bool = False,
+        datasets: Mapping[str, Any] = {},
+        trained_on: TrainedOn = NOTHING,
     ) -> None:
         self._data = Request.of(data, needs)
         self._labels = labels or needs.labels
-        self._datasets = datasets
+        self._datasets, self.trained_on = datasets, trained_on
+        self._unit = "images" if needs.images else "texts"
+        self._listed: dict[str, Records | InputError] = {}
 
     @cached_property
     def train(self) -> Records:
-        return self._index("train") if self._has_own_val else self._divided[0]
+        """It is empty if all of it is in the other splits too."""
+        listed = self.listed("train")
+        keep = np.ones(len(listed), dtype=bool) if self._has_own_val else ~self._is_held_out
+        for name, other in () if self._data.allow_overlap else self._others():
+            if (leaving := keep & shared(other, listed)[1] & ~self._is_trained_on).any():
+                first = leaving.argmax()
+                example = listed.names[first] if self._data.needs.images else repr(listed.text(first)[:60])
+                self._data.warn_once(
+                    f"{leaving.sum()} training {self._unit}, such as {example}, are {name} {self._unit} too. "
+                    "They are left out of the training set."
+                )
+                keep &= ~leaving
+        return listed.select(keep)
 
     @cached_property
     def val(self) -> Records | None:
         if self._has_own_val:
-            return self._index("val")
-        # Holding images out of a stream would take a pass over all of it.
-        return None if self.stream else self._divided[1] or None
+            return self.listed("val")
+        if self.stream:  # Holding images out of a stream would take a pass over all of it.
+            return None
+        listed = self.listed("train")
+        if self._is_trained_on.any() and _are_too_few(self._is_held_out.sum(), held_out_count(listed, self._data)):
+            raise InputError(
+                f"The model has trained on {self._is_trained_on.sum()} of the {len(listed)} {self._unit} of "
+                f"{listed.source}, which leaves too few to hold out. Name others with --data.val, or train with "
+                "--data.val_share 0, which validates nothing."
+            )
+        return self._held_out or None
 
     @cached_property
     def test(self) -> Records:
@@ -64,7 +109,7 @@ class Splits:
                     f"There is no test set: that of {source} is the validation set. "
                     "Name another with --data.test, or train with a data.val_share above 0, which leaves it unused."
                 )
-        return self._index("test")
+        return self.listed("test")
 
     @cached_property
     def stream(self) -> Catalogue | None:
@@ -80,56 +125,86 @@ class Splits:
         return "dataset" in self._datasets or self._data.train is not None or self._data.root is not None
 
     @property
-    def is_held_out(self) -> bool:
-        return not self._has_own_val
-
-    @property
     def has_test(self) -> bool:
         """Whether there is a test set that is not the validation set of a published layout."""
-        return self._data.test is not None or "test" in vars(self) or (self.has_train and "test" in self._names)
+        return self._data.test is not None or "test" in self._listed or (self.has_train and "test" in self._names)
 
     def listings(self) -> dict[str, Listing]:
         """The splits as their files list them, with nothing held out."""
         present = {"train": True, "val": self._has_own_val, "test": self.has_test}
         return {split: self._listing(split) for split in filter(present.get, present)}
 
-    def warn_of_overlap(self, warn: Warn) -> None:
-        if self.val and (shared := overlap(self.val, "validation", self.train, "training", self._data.needs.images)):
-            warn(shared)
+    def check_training_set(self) -> None:
+        if not self.train:
+            raise InputError(
+                f"All of {self.train.source} is in the validation or the test set too, so nothing is left to train on. "
+                "Name other data for those, or pass --data.allow_overlap true."
+            )
 
-    def warn_before_training(self, warn: Warn) -> None:
-        self.warn_of_overlap(warn)
-        self.warn_if_outdated(warn)
-        # Nothing that is wrong with the test set may stop training, and it is not worth a download.
-        if self.has_test and not is_url(self._data.test or self._data.train or ""):
+    def listed(self, split: str) -> Records:
+        """A split as its files list it."""
+        if split not in self._listed:
             try:
-                self.warn_of_test_overlap(warn)
+                self._listed[split] = self._index(split)
             except InputError as error:
-                warn(f"The test set cannot be read. {error}")
+                self._listed[split] = error
+        if isinstance(found := self._listed[split], InputError):
+            raise found
+        return found
 
-    def warn_of_test_overlap(self, warn: Warn) -> None:
-        test = self.test
-        # Comparing with a stream would download all of it.
-        present = {"training": self.has_train and not self.stream, "validation": self.has_train or self._names_val}
-        for name in filter(present.get, present):
-            try:
-                other = self.train if name == "training" else self.val
-            except InputError as error:
-                # The test set may still be scored where the other data is gone.
-                warn(f"The test set is not checked for overlap with the {name} set. {error}")
-                continue
-            if other and (shared := overlap(test, "test", other, name, self._data.needs.images)):
-                warn(shared)
+    def describe(self) -> dict[str, Any]:
+        """How to read the source again, and the identity of each split that has been read from files so far."""
+        given = {"train": "dataset", "val": "val_dataset"}
+        read = {split: own for split, own in self._listed.items() if given.get(split) not in self._datasets}
+        return {
+            "settings": {setting.name: getattr(self._data, setting.name) for setting in fields(Source)},
+            "needs": list(self._data.needs),
+            "splits": {split: own.identity() for split, own in sorted(read.items()) if isinstance(own, Records)},
+        }
+
+    def is_remote(self, split: str) -> bool:
+        return is_url({"val": self._data.val, "test": self._data.test}.get(split) or self._data.train or "")
+
+    def scored(self, split: str) -> Scored | None:
+        """The validation or the test set without what the model has trained on."""
+        if (records := self.test if split == "test" else self.val) is None:
+            return None
+        is_trained_on = self._trained_on_among(records, self.is_published(split))
+        if not (count := int(is_trained_on.sum())) or self._data.allow_overlap:
+            return Scored(records, 0, count)
+        if _are_too_few(len(records) - count, len(records)):
+            raise InputError(
+                f"The model has trained on {count} of the {len(records)} {self._unit} of {records.source}, which "
+                f"leaves too few to score. Name others with --data.{split}. To score them all the same, pass "
+                "--data.allow_overlap true."
+            )
+        self._data.warn_once(f"The model has trained on {count} {self._unit} of {records.source}. They are left out.")
+        return Scored(records.select(~is_trained_on), count, 0)
+
+    def also_in_validation(self, test: Records) -> int:
+        """How many test examples are validation examples too, and so may have helped to choose the model."""
+        with suppress(InputError):  # The test set can be scored where the other data is gone.
+            if (self.has_train or self._names_val) and not self.is_published("test") and self.val:
+                return int(shared(test, self.val)[0].sum())
+        return 0
+
+    def held_back(self) -> set[int]:
+        """The digests that a stream must pass over, since they are of the other splits."""
+        others = () if self._data.allow_overlap else self._others()
+        return {digest for _, records in others for digest in records.digests.tolist() if digest}
+
+    def earlier_training_sets(self) -> Iterator[Records]:
+        return earlier_training_sets(self.listed("train"), self._data, holds_out=not self._has_own_val)
 
     def warn_if_outdated(self, warn: Warn) -> None:
         """Says where data.version 1 reads or splits this source wrongly."""
         if self._data.version > 1 or self.stream or not self.has_train:
             return
-        now = Splits(replace(self._data, version=2), self._data.needs, self._labels, self._datasets)
+        now = Splits(replace(self._data, version=2), self._data.needs, self._labels, self._datasets, self.trained_on)
         try:
             pairs = [(self.train, now.train), (self.val, now.val)]
             differs = any((old and old.fingerprint()) != (new and new.fingerprint()) for old, new in pairs)
-            has_copies = len(np.unique(now.train.first_copies())) < len(now.train)
+            has_copies = self._data.needs.images and len(np.unique(now.train.first_copies())) < len(now.train)
             sizes = {"training": now.train, "validation": now.val, "test": now.test if now.has_test else None}
             today = "finds " + ", ".join(f"{len(records)} {name}" for name, records in sizes.items() if records)
             today += " examples, and keeps copies of an image together"
@@ -138,8 +213,7 @@ class Splits:
         if differs or has_copies:
             warn(
                 f"This run keeps its split of {self.train.source}, with {len(self.train)} training examples, which is "
-                f"now known to be wrong, so its results may look better than they are. "
-                f"With --data.version 2, as in a new run, vtssl {today}."
+                f"now known to be wrong. With --data.version 2, as in a new run, vtssl {today}."
             )
 
     @cached_property
@@ -165,12 +239,55 @@ class Splits:
         return self._names_val or ("val" in self._parts and not (self._data.val_share and not self.stream))
 
     @cached_property
-    def _divided(self) -> tuple[Records, Records]:
-        records = self._index("train")
-        held = held_out(records, self._data)
-        val = records.select(held)
-        val.source = f"{records.source} (held out)"
-        return records.select(~held), val
+    def _is_official(self) -> bool:
+        return "dataset" not in self._datasets and is_official(self._data)
+
+    def is_published(self, split: str) -> bool:
+        """Whether a split is that of an official layout, which stays as it is even if it shares images."""
+        is_own = self._data.test is None if split == "test" else not self._names_val and self._has_own_val
+        return self._is_official and is_own
+
+    @cached_property
+    def _is_trained_on(self) -> np.ndarray:
+        """A mask of the listed training records."""
+        listed = self.listed("train")
+        return listed.with_copies(self.trained_on.has(listed) | self.trained_on.resembles(listed, listed.digests))
+
+    def _trained_on_among(self, records: Records, is_published: bool) -> np.ndarray:
+        found, at_hand = self.trained_on.has(records), np.zeros(0, dtype=np.int64)
+        if self.trained_on.count and self.has_train and not self.is_remote("train"):
+            with suppress(InputError):  # The sketches stand in for training images that are gone.
+                at_hand = (listed := self.listed("train")).digests
+                if is_published:
+                    found &= ~np.isin(records.digests, at_hand)
+                else:
+                    found |= shared(records, listed.select(self.trained_on.has(listed)))[0]
+        return records.with_copies(found | self.trained_on.resembles(records, at_hand))
+
+    @cached_property
+    def _is_held_out(self) -> np.ndarray:
+        listed = self.listed("train")
+        return held_out(listed, self._data, listed.first_copies(), self._is_trained_on)
+
+    @cached_property
+    def _held_out(self) -> Records:
+        val = copy.copy(self.listed("train").select(self._is_held_out))
+        val.source = f"{val.source} (held out)"
+        return val
+
+    def _others(self) -> Iterator[tuple[str, Records]]:
+        """The splits whose copies must leave the training set. One that is not there cannot stop training."""
+        if self._has_own_val and not self.is_published("val"):
+            with suppress(InputError):  # Whoever needs it says why.
+                yield "validation", self.listed("val")
+        elif not self._has_own_val and not self.stream:
+            yield "validation", self._held_out
+        # The test set is not worth a download, since `scored` still leaves out what was trained on.
+        if self.has_test and not self.is_published("test") and not self.is_remote("test"):
+            try:
+                yield "test", self.test
+            except InputError as error:
+                self._data.warn_once(f"The test set cannot be read. {error}")
 
     def _listing(self, split: str) -> Listing:
         named = {"val": self._data.val, "test": self._data.test}.get(split)
@@ -205,27 +322,33 @@ class Splits:
                 f"The images of {records.source} are not where it says: {tried[0]} is missing, like all "
                 f"{len(tried)} that were tried. {remedy} the folder that its paths start from."
             )
-        if reads_images and self._data.version > 1:
-            records.digests = digests_of(records)
+        records.digests = image_digests(records) if reads_images else text_digests(records)
+        records.sketches = sketches_of(records) if reads_images else records.sketches
+        if self._data.version > 1:
+            is_as_published = not reads_images or self.is_published("val" if split == "train" else split)
+            records.pictures = records.digests if is_as_published else pictures_of(records)
         return records
 
 
 class Shots:
     """A few-shot split of a validation set: the first few images of each class are labelled, and the rest scored."""
 
-    def __init__(self, records: Records, shots: int) -> None:
+    def __init__(self, records: Records, shots: int, without_copies: bool = True) -> None:
         records = records.select(records.label_counts() > 0)
         if records.multi_label or not records:
             raise InputError(f"probe.shots needs one label for each image of {records.source}. Set it to null.")
         rows, starts = records.by_class()
         labelled = np.zeros(len(records), dtype=bool)
         labelled[rows] = np.arange(len(rows)) - np.repeat(starts[:-1], np.diff(starts)) < shots
-        if labelled.all():
+        # A copy of a labelled image would be classified by itself.
+        scored = ~records.with_copies(labelled) if without_copies else ~labelled
+        if not scored.any():
             raise InputError(f"No class of {records.source} has more than probe.shots, {shots}, images. Lower it.")
-        self.train, self.val = records.select(labelled), records.select(~labelled)
+        self.train, self.val = records.select(labelled), records.select(scored)
 
-    def warn_of_overlap(self, warn: Warn) -> None:
-        """The two parts never share an image, so there is nothing to say."""
+
+def _are_too_few(left: int, whole: int) -> bool:
+    return left < min(_FEWEST_LEFT, whole / 2)
 
 
 def lists_nothing(source: str, needs: Needs) -> InputError:

@@ -22,10 +22,14 @@ class Span(NamedTuple):
     shard: Shard
     start: int
     stop: int
+    digest: int
+    """Of its image, or 0 in an index from before format 3."""
 
 
-def write_index(tar: Path, ends: Sequence[int], captioned: np.ndarray, labelled: np.ndarray) -> None:
-    about = {"format_version": FORMAT_VERSION, "bytes": tar.stat().st_size, "ends": ends}
+def write_index(
+    tar: Path, ends: Sequence[int], digests: Sequence[int], captioned: np.ndarray, labelled: np.ndarray
+) -> None:
+    about = {"format_version": FORMAT_VERSION, "bytes": tar.stat().st_size, "ends": ends, "digests": digests}
     has = {"captions": captioned.astype(int).tolist(), "labels": labelled.astype(int).tolist()}
     (file := Path(f"{tar}{_SUFFIX}")).write_text(json.dumps(about | has, separators=(",", ":")))
     sync(file)
@@ -40,7 +44,8 @@ def read_index(shard: Shard, texts: str | None) -> list[Span] | None:
     try:
         if index["bytes"] != shard.size or len(index["ends"]) != shard.images:
             raise ValueError
-        spans = [Span(shard, *bounds) for bounds in itertools.pairwise([0, *map(int, index["ends"])])]
+        bounds, digests = itertools.pairwise([0, *map(int, index["ends"])]), index.get("digests", [0] * shard.images)
+        spans = [Span(shard, *own, int(digest)) for own, digest in zip(bounds, digests, strict=True)]
         return [span for span, has in zip(spans, index[texts], strict=True) if has] if texts else spans
     except (KeyError, TypeError, ValueError):
         raise InputError(f"{address} does not describe its shard. Copy it again, or delete every index.") from None

@@ -15,6 +15,7 @@ from webdataset import TarWriter
 from vtssl.console import log, track
 from vtssl.data.images.decoding import BadImage, HeldImage, StoredImage, decode, is_image_name
 from vtssl.data.records import Records
+from vtssl.data.sources.digests import digest_of
 from vtssl.data.sources.shards.index import write_index
 from vtssl.data.sources.shards.samples import OWN_MARK
 from vtssl.errors import InputError
@@ -32,14 +33,15 @@ def pack(
     captioned, labelled = records.caption_counts() > 0, records.label_counts() > 0
     entries = []
     for number, start in enumerate(range(0, len(records), shard_size)):
-        path, ends = folder / f"{split}-{number:06d}.tar", []
+        path, ends, digests = folder / f"{split}-{number:06d}.tar", [], []
         # An open file, since webdataset would take a name for a URL.
         with path.open("wb") as file, TarWriter(file, encoder=False, mtime=0) as tar:
-            for sample in itertools.islice(samples, shard_size):
+            for digest, sample in itertools.islice(samples, shard_size):
                 tar.write(sample)
                 ends.append(tar.tarstream.offset)
+                digests.append(digest)
         sync(path)
-        write_index(path, ends, captioned[start : start + shard_size], labelled[start : start + shard_size])
+        write_index(path, ends, digests, captioned[start : start + shard_size], labelled[start : start + shard_size])
         own = captioned[start : start + shard_size]
         entries.append(
             {"file": path.name, "bytes": path.stat().st_size, "images": len(own), "captioned": int(own.sum())}
@@ -48,7 +50,8 @@ def pack(
     return entries
 
 
-def _samples(records: Records, max_bad_share: float, short_side: int | None) -> Iterator[dict[str, Any]]:
+def _samples(records: Records, max_bad_share: float, short_side: int | None) -> Iterator[tuple[int, dict[str, Any]]]:
+    """Yields each sample after the digest of its image."""
     missing = 0
     files = in_threads(partial(_file, short_side=short_side), map(records.image, range(len(records))), ahead=64)
     for row, ((image, captions, labels), (suffix, content)) in enumerate(zip(records, files, strict=True)):
@@ -61,7 +64,7 @@ def _samples(records: Records, max_bad_share: float, short_side: int | None) -> 
         about = {OWN_MARK: FORMAT_VERSION, "name": image.name, "captions": captions, "labels": labels}
         # The .txt is for other programs, such as open_clip, which take one caption.
         text = {"txt": captions[0].encode(errors="replace")} if captions else {}
-        yield {"__key__": f"{row:09d}", suffix: content, "json": json.dumps(about).encode(), **text}
+        yield digest_of(content), {"__key__": f"{row:09d}", suffix: content, "json": json.dumps(about).encode(), **text}
 
 
 def _file(image: StoredImage, short_side: int | None) -> tuple[str, bytes]:

@@ -1,4 +1,4 @@
-"""Runs and shards that earlier releases stored open in this one, and mean what they did."""
+"""Runs and shards of format 1 open in this release, and mean what they did."""
 
 import contextlib
 import json
@@ -113,11 +113,16 @@ def test_a_run_of_version_1_keeps_its_split_and_loss_and_says_where_they_are_wro
     for n, row in enumerate(rows):
         (tmp_path / row["image"]).write_bytes(png(n))
     settings = {"data.train": write(tmp_path, rows), "train.batch_size": 18, "train.checkpoint_every": 1}
-    unbroken = vtssl.pretrain(tiny(None, tmp_path / "unbroken", settings | AS_IN_VERSION_1))
-    crash(tiny(None, run := tmp_path / "run", settings | AS_IN_VERSION_1), at=2)
+    as_then = settings | AS_IN_VERSION_1 | {"data.allow_overlap": True}
+    unbroken = vtssl.pretrain(tiny(None, tmp_path / "unbroken", as_then))
+    crash(tiny(None, run := tmp_path / "run", as_then), at=2)
+    for file in run.rglob("trained-on.npz"):
+        file.unlink()
     edit_json(run / "run.json", lambda stored: stored.pop("preset"))
     (run / "config.yaml").write_text((run / "config.yaml").read_text().replace("  version: 1\n", ""))
     caplog.clear()
+    if write is _copies:  # Each held-out image is a copy of a training image, so nothing is left to validate on.
+        settings["data.allow_overlap"] = True
     assert_same_weights(vtssl.pretrain(tiny(None, run, settings)), unbroken)
     assert re.search(warning, caplog.text) if warning else "known to be wrong" not in caplog.text
-    assert vtssl.evaluate(run, {"data.train": settings["data.train"]}, report=False)["retrieval"]["captions"] == 2
+    assert vtssl.evaluate(run, report=False)["retrieval"]["captions"] == 2

@@ -1,0 +1,190 @@
+"""No model is scored on what it, or a run that it started from, has trained on."""
+
+import json
+import shutil
+
+import pytest
+from manifests import as_csv
+from photos import adapted, manifest, photo
+from support import metrics, one_tower, serving, stories, tiny
+
+import vtssl
+from vtssl.data.sources.splits import Splits
+from vtssl.data.sources.trained_on import TrainedOn
+from vtssl.errors import InputError
+from vtssl.settings.sections import Data
+
+SEEN, UNSEEN = range(20), range(100, 120)
+
+
+@pytest.fixture(scope="module")
+def home(aligned, tmp_path_factory):
+    """The run `a` has trained on train.csv. Half of mixed.csv is from that, and clean.csv is its other half."""
+    home = tmp_path_factory.mktemp("trained-on")
+    sets = {"train": range(40), "val": range(40, 52), "other": range(60, 90), "seen": SEEN, "clean": UNSEEN}
+    for name, numbers in (sets | {"mixed": [*SEEN, *UNSEEN]}).items():
+        manifest(home / f"{name}.csv", numbers)
+    adapted(aligned("siglip"), home / "a", {"data.train": home / "train.csv", "data.val": home / "val.csv"})
+    return home
+
+
+def retrieval(run, source, out, split="val", **settings):
+    return vtssl.evaluate(run, {f"data.{split}": source} | settings, split=split, out=out)["retrieval"]
+
+
+def counts(result):
+    return result["images"], result["left_out"]
+
+
+@pytest.mark.parametrize("split", ["val", "test"])
+def test_training_images_are_left_out_and_the_result_and_the_report_say_so(split, home, tmp_path):
+    mixed, clean = (retrieval(home / "a", home / f"{n}.csv", tmp_path / n, split) for n in ("mixed", "clean"))
+    assert (counts(mixed), counts(clean)) == ((20, 20), (20, 0))
+    assert (mixed["mean_recall"], mixed["start_mean_recall"]) == (clean["mean_recall"], clean["start_mean_recall"])
+    assert "20 more images were left out" in next((tmp_path / "mixed").rglob("report.html")).read_text()
+
+
+def test_too_few_exit_2_and_a_flag_scores_them_and_says_so(home, command):
+    arguments = "evaluate", home / "a", "--data.val", home / "seen.csv", "--out", "out"
+    refused = command(*arguments)
+    assert refused.code == 2 and "20 of the 20 images" in refused.err and "--data.allow_overlap" in refused.err
+    assert "20 of these images had been trained on" in " ".join(command(*arguments, "--data.allow_overlap").out.split())
+    with open("out/eval/retrieval.json") as file:  # noqa: PTH123
+        result = json.load(file)
+    assert (*counts(result), result["trained_on"]) == (20, 0, 20)
+
+
+@pytest.mark.parametrize("start", ["a", "a/model", "a/checkpoints/step-00000003", "export", "tower"])
+def test_a_run_remembers_what_its_start_trained_on_even_when_that_is_gone(start, home, command, tmp_path):
+    shutil.copytree(home / "a", tmp_path / "a")
+    assert command("export", "a", "--format", "original", "--out", "export").code == 0
+    if start == "tower":
+        changes = {"data.train": home / "other.csv", "image.name": tmp_path / "a", "image.options": {}}
+        run = vtssl.pretrain(tiny(None, tmp_path / "b", changes))
+    else:
+        run = adapted(tmp_path / start, tmp_path / "b", {"data.train": home / "other.csv"})
+    for name in ("a", "export"):
+        shutil.rmtree(tmp_path / name)
+    assert counts(retrieval(run, home / "mixed.csv", None, "test")) == (20, 20)
+
+
+def test_an_export_holds_no_sketch(home, command, tmp_path):
+    assert command("export", home / "a", "--format", "original", "--out", "export").code == 0
+    assert [len(TrainedOn.read(folder).sketches) for folder in (home / "a/model", tmp_path / "export")] == [40, 0]
+    assert counts(retrieval(tmp_path / "export", home / "mixed.csv", None)) == (20, 20)
+
+
+def test_resized_training_images_are_known_without_the_training_set(aligned, tmp_path):
+    run = adapted(aligned("siglip"), tmp_path / "run", {"data.train": manifest(tmp_path / "old/train.csv", range(10))})
+    shutil.rmtree(tmp_path / "old")
+    test = manifest(tmp_path / "test.csv", [*range(10), *UNSEEN])
+    for number in range(10):
+        photo(number).resize((48, 32)).save(tmp_path / f"photos/{number}.png")
+    assert counts(retrieval(run, test, None, "test")) == (21, 9)
+
+
+def test_what_the_start_trained_on_is_not_held_out(home, tmp_path):
+    with pytest.raises(InputError, match=r"trained on 40 of the 40 images .* too few to hold out"):
+        adapted(home / "a", tmp_path / "refused", {"data.train": home / "train.csv"})
+    run = adapted(home / "a", tmp_path / "c", {"data.train": home / "mixed.csv", "data.val_share": 0.25})
+    vtssl.evaluate(run)
+    shown = {point["name"] for point in json.loads((run / "eval/examples.json").read_text())["map"]["points"]}
+    assert len(shown) == 10 and shown <= {f"photos/{number}.png" for number in UNSEEN}
+
+
+def test_the_held_out_images_stay_the_same_under_other_paths(aligned, home, tmp_path):
+    run = adapted(aligned("siglip"), tmp_path / "run", {"data.train": home / "train.csv", "data.val_share": 0.3})
+    rows = [{"image": home / f"photos/{n}.png", "caption": line.split(",")[1]} for n, line in enumerate(_lines(home))]
+    before = vtssl.evaluate(run)["retrieval"]
+    after = vtssl.evaluate(run, {"data.train": as_csv(tmp_path / "moved.csv", rows), "data.val_share": 0.3})[
+        "retrieval"
+    ]
+    assert (counts(after), after["mean_recall"]) == ((12, 0), before["mean_recall"])
+
+
+def _lines(home):
+    return (home / "train.csv").read_text().splitlines()[1:]
+
+
+def test_compare_leaves_out_what_any_of_the_models_trained_on(aligned, home, command, tmp_path):
+    run = shutil.copytree(home / "a", tmp_path / "a")
+    assert command("compare", aligned("siglip"), run, "--data.val", home / "seen.csv").code == 2
+    found = {}
+    for name in ("mixed", "clean"):
+        rows = json.loads(command("compare", aligned("siglip"), run, "--data.val", home / f"{name}.csv", "--json").out)
+        (found[name],) = [row for row in rows if row["metric"] == "mean_recall" and name in row["data"]]
+    assert (found["mixed"]["left_out"], found["mixed"]["runs"]) == (20, found["clean"]["runs"])
+
+
+def test_a_figure_on_training_images_is_not_compared_later(aligned, home, command, tmp_path):
+    run = shutil.copytree(home / "a", tmp_path / "a")
+    first = command("compare", run, aligned("siglip"), "--data.val", home / "seen.csv", "--data.allow_overlap")
+    assert "20 of these images had been trained on" in first.err
+    rows = json.loads(command("compare", run, aligned("siglip"), "--json").out)
+    assert {row["data"] for row in rows} == {str(home / "val.csv")}
+
+
+def test_copies_of_validation_and_test_images_leave_the_training_set(aligned, home, tmp_path):
+    test = manifest(tmp_path / "test.csv", range(200, 212))
+    photo(39).resize((48, 32)).save(tmp_path / "photos/200.png")
+    data = {"data.train": home / "train.csv", "data.val": home / "mixed.csv", "data.test": test}
+    run = adapted(aligned("siglip"), tmp_path / "run", data)
+    assert metrics(run)[0]["epoch"] == round(8 / 19, 4)
+    found = [counts(vtssl.evaluate(run, split=split)["retrieval"]) for split in ("val", "test")]
+    assert found == [(40, 0), (12, 0)]
+    with pytest.raises(InputError, match="nothing is left to train on"):
+        adapted(aligned("siglip"), tmp_path / "none", data | {"data.train": home / "seen.csv"})
+
+
+def test_a_test_set_that_is_named_on_resuming_changes_no_training_image(aligned, home, tmp_path):
+    data = {"data.train": home / "train.csv", "data.val": home / "val.csv"}
+    adapted(aligned("siglip"), tmp_path, data)
+    adapted(aligned("siglip"), tmp_path, data | {"data.test": home / "mixed.csv", "train.steps": 5})
+    assert counts(vtssl.evaluate(tmp_path, split="test")["retrieval"]) == (20, 20)
+
+
+def test_an_official_split_stays_as_published_unless_other_data_brought_its_images(own_scenes, tmp_path):
+    (first, *_), (copy, *others) = (sorted((own_scenes / f"{split}2017").iterdir()) for split in ("train", "val"))
+    shutil.copy(first, copy)
+    assert len(Splits(Data(root=str(own_scenes))).train) == 72
+    assert counts(vtssl.evaluate(vtssl.pretrain(tiny(own_scenes, tmp_path / "a")))["retrieval"]) == (24, 0)
+    rows = [{"image": path, "caption": path.stem} for path in others[:4]]
+    own = {"data.train": as_csv(tmp_path / "own.csv", rows), "train.batch_size": 4}
+    run = vtssl.pretrain(tiny(None, tmp_path / "b", own))
+    assert counts(vtssl.evaluate(run, {"data.root": own_scenes})["retrieval"]) == (20, 4)
+
+
+def test_a_stream_passes_over_validation_images_and_remembers_the_rest(aligned, home, command, tmp_path):
+    assert (
+        command("prepare", "shards", "--data.train", home / "train.csv", "--data.val_share", 0, "--out", "s").code == 0
+    )
+    val = manifest(tmp_path / "val.csv", [0, 1, 2, *range(300, 310)])
+    with serving(tmp_path / "s") as server:
+        run = adapted(aligned("siglip"), tmp_path / "run", {"data.train": server.url, "data.val": val})
+        assert counts(vtssl.evaluate(run)["retrieval"]) == (13, 0)
+        assert counts(retrieval(run, home / "mixed.csv", None, "test")) == (23, 17)
+
+
+def test_texts_that_were_trained_on_are_left_out_too(labelled_texts, tmp_path):
+    run = vtssl.pretrain(one_tower("finetune-text", labelled_texts, tmp_path / "run", {"data.val_share": 0}))
+    rows = [{"text": sentences[0], "label": animal} for animal, sentences in stories(230)][180:]
+    result = vtssl.evaluate(run, {"data.val": as_csv(tmp_path / "val.csv", rows)})["finetuned"]
+    assert (result["texts"], result["left_out"]) == (30, 20)
+
+
+def test_a_copy_of_a_labelled_shot_is_not_classified(aligned, tmp_path):
+    val = manifest(tmp_path / "val.csv", range(12), labels=True)
+    photo(0).save(tmp_path / "photos/9.png", compress_level=1)
+    assert (
+        vtssl.evaluate(aligned("siglip"), {"data.val": val, "probe.shots": 1}, out=tmp_path / "out")["neighbours"][
+            "images"
+        ]
+        == 8
+    )
+
+
+def test_a_damaged_record_is_not_taken_for_an_empty_one(home, tmp_path):
+    run = shutil.copytree(home / "a", tmp_path / "a")
+    (run / "model/trained-on.npz").write_bytes((run / "model/trained-on.npz").read_bytes()[:200])
+    with pytest.raises(InputError, match=r"trained-on\.npz is damaged"):
+        vtssl.evaluate(run)
