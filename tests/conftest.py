@@ -13,7 +13,7 @@ from support import draw_characters, one_tower, stories, tiny
 
 import vtssl
 from vtssl.cli import main
-from vtssl.demo.scenes import draw_scenes
+from vtssl.data.scenes import draw_scenes
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=40)
 settings.load_profile("seeded")

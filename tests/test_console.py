@@ -2,7 +2,7 @@ import pytest
 from support import tiny
 
 from vtssl.console import track
-from vtssl.runs import Run
+from vtssl.storage.runs import Run
 
 CODE = "\x1b]0;title\x07"
 

@@ -9,8 +9,8 @@ import torch
 from torch.utils.data import DataLoader
 
 import vtssl
-from vtssl.data.batching import workers
-from vtssl.kernels import onednn
+from vtssl.training import workers
+from vtssl.runtime.kernels import onednn
 
 
 def test_no_private_name_is_imported():

@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING, Any
 from vtssl.errors import Error, unknown
 
 if TYPE_CHECKING:
-    from vtssl.model import load
+    from vtssl.network.model import load
     from vtssl.settings.config import Config
-    from vtssl.terms.user import Term
+    from vtssl.tasks.terms.user import Term
     from vtssl.workflows.evaluate import evaluate, linear_eval
     from vtssl.workflows.pretrain import pretrain
 
@@ -17,10 +17,10 @@ __all__ = ["Config", "Error", "Term", "evaluate", "linear_eval", "load", "pretra
 # Imported on first use: torch takes seconds, and `vtssl --help` needs none of it.
 _MODULES = {
     "Config": "settings.config",
-    "Term": "terms.user",
+    "Term": "tasks.terms.user",
     "evaluate": "workflows.evaluate",
     "linear_eval": "workflows.evaluate",
-    "load": "model",
+    "load": "network.loading",
     "pretrain": "workflows.pretrain",
 }
 

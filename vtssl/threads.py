@@ -8,7 +8,7 @@ from queue import SimpleQueue
 from threading import Thread
 from typing import TypeVar
 
-from vtssl.distributed import cores_per_process
+from vtssl.runtime.distributed import cores_per_process
 
 T = TypeVar("T")
 R = TypeVar("R")

@@ -7,7 +7,7 @@ from sklearn import metrics
 from sklearn.neighbors import KNeighborsClassifier
 
 import vtssl
-from vtssl.data.batching.samplers import labelled_share
+from vtssl.data.sampling.samplers import labelled_share
 from vtssl.data.sources.splits import Splits
 from vtssl.evaluation import bootstrap
 from vtssl.evaluation.context import Labelled

@@ -9,7 +9,7 @@ from support import TINY, tiny_views
 
 import vtssl
 from vtssl.evaluation import few_labels, shifts
-from vtssl.runs import Run
+from vtssl.storage.runs import Run
 from vtssl.workflows.evaluate import measure
 
 

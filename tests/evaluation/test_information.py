@@ -10,11 +10,11 @@ from support import TINY, assert_same_weights, column, draw_characters, settings
 
 import vtssl
 from vtssl.data.sources.splits import Splits
-from vtssl.demo.scenes import draw_scenes, read_parts
-from vtssl.distributed import ALONE
+from vtssl.data.scenes import draw_scenes, read_parts
+from vtssl.runtime.distributed import ALONE
 from vtssl.evaluation.encoded_pairs import encode_pairs, word_counts
 from vtssl.evaluation.information import InformationEstimator
-from vtssl.files import read_rows
+from vtssl.formats.files import read_rows
 from vtssl.tasks.base import task_of
 
 # Two steps an epoch, and everything that draws is on.

@@ -14,8 +14,8 @@ from support import TINY, column, one_tower, tiny, tiny_views
 
 import vtssl
 import vtssl.workflows.sweep
-from vtssl.demo.scenes import draw_scenes
-from vtssl.model import Model
+from vtssl.data.scenes import draw_scenes
+from vtssl.network.model import Model
 from vtssl.tasks.base import task_of
 from vtssl.workflows.demo import demo
 

@@ -24,8 +24,8 @@ from support import ROOT, column, settings_file, tiny, weights
 from torch.distributed.utils import _to_kwargs
 
 import vtssl
-from vtssl import launch
-from vtssl.distributed import Processes
+from vtssl.runtime import launch
+from vtssl.runtime.distributed import Processes
 
 pytestmark = pytest.mark.gpu
 ON_GPUS = {"CUDA_VISIBLE_DEVICES": os.environ.get("CUDA_VISIBLE_DEVICES", "0,1")}

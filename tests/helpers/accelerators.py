@@ -8,7 +8,7 @@ from unittest import mock
 import pytest
 import torch
 
-from vtssl.devices import with_float64
+from vtssl.runtime.devices import with_float64
 
 DEVICE = torch.accelerator.current_accelerator(check_available=True)
 IS_CUDA = DEVICE is not None and DEVICE.type == "cuda"

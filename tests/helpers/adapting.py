@@ -8,7 +8,7 @@ from text_models import BERT
 import vtssl
 from vtssl.data.sources.splits import Splits
 from vtssl.settings.sections import Data
-from vtssl.towers.tokenizer import learn_tokenizer
+from vtssl.network.towers.tokenizer import learn_tokenizer
 
 
 def save_towers(folder, scenes):

@@ -10,7 +10,7 @@ from PIL import Image
 from text_models import BERT, CAPTIONS
 from torch.nn import functional as F
 
-from vtssl.towers.tokenizer import learn_tokenizer
+from vtssl.network.towers.tokenizer import learn_tokenizer
 
 ALIGNED = ("clip", "siglip", "siglip2", "open_clip", "open_clip_siglip", "open_clip_coca")
 TEXTS = CAPTIONS[:3]

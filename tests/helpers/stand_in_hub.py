@@ -12,7 +12,7 @@ import pytest
 from huggingface_hub import constants
 from transformers.utils import hub as transformers_hub
 
-from vtssl.towers import hub
+from vtssl.network.towers import hub
 
 
 class Hub(ThreadingHTTPServer):

@@ -8,11 +8,11 @@ from own_terms import own_terms
 from support import TINY_BERT, one_tower, stories, tiny
 from torch.nn import functional as F
 
-from vtssl.data.batching.batch import Batch
-from vtssl.data.batching.loader import Loader
+from vtssl.tasks.batch import Batch
+from vtssl.training.loader import Loader
 from vtssl.data.records import Records, document
-from vtssl.distributed import ALONE
-from vtssl.launch import join_launch
+from vtssl.runtime.distributed import ALONE
+from vtssl.runtime.launch import join_launch
 from vtssl.tasks.base import task_of
 from vtssl.training.module import TrainingModule
 from vtssl.training.step import Step

@@ -2,7 +2,7 @@
 
 import transformers
 
-from vtssl.towers.tokenizer import learn_tokenizer
+from vtssl.network.towers.tokenizer import learn_tokenizer
 
 CAPTIONS = ["a red star beside a ring", "a dog", "two dogs on a beach, and a red ball"] * 2
 BERT = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}

@@ -6,7 +6,7 @@ import yaml
 
 import vtssl
 from vtssl.errors import InputError
-from vtssl.heads.stored_probe import StoredProbe
+from vtssl.inference.stored_probe import StoredProbe
 
 
 def check(results, files, classes, probabilities):

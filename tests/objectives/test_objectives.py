@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from support import tiny
 from torch.nn.functional import cross_entropy, normalize, softplus
 
-from vtssl.data.batching.batch import Batch
+from vtssl.tasks.batch import Batch
 from vtssl.objectives import cpc, forward_predictive, inverse_predictive, js, tiles
 from vtssl.objectives.contrastive import BOUNDS, Negatives, cpc_sum
 from vtssl.tasks.base import task_of

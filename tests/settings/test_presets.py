@@ -10,7 +10,7 @@ from support import ROOT, TINY, assert_same_weights, edit_json, tiny
 import vtssl
 from vtssl.settings import schema
 from vtssl.settings.config import SCHEMA
-from vtssl.settings.presets import version_1_values
+from vtssl.settings.layers import version_1_values
 from vtssl.settings.schema import AS_IN_VERSION_1
 
 STEPS = {"train.steps": 6, "train.checkpoint_every": 2}

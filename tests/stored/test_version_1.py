@@ -14,7 +14,7 @@ from manifests import as_csv, png
 from support import assert_same_weights, edit_json, metrics, tiny
 
 import vtssl
-from vtssl.settings.presets import on_preset, version_1_values
+from vtssl.settings.layers import on_preset, version_1_values
 from vtssl.settings.schema import AS_IN_VERSION_1
 from vtssl.settings.sweeps import read_sweep
 from vtssl.workflows.sweep import _identity

@@ -12,7 +12,7 @@ from stored_runs import HOME, as_indexed, pretrain_with_term, set_times
 from support import metrics, serving
 
 import vtssl
-from vtssl.data.batching.stream import StreamSampler
+from vtssl.data.sampling.stream import StreamSampler
 from vtssl.data.sources.shards.catalogue import catalogues
 from vtssl.inference import encoding
 from vtssl.settings.sections import Source

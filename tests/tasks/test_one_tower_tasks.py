@@ -11,16 +11,16 @@ from stepping import TEXT_TASKS, gradients, prepared_task
 from support import TINY_BERT, assert_same_weights, metrics, one_tower, stories
 
 import vtssl
-from vtssl.data.batching.loader import Loader
-from vtssl.data.batching.samplers import Sample
-from vtssl.data.batching.sentences import SentencePairSampler, SentenceSampler
+from vtssl.training.loader import Loader
+from vtssl.data.sampling.samplers import Sample
+from vtssl.data.sampling.sentences import SentencePairSampler, SentenceSampler
 from vtssl.data.images.decoding import StoredImage
 from vtssl.data.records import Records, document
 from vtssl.errors import InputError
-from vtssl.heads.predictor import IGNORED
+from vtssl.network.heads.predictor import IGNORED
 from vtssl.tasks.base import task_of
 from vtssl.tasks.masked_tokens import MaskingCollator
-from vtssl.towers.tokenizer import Tokenizer, learn_tokenizer
+from vtssl.network.towers.tokenizer import Tokenizer, learn_tokenizer
 from vtssl.training.optimizer import build_optimizer
 
 NO_BERT_OPTIONS = dict.fromkeys(TINY_BERT)

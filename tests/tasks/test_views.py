@@ -11,12 +11,14 @@ from support import assert_same_weights, column, serving, settings_file, tiny_vi
 from torchvision.transforms.v2 import functional as reference
 
 import vtssl
-from vtssl.data.batching.samplers import ClassSampler
-from vtssl.data.images import colours, resized, transform
-from vtssl.data.images.augment import NO_AUGMENTATION
-from vtssl.data.images.views import DRAWS, ViewAugmentation, ViewInputs
+from vtssl.data.sampling.samplers import ClassSampler
+from vtssl.tasks.augmentation import colours
+from vtssl.tasks.augmentation import resized
+from vtssl.tasks.augmentation import transform
+from vtssl.tasks.augmentation.augment import NO_AUGMENTATION
+from vtssl.tasks.augmentation.views import DRAWS, ViewAugmentation, ViewInputs
 from vtssl.data.sources.splits import Splits
-from vtssl.distributed import ALONE
+from vtssl.runtime.distributed import ALONE
 from vtssl.settings.sections import Augment, Data, Views
 from vtssl.tasks.base import task_of
 from vtssl.training.pipeline import BatchPipeline

@@ -8,7 +8,7 @@ from torch.nn import functional as F
 
 import vtssl
 from vtssl.data.sources.splits import Splits
-from vtssl.heads.canonical import Canonical, Moments
+from vtssl.network.heads.canonical import Canonical, Moments
 from vtssl.settings.sections import Data
 from vtssl.training.fitted_heads import POWERS, RIDGES
 

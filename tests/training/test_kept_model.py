@@ -9,7 +9,7 @@ from photos import adapted, manifest
 from support import weights
 
 import vtssl
-from vtssl.runs import Run
+from vtssl.storage.runs import Run
 from vtssl.training.recall import Recall, Scores
 
 

@@ -14,7 +14,7 @@ from launching import PRETRAIN, finish, started, steps_logged, wait_until
 from support import assert_same_weights, column, edit_json, settings_file, tiny
 
 import vtssl
-from vtssl.data.images import transform
+from vtssl.tasks.augmentation import transform
 from vtssl.training.checkpoints import Writer
 
 

@@ -22,7 +22,7 @@ from stepping import (
 from support import ROOT, column, tiny
 
 import vtssl
-from vtssl.kernels.precision import choose_precision
+from vtssl.runtime.kernels.precision import choose_precision
 from vtssl.seeds import stable_hash
 from vtssl.training.module import TrainingModule
 

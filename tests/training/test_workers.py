@@ -15,9 +15,10 @@ from launching import finish, started, steps_logged, wait_until
 from support import assert_same_weights, metrics, python, serving, settings_file, tiny, tiny_views
 
 import vtssl
-from vtssl.data.batching import loader, workers
+from vtssl.training import loader
+from vtssl.training import workers
 from vtssl.data.images.decoding import Resize
-from vtssl.data.images.resized import ResizedImageCache
+from vtssl.tasks.augmentation.resized import ResizedImageCache
 from vtssl.data.sources.splits import Splits
 from vtssl.settings.sections import Data
 from vtssl.training.validation import Validation

@@ -13,7 +13,7 @@ from support import assert_same_weights, column, metrics, settings_file, tiny, w
 
 import vtssl
 from vtssl.data.sources.splits import Splits
-from vtssl.runs import Run
+from vtssl.storage.runs import Run
 from vtssl.settings.sections import Data
 from vtssl.training import loop
 from vtssl.training.step import Step

@@ -12,7 +12,7 @@ from support import assert_same_weights, column, metrics, python, tiny
 
 import vtssl
 from vtssl.evaluation.captions import score_captions
-from vtssl.towers.tokenizer import learn_tokenizer
+from vtssl.network.towers.tokenizer import learn_tokenizer
 
 COLOURS = ["red", "green", "blue", "yellow"]
 SHORT = DECODER | {"text.max_length": 10}

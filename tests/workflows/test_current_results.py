@@ -13,7 +13,7 @@ from transformers import AutoModel
 
 import vtssl
 from vtssl.errors import InputError
-from vtssl.runs import Run
+from vtssl.storage.runs import Run
 from vtssl.workflows import evaluate as workflow
 
 

@@ -11,8 +11,8 @@ from support import tiny, tiny_views
 import vtssl
 from vtssl.evaluation import bootstrap
 from vtssl.evaluation.gallery import standard_ranks
-from vtssl.heads.stored_probe import StoredProbe
-from vtssl.runs import Run
+from vtssl.inference.stored_probe import StoredProbe
+from vtssl.storage.runs import Run
 
 
 @pytest.fixture(scope="module")

@@ -15,8 +15,8 @@ from manifests import as_csv, png
 from support import tiny
 
 import vtssl
-from vtssl.files import locked
-from vtssl.model import Model
+from vtssl.formats.files import locked
+from vtssl.network.model import Model
 from vtssl.reporting.plots import sweep_plot
 from vtssl.reporting.summary import summarise
 

@@ -11,7 +11,7 @@ from support import TINY_VIEWS, assert_same_weights, tiny_views
 
 import vtssl
 from vtssl.reporting.summary import Mean
-from vtssl.settings.presets import version_1_values
+from vtssl.settings.layers import version_1_values
 from vtssl.settings.schema import presets
 from vtssl.settings.sweeps import read_sweep
 

@@ -6,7 +6,7 @@ import pytest
 from support import draw_characters, settings_file, tiny, tiny_views
 
 import vtssl
-from vtssl.files import write_versioned
+from vtssl.formats.files import write_versioned
 from vtssl.reporting.sweep_report import write_sweep_report
 
 

@@ -34,7 +34,7 @@ def _download(name: str, parser: ArgumentParser, argv: list[str]) -> None:
 def _scenes(parser: ArgumentParser, argv: list[str]) -> None:
     parser.add_argument("--out", type=Path, default="data/scenes", metavar="DIR", help="default: %(default)s")
     out = parser.parse_args(argv).out
-    from vtssl.demo.scenes import draw_scenes
+    from vtssl.data.scenes import draw_scenes
 
     # More validation images than the demo has, since the estimates of information are fitted on them.
     draw_scenes(out, train=4000, val=5000)

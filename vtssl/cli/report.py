@@ -2,7 +2,7 @@ from argparse import ArgumentParser
 from pathlib import Path
 
 from vtssl.console import printable
-from vtssl.runs import Run
+from vtssl.storage.runs import Run
 from vtssl.settings.sweeps import DESCRIPTION
 
 

@@ -26,7 +26,7 @@ def run(parser: ArgumentParser, argv: list[str]) -> None:
     config = SCHEMA.instantiate(given).resolved()
     from vtssl.evaluation.analogies_file import read_analogies
     from vtssl.reporting.tables import print_analogies
-    from vtssl.towers.word_vectors import read_vectors
+    from vtssl.network.towers.word_vectors import read_vectors
     from vtssl.workflows.word2vec import Recipe, score_analogies, train_vectors
 
     questions = read_analogies(arguments.analogies, config.data.encoding) if arguments.analogies else None

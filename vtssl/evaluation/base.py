@@ -1,12 +1,12 @@
-"""What every evaluation provides. To add one, subclass `Evaluation`, and add a line to `tables.EVALUATIONS`."""
+"""What every evaluation provides. To add one, subclass `Evaluation`, and add a line to `registry.EVALUATIONS`."""
 
 from abc import ABC, abstractmethod
 from typing import ClassVar
 
 from vtssl.errors import InputError
 from vtssl.evaluation.context import Context
-from vtssl.runs import Result
-from vtssl.tables import EVALUATIONS, resolve
+from vtssl.storage.runs import Result
+from vtssl.registry import EVALUATIONS, resolve
 
 
 class Evaluation(ABC):

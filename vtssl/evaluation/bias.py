@@ -7,8 +7,8 @@ from torch.nn import functional as F
 from vtssl.errors import InputError
 from vtssl.evaluation.base import Evaluation
 from vtssl.evaluation.context import Context
-from vtssl.model import Model
-from vtssl.runs import Result
+from vtssl.network.model import Model
+from vtssl.storage.runs import Result
 from vtssl.settings.sections import Probe
 
 

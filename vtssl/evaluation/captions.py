@@ -12,9 +12,9 @@ from vtssl.evaluation.base import Evaluation
 from vtssl.evaluation.context import Context
 from vtssl.evaluation.neighbours import nearest_rows
 from vtssl.evaluation.words import words_of
-from vtssl.features.extraction import collect_features
-from vtssl.features.generation import generate_readable
-from vtssl.runs import Result
+from vtssl.evaluation.features import collect_features
+from vtssl.network.embedder import generate_readable
+from vtssl.storage.runs import Result
 from vtssl.seeds import stable_hash
 
 _MOST_CIDER = 10

@@ -13,10 +13,10 @@ from vtssl.evaluation import bootstrap
 from vtssl.evaluation.base import Evaluation
 from vtssl.evaluation.cloze_file import Blank, read_blanks
 from vtssl.evaluation.context import Context
-from vtssl.heads.language_model import LanguageModel
-from vtssl.heads.predictor import counted
-from vtssl.model import Model
-from vtssl.runs import Result
+from vtssl.network.heads.language_model import LanguageModel
+from vtssl.network.heads.predictor import counted
+from vtssl.network.model import Model
+from vtssl.storage.runs import Result
 from vtssl.settings.config import Config
 
 _AMONG = (1, 5)

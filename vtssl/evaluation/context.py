@@ -10,19 +10,19 @@ import torch
 from torch import Tensor
 
 from vtssl.console import log
-from vtssl.data.batching.samplers import labelled_share
-from vtssl.data.images.augment import is_random
+from vtssl.data.sampling.samplers import labelled_share
+from vtssl.tasks.augmentation.augment import is_random
 from vtssl.data.records import Records, distinct_classes
 from vtssl.data.sources.splits import Scored, Shots, Splits
-from vtssl.distributed import Processes
+from vtssl.runtime.distributed import Processes
 from vtssl.errors import InputError
 from vtssl.evaluation.gallery import Gallery
-from vtssl.features.cached_tower import CachedTower, cached_part
-from vtssl.features.extraction import Features, image_features, record_text_features
-from vtssl.features.identity import weights_identity
-from vtssl.kernels.precision import evaluation_precision
-from vtssl.model import Model, load
-from vtssl.runs import Result, Run
+from vtssl.network.cached import CachedTower, cached_part
+from vtssl.evaluation.features import Features, image_features, record_text_features
+from vtssl.network.identity import weights_identity
+from vtssl.runtime.kernels.precision import evaluation_precision
+from vtssl.network.model import Model, load
+from vtssl.storage.runs import Result, Run
 from vtssl.seeds import stable_hash
 from vtssl.settings.config import Config
 

@@ -7,10 +7,10 @@ from typing import Any
 from vtssl.data.sources.splits import Splits
 from vtssl.errors import InputError
 from vtssl.evaluation.stored import other_results, source_of
-from vtssl.files import read_versioned
-from vtssl.runs import Result, Run
+from vtssl.formats.files import read_versioned
+from vtssl.storage.runs import Result, Run
 from vtssl.settings.sections import Source
-from vtssl.tables import EVALUATIONS, Needs
+from vtssl.registry import EVALUATIONS, Needs
 
 
 class Sources:

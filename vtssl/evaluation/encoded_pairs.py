@@ -10,14 +10,14 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from vtssl.data.images.decoding import BadImage
-from vtssl.data.images.resized import ResizedImageCache
-from vtssl.data.images.views import DRAWS, ViewAugmentation, ViewInputs
+from vtssl.tasks.augmentation.resized import ResizedImageCache
+from vtssl.tasks.augmentation.views import DRAWS, ViewAugmentation, ViewInputs
 from vtssl.data.records import Records
-from vtssl.distributed import Processes
+from vtssl.runtime.distributed import Processes
 from vtssl.evaluation.words import words_of
-from vtssl.features.cached_tower import CachedTower
-from vtssl.features.extraction import Features, collect_features, encode_prepared, image_features
-from vtssl.model import Model
+from vtssl.network.cached import CachedTower
+from vtssl.evaluation.features import Features, collect_features, encode_prepared, image_features
+from vtssl.network.model import Model
 from vtssl.seeds import stable_hash
 from vtssl.settings.config import Config
 from vtssl.tasks.base import task_of

@@ -14,7 +14,7 @@ from scipy.spatial.distance import cdist
 from sklearn.manifold import TSNE
 from torch.nn import functional as F
 
-from vtssl.data.batching.samplers import rarest_labels
+from vtssl.data.sampling.samplers import rarest_labels
 from vtssl.data.images.decoding import decode
 from vtssl.data.records import Records
 from vtssl.errors import CannotScore
@@ -22,7 +22,7 @@ from vtssl.evaluation.base import evaluation
 from vtssl.evaluation.captions import Generated, generated
 from vtssl.evaluation.context import Context
 from vtssl.evaluation.gallery import Gallery
-from vtssl.features.extraction import Features
+from vtssl.evaluation.features import Features
 
 QUERIES, RETRIEVED, CAPTIONED = 5, 5, 30
 _REFERENCES = 5

@@ -5,15 +5,15 @@ import torch
 from torch import Tensor
 
 from vtssl.console import track
-from vtssl.data.batching.samplers import rarest_labels
-from vtssl.devices import with_float64
+from vtssl.data.sampling.samplers import rarest_labels
+from vtssl.runtime.devices import with_float64
 from vtssl.evaluation import bootstrap
 from vtssl.evaluation.base import Evaluation
 from vtssl.evaluation.context import Context
 from vtssl.evaluation.logistic import Logistic
 from vtssl.evaluation.metrics import best_is_right, scorable
 from vtssl.evaluation.probe import MANY_CLASSES, probe_of
-from vtssl.runs import Result
+from vtssl.storage.runs import Result
 from vtssl.seeds import stable_hash
 
 LABELS, DRAWS = (1, 5, 20), 20

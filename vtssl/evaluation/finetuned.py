@@ -6,8 +6,8 @@ from vtssl.data.records import class_key
 from vtssl.evaluation.base import Evaluation
 from vtssl.evaluation.context import Context
 from vtssl.evaluation.metrics import CLASSIFICATION, scorable, score_logits
-from vtssl.heads.classifier import Classifier
-from vtssl.runs import Result
+from vtssl.network.heads.classifier import Classifier
+from vtssl.storage.runs import Result
 
 
 class FineTuned(Evaluation):

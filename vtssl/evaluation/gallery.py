@@ -6,11 +6,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from vtssl.distributed import Processes
+from vtssl.runtime.distributed import Processes
 from vtssl.errors import InputError
 from vtssl.evaluation.pairing import Pairing
-from vtssl.features.extraction import Features, text_features
-from vtssl.model import Model
+from vtssl.evaluation.features import Features, text_features
+from vtssl.network.model import Model
 
 _SCORES_AT_ONCE = 2**24
 

@@ -11,20 +11,20 @@ from torch import Tensor
 
 from vtssl.console import track
 from vtssl.data.records import Records
-from vtssl.distributed import Processes
+from vtssl.runtime.distributed import Processes
 from vtssl.errors import InputError
 from vtssl.evaluation.base import Evaluation
 from vtssl.evaluation.context import Context
 from vtssl.evaluation.encoded_pairs import encode_pairs
-from vtssl.features.cached_tower import CachedTower
+from vtssl.network.cached import CachedTower
 from vtssl.information import Estimate, conditional_entropy, mutual_information
 from vtssl.information.collapse import Extent
 from vtssl.information.rows import FEWEST_ROWS
-from vtssl.model import Model
-from vtssl.runs import Result
+from vtssl.network.model import Model
+from vtssl.storage.runs import Result
 from vtssl.seeds import stable_hash
 from vtssl.settings.config import Config
-from vtssl.tables import KNOWN_PARTS, resolve
+from vtssl.registry import KNOWN_PARTS, resolve
 from vtssl.tasks.base import task_of
 
 _FEWEST_OF_A_CLASS = 5

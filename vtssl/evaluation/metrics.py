@@ -8,7 +8,7 @@ from vtssl.errors import CannotScore
 from vtssl.evaluation import bootstrap
 from vtssl.evaluation.context import Context, Labelled
 from vtssl.objectives.predictive import frequency_logits
-from vtssl.runs import Result
+from vtssl.storage.runs import Result
 
 CLASSIFICATION = {
     "top1": "Top-1 accuracy",

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from vtssl.data.records import Records
 from vtssl.threads import batched
-from vtssl.towers.tokenizer import Tokenizer, token_keys
+from vtssl.network.towers.tokenizer import Tokenizer, token_keys
 
 
 class Pairing(NamedTuple):

@@ -11,19 +11,19 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from vtssl.console import log, track
-from vtssl.data.batching.batch import Collator, Pair
-from vtssl.data.batching.samplers import IndexSampler
+from vtssl.tasks.batch import Collator, Pair
+from vtssl.data.sampling.samplers import IndexSampler
 from vtssl.data.images.decoding import BadImage
 from vtssl.data.records import Records
-from vtssl.distributed import Processes
+from vtssl.runtime.distributed import Processes
 from vtssl.errors import InputError
 from vtssl.evaluation import bootstrap
 from vtssl.evaluation.base import Evaluation
 from vtssl.evaluation.context import Context
-from vtssl.heads.language_model import LanguageModel
-from vtssl.heads.predictor import Targets, counted
-from vtssl.model import Model
-from vtssl.runs import Result
+from vtssl.network.heads.language_model import LanguageModel
+from vtssl.network.heads.predictor import Targets, counted
+from vtssl.network.model import Model
+from vtssl.storage.runs import Result
 from vtssl.seeds import stable_hash
 from vtssl.tasks.base import Task, task_of
 from vtssl.threads import batched

@@ -8,15 +8,15 @@ import torch
 from torch import Tensor
 
 from vtssl.console import Bar
-from vtssl.devices import with_float64
+from vtssl.runtime.devices import with_float64
 from vtssl.errors import CannotScore
 from vtssl.evaluation.base import Evaluation
 from vtssl.evaluation.context import Context
 from vtssl.evaluation.logistic import Logistic
 from vtssl.evaluation.metrics import CLASSIFICATION, scorable, score_logits
-from vtssl.heads.stored_probe import StoredProbe
+from vtssl.inference.stored_probe import StoredProbe
 from vtssl.objectives.predictive import frequency_logits
-from vtssl.runs import Result
+from vtssl.storage.runs import Result
 from vtssl.settings.config import for_probes
 
 PENALTIES = [10 ** (exponent / 2) for exponent in range(2, -13, -1)]

@@ -8,7 +8,7 @@ from vtssl.evaluation import bootstrap
 from vtssl.evaluation.base import Evaluation
 from vtssl.evaluation.context import Context
 from vtssl.evaluation.gallery import Gallery, standard_ranks
-from vtssl.runs import Result
+from vtssl.storage.runs import Result
 
 RECALL_AT = (1, 5, 10)
 # Each caption is compared with each image, so the time grows with the square of their number.

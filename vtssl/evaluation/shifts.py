@@ -13,8 +13,8 @@ from vtssl.evaluation.base import Evaluation
 from vtssl.evaluation.context import Context
 from vtssl.evaluation.metrics import best_is_right, scorable
 from vtssl.evaluation.probe import probe_of
-from vtssl.features.extraction import collect_features, encode_prepared
-from vtssl.runs import Result
+from vtssl.evaluation.features import collect_features, encode_prepared
+from vtssl.storage.runs import Result
 
 Shift = Callable[[Image.Image], Image.Image]
 

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from vtssl.files import FORMAT_VERSION, check_ours, read_versioned, write_json, write_versioned
-from vtssl.runs import Result, Results, Run
+from vtssl.formats.files import FORMAT_VERSION, check_ours, read_versioned, write_json, write_versioned
+from vtssl.storage.runs import Result, Results, Run
 from vtssl.seeds import stable_hash
 
 # Two results that differ in one of these answer different questions, so neither replaces the other.

@@ -8,7 +8,7 @@ from vtssl.evaluation import bootstrap
 from vtssl.evaluation.base import Evaluation
 from vtssl.evaluation.context import Context, Labelled
 from vtssl.evaluation.metrics import CLASSIFICATION, best_is_right
-from vtssl.runs import Result
+from vtssl.storage.runs import Result
 
 
 class ZeroShot(Evaluation):

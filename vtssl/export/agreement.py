@@ -10,7 +10,7 @@ from torch import Tensor
 
 from vtssl.errors import first_line
 from vtssl.export.formats import refusal
-from vtssl.model import Model
+from vtssl.network.model import Model
 
 TOLERANCE = 1e-4
 # The first is padded and has capitals, and the second is cut.

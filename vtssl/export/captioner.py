@@ -4,8 +4,8 @@ from pathlib import Path
 
 import safetensors.torch
 
-from vtssl.model import Model
-from vtssl.towers.networks import quiet
+from vtssl.network.model import Model
+from vtssl.network.towers.networks import quiet
 
 
 def save_as_captioner(model: Model, folder: Path) -> None:

@@ -10,9 +10,9 @@ from transformers import PreTrainedTokenizerFast
 from vtssl.console import printable
 from vtssl.data.sources.trained_on import TrainedOn
 from vtssl.export.original import lost_bias
-from vtssl.model import Model
+from vtssl.network.model import Model
 from vtssl.settings.config import Config
-from vtssl.towers.timm_model import TimmTower
+from vtssl.network.towers.timm_model import TimmTower
 
 _PROJECTIONS = {
     "identity": "features",

@@ -7,8 +7,8 @@ import safetensors.torch
 from torch import nn
 
 from vtssl.export.formats import ONE_TOWER
-from vtssl.heads.language_model import LanguageModel
-from vtssl.model import Model
+from vtssl.network.heads.language_model import LanguageModel
+from vtssl.network.model import Model
 
 
 def save_for_library(model: Model, folder: Path, library: str) -> None:

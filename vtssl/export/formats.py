@@ -3,15 +3,15 @@
 from collections.abc import Callable
 
 from vtssl.errors import InputError
-from vtssl.model import Model
-from vtssl.towers.base import Tower
-from vtssl.towers.clip_text import ClipTextTower
-from vtssl.towers.image import ImageTower
-from vtssl.towers.naflex import NaFlexTower
-from vtssl.towers.open_clip_halves import OpenClipImageTower, OpenClipTextTower
-from vtssl.towers.text import TextTower
-from vtssl.towers.timm_model import TimmTower
-from vtssl.towers.word_vectors import WordVectorTower
+from vtssl.network.model import Model
+from vtssl.network.towers.base import Tower
+from vtssl.network.towers.clip_text import ClipTextTower
+from vtssl.network.towers.image import ImageTower
+from vtssl.network.towers.naflex import NaFlexTower
+from vtssl.network.towers.open_clip_halves import OpenClipImageTower, OpenClipTextTower
+from vtssl.network.towers.text import TextTower
+from vtssl.network.towers.timm_model import TimmTower
+from vtssl.network.towers.word_vectors import WordVectorTower
 
 
 def check_holds(model: Model, kind: str) -> None:

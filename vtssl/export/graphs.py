@@ -11,9 +11,9 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from vtssl.errors import Error, first_line, needs_extra
-from vtssl.files import write_json
-from vtssl.model import Model
-from vtssl.towers.text import TextTower
+from vtssl.formats.files import write_json
+from vtssl.network.model import Model
+from vtssl.network.towers.text import TextTower
 
 _FREE = torch.export.Dim.DYNAMIC
 

@@ -5,8 +5,8 @@ from pathlib import Path
 
 from vtssl.console import log
 from vtssl.export.agreement import check_agrees
-from vtssl.model import Model, load
-from vtssl.tables import ALIGNED, resolve
+from vtssl.network.model import Model, load
+from vtssl.registry import ALIGNED, resolve
 
 
 def save_as_original(model: Model, folder: Path) -> None:

@@ -7,9 +7,9 @@ from typing import Any
 
 from vtssl.errors import needs_extra
 from vtssl.export.agreement import check_agrees, refusing_failures
-from vtssl.model import Model
-from vtssl.towers.lower_case import is_lower_case
-from vtssl.towers.networks import quiet
+from vtssl.network.model import Model
+from vtssl.network.towers.lower_case import is_lower_case
+from vtssl.network.towers.networks import quiet
 
 _KIND = "sentence-transformers"
 

@@ -9,16 +9,16 @@ from sentence_transformers.base.modules import Dense, Normalize, Transformer
 from sentence_transformers.sentence_transformer.modules import Pooling
 from torch import nn
 
-from vtssl.aligned.from_transformers import save_siglip_text
+from vtssl.network.published.from_transformers import save_siglip_text
 from vtssl.export.folders import linear_layers
-from vtssl.files import write_json
-from vtssl.model import Model
-from vtssl.towers.clip_text import ClipTextTower
-from vtssl.towers.image import ImageTower
-from vtssl.towers.naflex import NaFlexTower
-from vtssl.towers.sentence import SentenceTower
-from vtssl.towers.text import TextTower
-from vtssl.towers.timm_model import TimmTower
+from vtssl.formats.files import write_json
+from vtssl.network.model import Model
+from vtssl.network.towers.clip_text import ClipTextTower
+from vtssl.network.towers.image import ImageTower
+from vtssl.network.towers.naflex import NaFlexTower
+from vtssl.network.towers.sentence import SentenceTower
+from vtssl.network.towers.text import TextTower
+from vtssl.network.towers.timm_model import TimmTower
 
 
 def image_route(model: Model, scratch: Path) -> list[Any]:

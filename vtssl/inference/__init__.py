@@ -1,1 +1,1 @@
-"""Using a model: searching images, and classifying them."""
+"""Encoding, searching, classifying and captioning with any `Embedder`. Nothing from here down imports torch."""

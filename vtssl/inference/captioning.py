@@ -7,11 +7,11 @@ from typing import TYPE_CHECKING, Any
 
 from vtssl.console import track
 from vtssl.data.images.decoding import BadImage
-from vtssl.features.generation import generate_readable
+from vtssl.network.embedder import generate_readable
 from vtssl.inference.gallery import Gallery
 
 if TYPE_CHECKING:
-    from vtssl.model import Model
+    from vtssl.network.model import Model
 
 
 def caption_images(model: Model, gallery: Gallery) -> Iterator[dict[str, Any]]:

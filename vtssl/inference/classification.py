@@ -12,16 +12,16 @@ from torch.nn import functional as F
 from vtssl.console import log
 from vtssl.data.records import as_captions
 from vtssl.errors import InputError
-from vtssl.features.identity import weights_identity
-from vtssl.heads.classifier import Classifier
-from vtssl.heads.stored_probe import OutdatedProbe, StoredProbe
+from vtssl.network.identity import weights_identity
+from vtssl.network.heads.classifier import Classifier
+from vtssl.inference.stored_probe import OutdatedProbe, StoredProbe
 from vtssl.inference.encoding import encode_rows
 from vtssl.inference.gallery import Gallery
-from vtssl.runs import Run
+from vtssl.storage.runs import Run
 from vtssl.settings.sections import Probe
 
 if TYPE_CHECKING:
-    from vtssl.model import Model
+    from vtssl.network.model import Model
 
 _THRESHOLD = 0.5
 

@@ -11,13 +11,13 @@ from torch import Tensor
 from vtssl.console import track
 from vtssl.data.images.decoding import BadImage
 from vtssl.errors import InputError
-from vtssl.features.extraction import encode_readable
+from vtssl.evaluation.features import encode_readable
 from vtssl.inference.gallery import Gallery
 from vtssl.threads import batched
-from vtssl.towers.base import AT_ONCE
+from vtssl.network.towers.base import AT_ONCE
 
 if TYPE_CHECKING:
-    from vtssl.model import Model
+    from vtssl.network.model import Model
 
 
 def encode_rows(model: Model, gallery: Gallery, rows: Sequence[int]) -> Iterator[tuple[list[int], Tensor]]:

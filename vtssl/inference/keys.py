@@ -12,9 +12,9 @@ from torch import nn
 
 from vtssl.data.images.decoding import BadImage, decode, held
 from vtssl.data.sources.scratch import is_scratch
-from vtssl.features.identity import checksums
+from vtssl.network.identity import checksums
 from vtssl.inference.gallery import GalleryImage
-from vtssl.towers.image import ImageTower
+from vtssl.network.towers.image import ImageTower
 
 KEY = np.dtype("S16")
 

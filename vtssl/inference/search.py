@@ -18,7 +18,7 @@ from vtssl.inference.index import Index, dot_products
 from vtssl.inference.keys import image_keys, model_key, unchecked_keys
 
 if TYPE_CHECKING:
-    from vtssl.model import Model
+    from vtssl.network.model import Model
 
 
 def search_images(model: Model, gallery: Gallery, text: str | None, like: ImageInput | None, top: int) -> list[Hit]:

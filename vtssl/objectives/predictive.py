@@ -5,7 +5,7 @@ from collections.abc import Callable
 from torch import Tensor
 from torch.nn import functional as F
 
-from vtssl.devices import send
+from vtssl.runtime.devices import send
 from vtssl.objectives.inputs import check_pairs, widen
 from vtssl.settings.sections import Reconstruction
 

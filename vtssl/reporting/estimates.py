@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from vtssl.reporting.figures import overlap_notes, split_name
-from vtssl.runs import Result
+from vtssl.storage.runs import Result
 
 _BOUNDS = {"lower": "at least", "upper": "at most", "neither": "about"}
 _NATS, _SHARE = "{:.2f} nats", "{:.0%}"

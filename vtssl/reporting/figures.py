@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from vtssl.evaluation.base import evaluation
-from vtssl.runs import SPLITS, Result
+from vtssl.storage.runs import SPLITS, Result
 
 UNCHECKED = (
     "An earlier vtssl stored these results. Whether the weights or the images have changed since then cannot be known, "

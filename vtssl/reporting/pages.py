@@ -7,7 +7,7 @@ from typing import Any
 import jinja2
 
 from vtssl.console import printable
-from vtssl.files import atomic, check_ours
+from vtssl.formats.files import atomic, check_ours
 
 _NO_MARK = r"[^\u202a-\u202e\u2066-\u2069]"
 # Right-to-left text sets off a phrase with a pair of marks. One that is not closed would turn the page's own text.

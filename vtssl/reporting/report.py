@@ -8,9 +8,9 @@ from typing import Any
 from vtssl.evaluation.base import evaluation
 from vtssl.evaluation.current import CurrentResults, Sources, is_unchecked
 from vtssl.evaluation.stored import same_test
-from vtssl.features.identity import weights_identity
-from vtssl.files import read_rows
-from vtssl.model import load
+from vtssl.network.identity import weights_identity
+from vtssl.formats.files import read_rows
+from vtssl.network.model import load
 from vtssl.reporting import estimates
 from vtssl.reporting.figures import (
     UNCHECKED,
@@ -25,8 +25,8 @@ from vtssl.reporting.figures import (
 )
 from vtssl.reporting.pages import write_page
 from vtssl.reporting.plots import COLOURS, information_curve, labels_curve, loss_curve, recall_curve
-from vtssl.runs import EXAMPLES, INFORMATION, SPLITS, Run, is_term
-from vtssl.tables import EVALUATIONS, TERMS
+from vtssl.storage.runs import EXAMPLES, INFORMATION, SPLITS, Run, is_term
+from vtssl.registry import EVALUATIONS, TERMS
 from vtssl.training.selection import verdict
 
 _WHAT_WAS_MEASURED = ("data", "images", "labelled_images", "estimator")

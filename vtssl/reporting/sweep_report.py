@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
-from vtssl.files import atomic, check_ours, not_ours, read_versioned
+from vtssl.formats.files import atomic, check_ours, not_ours, read_versioned
 from vtssl.reporting.pages import write_page
 from vtssl.reporting.plots import sweep_plot
 from vtssl.reporting.summary import SweepRow, failures, summarise

@@ -16,7 +16,7 @@ from vtssl.evaluation.base import evaluation
 from vtssl.reporting import estimates
 from vtssl.reporting.figures import class_precisions, classes_note, counts, figures, lean_note, leans, signed_interval
 from vtssl.reporting.summary import Mean
-from vtssl.runs import Result
+from vtssl.storage.runs import Result
 
 
 def print_results(results: Mapping[str, Result]) -> None:

@@ -23,7 +23,7 @@ from vtssl.settings.sections import (
     Train,
     Views,
 )
-from vtssl.tables import TASKS, TERMS, TaskEntry
+from vtssl.registry import TASKS, TERMS, TaskEntry
 
 # A run or a file of vectors brings its weights, its architecture and its vocabulary, whatever the preset says.
 _BROUGHT: dict[str, dict[str, Any]] = {

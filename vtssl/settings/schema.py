@@ -19,7 +19,7 @@ import yaml
 from vtssl.errors import InputError, did_you_mean
 from vtssl.settings.rules import Rule
 from vtssl.settings.yaml_files import load_yaml
-from vtssl.tables import TERMS
+from vtssl.registry import TERMS
 
 Layer = dict[str, Any]
 

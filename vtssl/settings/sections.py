@@ -5,7 +5,7 @@ from functools import partial
 from typing import Any, Literal
 
 from vtssl.settings.rules import Section, setting
-from vtssl.tables import TASKS
+from vtssl.registry import TASKS
 
 MIN_TEMPERATURE = 0.01
 

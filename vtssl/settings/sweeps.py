@@ -12,7 +12,7 @@ from vtssl.seeds import stable_hash
 from vtssl.settings.config import SCHEMA, Config
 from vtssl.settings.schema import Layer, leaves, presets, reading
 from vtssl.settings.sections import Train
-from vtssl.tables import EVALUATIONS
+from vtssl.registry import EVALUATIONS
 
 DESCRIPTION = "sweep.json"
 

@@ -1,4 +1,4 @@
-"""What every task provides. To add one, subclass `Task` or `PredictionTask`, and add a line to `tables.TASKS`."""
+"""What every task provides. To add one, subclass `Task` or `PredictionTask`, and add a line to `registry.TASKS`."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping
@@ -7,22 +7,22 @@ from typing import ClassVar
 import numpy as np
 import torch
 
-from vtssl.data.batching.batch import Batch, Collator
-from vtssl.data.batching.samplers import IndexSampler, Sampler
-from vtssl.data.batching.stream import StreamSampler
-from vtssl.data.feature_cache import FeatureCache
-from vtssl.data.images.transform import Transform
+from vtssl.tasks.batch import Batch, Collator
+from vtssl.data.sampling.samplers import IndexSampler, Sampler
+from vtssl.data.sampling.stream import StreamSampler
+from vtssl.storage.features import FeatureCache
+from vtssl.tasks.augmentation.transform import Transform
 from vtssl.data.records import Records, Warn
 from vtssl.data.sources.hints import hint_for
 from vtssl.data.sources.shards.catalogue import Catalogue
 from vtssl.errors import InputError
-from vtssl.heads.predictor import Predictor
-from vtssl.model import Model, load
+from vtssl.network.heads.predictor import Predictor
+from vtssl.network.model import Model, load
 from vtssl.settings.config import Config, is_run
-from vtssl.tables import TERMS, resolve
+from vtssl.registry import TERMS, resolve
 from vtssl.tasks.initial import check_fits, keeps_heads
-from vtssl.terms.base import BaseTerm
-from vtssl.towers.base import Tower, tower_type
+from vtssl.tasks.terms.base import BaseTerm
+from vtssl.network.towers.base import Tower, tower_type
 
 # The feature cache of each frozen tower, under "image" or "text".
 Caches = Mapping[str, FeatureCache]
@@ -36,7 +36,7 @@ class Task(ABC):
     sampler_type: ClassVar[type[IndexSampler]] = IndexSampler
     predictor_type: ClassVar[type[Predictor] | None] = None
     term_types: ClassVar[dict[str, type[BaseTerm]]] = {}
-    """The terms that take another form with this task's signal than `tables.TERMS` gives."""
+    """The terms that take another form with this task's signal than `registry.TERMS` gives."""
     is_pretext = False
     """Whether evaluation scores how well the model does this task itself."""
     passes = 1

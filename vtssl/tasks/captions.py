@@ -8,22 +8,22 @@ from typing import Any
 import torch
 
 from vtssl.console import log
-from vtssl.data.batching.batch import Batch, Collator, Inputs, Pair
-from vtssl.data.batching.samplers import Sample, Sampler
-from vtssl.data.batching.stream import StreamSampler
-from vtssl.data.feature_cache import CachedRows
-from vtssl.data.images.augment import NO_AUGMENTATION, Augmentation, is_random
+from vtssl.tasks.batch import Batch, Collator, Inputs, Pair
+from vtssl.data.sampling.samplers import Sample, Sampler
+from vtssl.data.sampling.stream import StreamSampler
+from vtssl.storage.features import CachedRows
+from vtssl.tasks.augmentation.augment import NO_AUGMENTATION, Augmentation, is_random
 from vtssl.data.records import Records, Warn
 from vtssl.data.sources.hints import hint_for
 from vtssl.data.sources.shards.catalogue import Catalogue
 from vtssl.errors import InputError
-from vtssl.heads.caption_decoder import CaptionDecoder, CaptionTargets
-from vtssl.model import Model, load
+from vtssl.network.heads.caption_decoder import CaptionDecoder, CaptionTargets
+from vtssl.network.model import Model, load
 from vtssl.seeds import stable_hash
 from vtssl.tasks.base import Caches, Task
-from vtssl.terms.forward import CaptionPrediction
+from vtssl.tasks.terms.forward import CaptionPrediction
 from vtssl.threads import batched
-from vtssl.towers.tokenizer import Tokenizer, token_keys
+from vtssl.network.towers.tokenizer import Tokenizer, token_keys
 
 _NAMES_A_SIDE = re.compile(r"\b(left|right)", re.IGNORECASE)
 _BY_LABELS = "{} has no captions, so its labels serve as captions."

@@ -1,9 +1,9 @@
 """The `init` setting: what a run takes over from the model that it starts from."""
 
 from vtssl.errors import InputError
-from vtssl.model import Model
+from vtssl.network.model import Model
 from vtssl.settings.config import Config
-from vtssl.settings.presets import preset_values
+from vtssl.settings.layers import preset_values
 from vtssl.settings.schema import Layer
 
 # A published model is aligned already: it needs smaller steps than new heads do, and no pull between its two sides.

@@ -6,17 +6,17 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from vtssl.data.batching.batch import Batch, Collator, Pair
-from vtssl.data.batching.samplers import IndexSampler, LabelSampler, Sample, labelled_share
-from vtssl.data.feature_cache import CachedRows, FeatureCache
+from vtssl.tasks.batch import Batch, Collator, Pair
+from vtssl.data.sampling.samplers import IndexSampler, LabelSampler, Sample, labelled_share
+from vtssl.storage.features import CachedRows, FeatureCache
 from vtssl.data.records import Records, Warn, class_key
 from vtssl.errors import InputError
-from vtssl.heads.classifier import Classifier
-from vtssl.heads.predictor import IGNORED
-from vtssl.model import Model
+from vtssl.network.heads.classifier import Classifier
+from vtssl.network.heads.predictor import IGNORED
+from vtssl.network.model import Model
 from vtssl.tasks.base import Caches
 from vtssl.tasks.prediction import ImageCollator, PredictionTask, batch_of, stacked
-from vtssl.towers.tokenizer import Tokenizer
+from vtssl.network.towers.tokenizer import Tokenizer
 
 
 class ImageLabels(PredictionTask):

@@ -7,15 +7,15 @@ from torch import Tensor
 from torch.nn import functional as F
 from transformers import AutoModelForCausalLM
 
-from vtssl.data.batching.batch import Batch, Collator, Pair
-from vtssl.data.batching.samplers import Sample
-from vtssl.heads.language_model import LanguageModel
-from vtssl.heads.predictor import IGNORED, Targets
-from vtssl.model import Model
+from vtssl.tasks.batch import Batch, Collator, Pair
+from vtssl.data.sampling.samplers import Sample
+from vtssl.network.heads.language_model import LanguageModel
+from vtssl.network.heads.predictor import IGNORED, Targets
+from vtssl.network.model import Model
 from vtssl.tasks.base import Caches
 from vtssl.tasks.prediction import TextTask, batch_of
-from vtssl.towers.text import TextTower
-from vtssl.towers.tokenizer import Tokenizer, inputs
+from vtssl.network.towers.text import TextTower
+from vtssl.network.towers.tokenizer import Tokenizer, inputs
 
 
 class CausalLanguageModel(LanguageModel):

@@ -6,19 +6,19 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
-from vtssl.data.batching.batch import Batch, Collator, Pair
-from vtssl.data.batching.samplers import IndexSampler, Sample
-from vtssl.data.batching.sentences import SentenceSampler
-from vtssl.data.feature_cache import CachedRows, FeatureCache
+from vtssl.tasks.batch import Batch, Collator, Pair
+from vtssl.data.sampling.samplers import IndexSampler, Sample
+from vtssl.data.sampling.sentences import SentenceSampler
+from vtssl.storage.features import CachedRows, FeatureCache
 from vtssl.data.images.decoding import HeldImage
-from vtssl.data.images.resized import ResizedImageCache
-from vtssl.data.images.views import DRAWS, ViewAugmentation, ViewInputs
+from vtssl.tasks.augmentation.resized import ResizedImageCache
+from vtssl.tasks.augmentation.views import DRAWS, ViewAugmentation, ViewInputs
 from vtssl.data.records import Records, Warn
-from vtssl.heads.predictor import Predictor, Targets
-from vtssl.model import Model
+from vtssl.network.heads.predictor import Predictor, Targets
+from vtssl.network.model import Model
 from vtssl.tasks.base import Task
-from vtssl.terms.base import BaseTerm
-from vtssl.terms.forward import TargetPrediction
+from vtssl.tasks.terms.base import BaseTerm
+from vtssl.tasks.terms.forward import TargetPrediction
 
 
 class PredictionTask(Task):

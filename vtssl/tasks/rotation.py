@@ -5,14 +5,14 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
-from vtssl.data.batching.batch import Collator
-from vtssl.data.batching.samplers import Sample
-from vtssl.heads.predictor import Predictor, Targets
-from vtssl.model import Model
+from vtssl.tasks.batch import Collator
+from vtssl.data.sampling.samplers import Sample
+from vtssl.network.heads.predictor import Predictor, Targets
+from vtssl.network.model import Model
 from vtssl.seeds import stable_hash
 from vtssl.tasks.base import Caches
 from vtssl.tasks.prediction import ImageCollator, PredictionTask
-from vtssl.towers.image import ImageTower
+from vtssl.network.towers.image import ImageTower
 
 TURNS = 4
 

@@ -8,18 +8,18 @@ import torch
 from torch import Tensor
 from transformers import AutoModelForPreTraining
 
-from vtssl.data.batching.batch import Batch, Collator, Pair
-from vtssl.data.batching.samplers import Sample
-from vtssl.data.batching.sentences import SentencePairSampler
+from vtssl.tasks.batch import Batch, Collator, Pair
+from vtssl.data.sampling.samplers import Sample
+from vtssl.data.sampling.sentences import SentencePairSampler
 from vtssl.data.records import Records, Warn
 from vtssl.errors import InputError
-from vtssl.heads.predictor import Targets, at_targets
-from vtssl.model import Model
+from vtssl.network.heads.predictor import Targets, at_targets
+from vtssl.network.model import Model
 from vtssl.tasks.base import Caches
 from vtssl.tasks.masked_tokens import MaskedLanguageModel, MaskingCollator
 from vtssl.tasks.prediction import PredictionTask, stacked
-from vtssl.towers.text import TextTower
-from vtssl.towers.tokenizer import Tokenizer
+from vtssl.network.towers.text import TextTower
+from vtssl.network.towers.tokenizer import Tokenizer
 
 
 class SentencePairModel(MaskedLanguageModel):

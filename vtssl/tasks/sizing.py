@@ -4,12 +4,12 @@ import math
 from contextlib import suppress
 from statistics import median
 
-from vtssl.data.batching.samplers import Sampler
+from vtssl.data.sampling.samplers import Sampler
 from vtssl.data.images.decoding import BadImage, decode
 from vtssl.data.records import Records
 from vtssl.settings.config import Config
 from vtssl.settings.schema import Layer
-from vtssl.towers.hub import read_config
+from vtssl.network.towers.hub import read_config
 
 # The preset's epochs and batch size are those for this many images.
 _USUAL_IMAGES = 10_000

@@ -5,14 +5,14 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 
-from vtssl.data.batching.batch import Batch, Collator, Pair
-from vtssl.data.batching.samplers import ClassSampler, Sample
-from vtssl.data.images.resized import ResizedImageCache
-from vtssl.data.images.views import DRAWS, ViewAugmentation, ViewInputs
+from vtssl.tasks.batch import Batch, Collator, Pair
+from vtssl.data.sampling.samplers import ClassSampler, Sample
+from vtssl.tasks.augmentation.resized import ResizedImageCache
+from vtssl.tasks.augmentation.views import DRAWS, ViewAugmentation, ViewInputs
 from vtssl.data.records import Records, Warn
 from vtssl.errors import InputError
-from vtssl.heads.predictor import Predictor
-from vtssl.model import Model
+from vtssl.network.heads.predictor import Predictor
+from vtssl.network.model import Model
 from vtssl.seeds import stable_hash
 from vtssl.tasks.base import Caches, Task
 

@@ -2,7 +2,7 @@
 
 import torch
 
-from vtssl.distributed import Processes
+from vtssl.runtime.distributed import Processes
 from vtssl.errors import InputError
 from vtssl.settings.config import Config
 

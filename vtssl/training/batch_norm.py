@@ -7,7 +7,7 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor, nn
 
-from vtssl.distributed import Processes
+from vtssl.runtime.distributed import Processes
 from vtssl.training.module import TrainingModule
 
 

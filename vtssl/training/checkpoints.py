@@ -16,10 +16,10 @@ from torch import Tensor
 
 from vtssl.console import log
 from vtssl.errors import Error, InputError, first_line, is_write_failure
-from vtssl.files import NewerFormat, checksum, read_versioned, sync, write_versioned
-from vtssl.model import Model
-from vtssl.model_files import begin_saving, host_copy
-from vtssl.runs import MODEL_DESCRIPTION, Run
+from vtssl.formats.files import NewerFormat, checksum, read_versioned, sync, write_versioned
+from vtssl.network.model import Model
+from vtssl.network.files import begin_saving, host_copy
+from vtssl.storage.runs import MODEL_DESCRIPTION, Run
 
 _STATE = "state.json"
 

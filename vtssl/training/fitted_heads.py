@@ -8,10 +8,10 @@ import torch
 from torch import Tensor, nn
 
 from vtssl.console import log, track
-from vtssl.distributed import Processes
+from vtssl.runtime.distributed import Processes
 from vtssl.errors import InputError
-from vtssl.heads.canonical import Canonical, Directions, Moments
-from vtssl.model import Model
+from vtssl.network.heads.canonical import Canonical, Directions, Moments
+from vtssl.network.model import Model
 from vtssl.training.pipeline import BatchPipeline
 from vtssl.training.recall import Recall
 

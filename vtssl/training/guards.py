@@ -8,8 +8,8 @@ from contextlib import contextmanager
 import torch
 
 from vtssl.console import log
-from vtssl.data.batching.workers import dead_worker
-from vtssl.distributed import Processes
+from vtssl.training.workers import dead_worker
+from vtssl.runtime.distributed import Processes
 from vtssl.errors import Error, InputError, first_line, is_out_of_memory
 from vtssl.training.checkpoints import Progress
 from vtssl.training.step import Outcome

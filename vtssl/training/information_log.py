@@ -5,8 +5,8 @@ from typing import Any
 
 from vtssl.console import log
 from vtssl.evaluation.information import InformationEstimator
-from vtssl.files import FORMAT_VERSION, not_ours, read_rows
-from vtssl.runs import Run
+from vtssl.formats.files import FORMAT_VERSION, not_ours, read_rows
+from vtssl.storage.runs import Run
 from vtssl.training.metrics_log import MetricsLog
 from vtssl.training.step import Step
 

@@ -9,10 +9,10 @@ from dataclasses import dataclass
 from functools import partial
 
 from vtssl.console import Bar, log
-from vtssl.data.batching.batch import Batch
+from vtssl.tasks.batch import Batch
 from vtssl.errors import Error, InputError, Interrupted
 from vtssl.evaluation.information import InformationEstimator
-from vtssl.runs import Run
+from vtssl.storage.runs import Run
 from vtssl.settings.config import Config
 from vtssl.training import guards
 from vtssl.training.checkpoints import Progress, Writer, begin_checkpoint, begin_model

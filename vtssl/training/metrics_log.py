@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from vtssl.files import atomic, read_rows, sync
+from vtssl.formats.files import atomic, read_rows, sync
 
 
 class MetricsLog:

@@ -10,17 +10,17 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
 from vtssl.console import is_main_process, log
-from vtssl.data.batching.batch import Batch
-from vtssl.devices import send
-from vtssl.distributed import ALONE
+from vtssl.tasks.batch import Batch
+from vtssl.runtime.devices import send
+from vtssl.runtime.distributed import ALONE
 from vtssl.errors import InputError
-from vtssl.kernels.onednn import use_fastest_kernel
-from vtssl.model import Model
+from vtssl.runtime.kernels.onednn import use_fastest_kernel
+from vtssl.network.model import Model
 from vtssl.seeds import stable_hash
 from vtssl.settings.config import Config
 from vtssl.tasks.base import task_of
-from vtssl.terms.base import BaseTerm, Encoded, Share
-from vtssl.towers.patch_dropout import PatchDropout
+from vtssl.tasks.terms.base import BaseTerm, Encoded, Share
+from vtssl.network.towers.patch_dropout import PatchDropout
 
 
 class Outputs(NamedTuple):

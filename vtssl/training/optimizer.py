@@ -8,10 +8,10 @@ import torch
 from timm.optim import Lars
 from torch import Tensor, nn
 
-from vtssl.model import Model
+from vtssl.network.model import Model
 from vtssl.settings.config import Config
 from vtssl.settings.sections import Train
-from vtssl.towers.adapters import adapter_weights
+from vtssl.network.towers.adapters import adapter_weights
 
 OPTIMIZERS: dict[str, Callable[..., torch.optim.Optimizer]] = {
     "adamw": partial(torch.optim.AdamW, fused=True),

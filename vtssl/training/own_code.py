@@ -4,12 +4,12 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from vtssl.data.images.transform import Transform
+from vtssl.tasks.augmentation.transform import Transform
 from vtssl.errors import InputError
-from vtssl.runs import is_term
+from vtssl.storage.runs import is_term
 from vtssl.settings.config import Config
-from vtssl.tables import TERMS
-from vtssl.terms.user import Term
+from vtssl.registry import TERMS
+from vtssl.tasks.terms.user import Term
 
 Callback = Callable[[dict[str, Any]], object]
 

@@ -10,16 +10,16 @@ import torch
 from torch import Tensor
 
 from vtssl.console import log
-from vtssl.data.batching.batch import Batch
-from vtssl.data.batching.loader import Loader
-from vtssl.data.batching.samplers import Sampler
-from vtssl.data.batching.workers import start_method
-from vtssl.data.feature_cache import CachedRows
-from vtssl.data.images.views import ViewAugmentation, ViewInputs
-from vtssl.devices import send
-from vtssl.distributed import Processes, cores_per_process
-from vtssl.features.cached_tower import CachedTower
-from vtssl.model import Model
+from vtssl.tasks.batch import Batch
+from vtssl.training.loader import Loader
+from vtssl.data.sampling.samplers import Sampler
+from vtssl.training.workers import start_method
+from vtssl.storage.features import CachedRows
+from vtssl.tasks.augmentation.views import ViewAugmentation, ViewInputs
+from vtssl.runtime.devices import send
+from vtssl.runtime.distributed import Processes, cores_per_process
+from vtssl.network.cached import CachedTower
+from vtssl.network.model import Model
 from vtssl.tasks.base import Task
 
 Batches = Generator[tuple[Batch, int], None, None]

@@ -10,16 +10,16 @@ from torch.nn import functional as F
 
 from vtssl.data.images.decoding import BadImage
 from vtssl.data.records import Records
-from vtssl.distributed import Processes
+from vtssl.runtime.distributed import Processes
 from vtssl.evaluation.gallery import standard_ranks
 from vtssl.evaluation.pairing import Pairing
 from vtssl.evaluation.retrieval import RECALL_AT
-from vtssl.features.cached_tower import CachedTower
-from vtssl.features.extraction import encode_readable
-from vtssl.model import Model
+from vtssl.network.cached import CachedTower
+from vtssl.evaluation.features import encode_readable
+from vtssl.network.model import Model
 from vtssl.seeds import stable_hash
 from vtssl.threads import batched
-from vtssl.towers.base import AT_ONCE
+from vtssl.network.towers.base import AT_ONCE
 
 
 class Scores(NamedTuple):

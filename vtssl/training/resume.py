@@ -7,13 +7,13 @@ from typing import Any
 
 from vtssl.console import log
 from vtssl.errors import InputError
-from vtssl.files import RUN_FORMAT, read_versioned, write_versioned
-from vtssl.runs import Run
+from vtssl.formats.files import RUN_FORMAT, read_versioned, write_versioned
+from vtssl.storage.runs import Run
 from vtssl.settings.config import SCHEMA, Config
-from vtssl.settings.presets import deciding_settings, preset_values, version_1_values
+from vtssl.settings.layers import deciding_settings, preset_values, version_1_values
 from vtssl.settings.schema import Layer
-from vtssl.tables import TASKS, TOWERS
-from vtssl.towers.hub import pinned
+from vtssl.registry import TASKS, TOWERS
+from vtssl.network.towers.hub import pinned
 from vtssl.training.checkpoints import list_checkpoints, newest_whole_checkpoint
 
 

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from vtssl.model import Model
+from vtssl.network.model import Model
 from vtssl.settings.sections import Train
 from vtssl.training.recall import Scores
 

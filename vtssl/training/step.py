@@ -9,13 +9,13 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from vtssl.data.batching.batch import Batch
-from vtssl.distributed import ALONE, Processes
+from vtssl.tasks.batch import Batch
+from vtssl.runtime.distributed import ALONE, Processes
 from vtssl.objectives.total import ssl_loss
 from vtssl.seeds import stable_hash
 from vtssl.settings.config import Config
-from vtssl.terms.base import Share
-from vtssl.towers.adapters import AdaptersState
+from vtssl.tasks.terms.base import Share
+from vtssl.network.towers.adapters import AdaptersState
 from vtssl.training.batch_norm import BatchNormBuffers
 from vtssl.training.module import Outputs, TrainingModule
 from vtssl.training.optimizer import OptimizerState, build_optimizer

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, Self
 
-from vtssl.distributed import has_launcher
+from vtssl.runtime.distributed import has_launcher
 
 # How many seconds data may still take after a signal. `accelerate launch` allows one process 5 to save, and several
 # 30. Several wait longer, since they can only stop in order if all take the next step.

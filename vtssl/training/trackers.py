@@ -10,7 +10,7 @@ from typing import Any
 from accelerate import PartialState, tracking
 
 from vtssl.errors import InputError, first_line, needs_extra
-from vtssl.runs import Run
+from vtssl.storage.runs import Run
 from vtssl.settings.config import Config
 
 

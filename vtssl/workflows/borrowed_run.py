@@ -6,12 +6,12 @@ from typing import Any
 
 from vtssl.console import log
 from vtssl.errors import InputError
-from vtssl.launch import join_launch
-from vtssl.model import load
-from vtssl.runs import MODEL_DESCRIPTION, Run
+from vtssl.runtime.launch import join_launch
+from vtssl.network.model import load
+from vtssl.storage.runs import MODEL_DESCRIPTION, Run
 from vtssl.seeds import stable_hash
 from vtssl.settings.config import Config, device_of
-from vtssl.settings.presets import changed
+from vtssl.settings.layers import changed
 from vtssl.tasks.initial import implied_settings
 from vtssl.training.resume import Launch, loaded_revisions, record_launch
 

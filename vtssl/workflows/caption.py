@@ -2,10 +2,10 @@
 
 from typing import Any
 
-from vtssl.devices import choose_device
+from vtssl.runtime.devices import choose_device
 from vtssl.inference.captioning import caption_images
 from vtssl.inference.gallery import open_gallery
-from vtssl.model import load
+from vtssl.network.model import load
 from vtssl.settings.sections import Source
 
 

@@ -8,11 +8,11 @@ from vtssl.data.sources.hints import hint_for
 from vtssl.data.sources.inspection import Inspection, Problem
 from vtssl.data.sources.splits import Splits, lists_nothing
 from vtssl.errors import InputError
-from vtssl.model import load
+from vtssl.network.model import load
 from vtssl.settings.config import Config, is_run
 from vtssl.threads import batched
-from vtssl.towers.base import tower_type
-from vtssl.towers.tokenizer import Counts
+from vtssl.network.towers.base import tower_type
+from vtssl.network.towers.tokenizer import Counts
 
 
 def check_data(config: Config) -> dict[str, Any]:

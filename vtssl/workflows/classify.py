@@ -4,12 +4,12 @@ from collections.abc import Iterator
 from typing import Any
 
 from vtssl.console import log
-from vtssl.devices import choose_device
-from vtssl.heads.stored_probe import OutdatedProbe, StoredProbe
+from vtssl.runtime.devices import choose_device
+from vtssl.inference.stored_probe import OutdatedProbe, StoredProbe
 from vtssl.inference.classification import class_names, classify_images
 from vtssl.inference.gallery import open_gallery
-from vtssl.model import load
-from vtssl.runs import Run
+from vtssl.network.model import load
+from vtssl.storage.runs import Run
 from vtssl.settings.sections import Source
 from vtssl.workflows.evaluate import linear_eval
 

@@ -2,11 +2,11 @@
 
 from pathlib import Path
 
-from vtssl.demo.scenes import draw_scenes
-from vtssl.launch import join_launch
-from vtssl.runs import Result, Run
+from vtssl.data.scenes import draw_scenes
+from vtssl.runtime.launch import join_launch
+from vtssl.storage.runs import Result, Run
 from vtssl.settings.config import Config
-from vtssl.settings.presets import changed
+from vtssl.settings.layers import changed
 from vtssl.workflows.evaluate import evaluate
 from vtssl.workflows.pretrain import pretrain
 

@@ -18,11 +18,11 @@ from vtssl.console import log, track
 from vtssl.data.images.decoding import BadImage
 from vtssl.data.sources.readers.folders import image_files
 from vtssl.data.sources.readers.text import read_lines
-from vtssl.devices import choose_device
+from vtssl.runtime.devices import choose_device
 from vtssl.errors import InputError
-from vtssl.features.extraction import encode_readable
-from vtssl.files import sync, writing
-from vtssl.model import Model, load
+from vtssl.evaluation.features import encode_readable
+from vtssl.formats.files import sync, writing
+from vtssl.network.model import Model, load
 from vtssl.threads import batched
 
 _ROWS_AT_ONCE = 1024

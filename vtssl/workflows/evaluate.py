@@ -16,14 +16,14 @@ from vtssl.evaluation.context import Context
 from vtssl.evaluation.current import Sources
 from vtssl.evaluation.examples import examples
 from vtssl.evaluation.stored import keep_as_other, without_resamples, write_result
-from vtssl.files import locked, not_ours
-from vtssl.launch import join_launch
-from vtssl.model import load
+from vtssl.formats.files import locked, not_ours
+from vtssl.runtime.launch import join_launch
+from vtssl.network.model import load
 from vtssl.reporting.pages import check_page
 from vtssl.reporting.report import write_report
-from vtssl.runs import EXAMPLES, INFORMATION, Result, Results, Run
+from vtssl.storage.runs import EXAMPLES, INFORMATION, Result, Results, Run
 from vtssl.settings.config import SCHEMA, device_of
-from vtssl.tables import EVALUATIONS, Needs
+from vtssl.registry import EVALUATIONS, Needs
 from vtssl.training.own_code import given_datasets
 from vtssl.training.resume import Launch
 from vtssl.workflows.borrowed_run import run_for

@@ -12,10 +12,10 @@ from vtssl.export.formats import check_holds
 from vtssl.export.graphs import save_as_onnx
 from vtssl.export.original import save_as_original
 from vtssl.export.router import save_as_router
-from vtssl.features.identity import weights_identity
-from vtssl.files import new_folder
-from vtssl.model import Model, load
-from vtssl.runs import Run, read_kept
+from vtssl.network.identity import weights_identity
+from vtssl.formats.files import new_folder
+from vtssl.network.model import Model, load
+from vtssl.storage.runs import Run, read_kept
 from vtssl.training.resume import Launch
 from vtssl.workflows.history import trained_on_of
 

@@ -8,13 +8,13 @@ from typing import Any
 import numpy as np
 import safetensors.numpy
 
-from vtssl.data.batching.samplers import IndexSampler
+from vtssl.data.sampling.samplers import IndexSampler
 from vtssl.data.sources.earlier_splits import sampled_digests
 from vtssl.data.sources.splits import Splits
 from vtssl.data.sources.trained_on import NOTHING, TrainedOn
 from vtssl.errors import InputError
-from vtssl.model import Model
-from vtssl.runs import MODEL_DESCRIPTION, Run
+from vtssl.network.model import Model
+from vtssl.storage.runs import MODEL_DESCRIPTION, Run
 from vtssl.settings.config import Config
 from vtssl.tasks.base import Task, task_of
 from vtssl.training.checkpoints import list_checkpoints

@@ -10,9 +10,9 @@ from vtssl.data.sources.shards.catalogue import DESCRIPTION
 from vtssl.data.sources.shards.writing import pack
 from vtssl.data.sources.splits import Splits
 from vtssl.errors import InputError
-from vtssl.files import new_folder, write_versioned
+from vtssl.formats.files import new_folder, write_versioned
 from vtssl.settings.sections import Data
-from vtssl.tables import Needs
+from vtssl.registry import Needs
 
 
 def pack_shards(

@@ -6,7 +6,7 @@ import yaml
 
 from vtssl.console import log, say_next
 from vtssl.data.sources.download import Archive, fetch_and_unpack
-from vtssl.files import locked
+from vtssl.formats.files import locked
 
 DATA_SETS = yaml.safe_load(Path(__file__).with_name("archives.yaml").read_bytes())
 

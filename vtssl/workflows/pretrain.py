@@ -11,28 +11,28 @@ from typing import Any
 from timm.layers import convert_sync_batchnorm
 
 from vtssl.console import log, printing_in_notebooks
-from vtssl.data.batching.samplers import Sampler
-from vtssl.data.images.augment import NO_AUGMENTATION
-from vtssl.data.images.transform import Transform
+from vtssl.data.sampling.samplers import Sampler
+from vtssl.tasks.augmentation.augment import NO_AUGMENTATION
+from vtssl.tasks.augmentation.transform import Transform
 from vtssl.data.records import Records, Warn
 from vtssl.data.sources.splits import Splits
 from vtssl.data.sources.trained_on import TrainedOn
-from vtssl.distributed import Processes
+from vtssl.runtime.distributed import Processes
 from vtssl.errors import InputError, checks_arguments
 from vtssl.evaluation.information import InformationEstimator
-from vtssl.features.cached_tower import CachedTower, cached_part
-from vtssl.files import locked
-from vtssl.kernels.precision import choose_precision, gpu_kernels
-from vtssl.launch import join_launch
-from vtssl.model import Model, load
-from vtssl.runs import Run
+from vtssl.network.cached import CachedTower, cached_part
+from vtssl.formats.files import locked
+from vtssl.runtime.kernels.precision import choose_precision, gpu_kernels
+from vtssl.runtime.launch import join_launch
+from vtssl.network.model import Model, load
+from vtssl.storage.runs import Run
 from vtssl.settings.config import Config
-from vtssl.settings.presets import changed, on_preset, preset_values
+from vtssl.settings.layers import changed, on_preset, preset_values
 from vtssl.tasks.base import Task, task_of
 from vtssl.tasks.initial import implied_settings
 from vtssl.tasks.sizing import sized_settings
-from vtssl.terms.user import Term
-from vtssl.towers.base import AT_ONCE
+from vtssl.tasks.terms.user import Term
+from vtssl.network.towers.base import AT_ONCE
 from vtssl.training import advice, checkpoints, resume, trackers
 from vtssl.training.fitted_heads import fit_heads
 from vtssl.training.guards import explaining_failures

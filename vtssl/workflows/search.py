@@ -4,10 +4,10 @@ from pathlib import Path
 from typing import Any
 
 from vtssl.console import log
-from vtssl.devices import choose_device
+from vtssl.runtime.devices import choose_device
 from vtssl.inference.gallery import open_gallery
 from vtssl.inference.search import search_images
-from vtssl.model import load
+from vtssl.network.model import load
 from vtssl.reporting.pages import check_page
 from vtssl.reporting.search_page import write_search_page
 from vtssl.settings.sections import Source

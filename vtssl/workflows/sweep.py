@@ -12,17 +12,17 @@ from pathlib import Path
 from typing import Any
 
 from vtssl.console import log, printing_messages
-from vtssl.data.batching.workers import start_method
-from vtssl.devices import choose_device
+from vtssl.training.workers import start_method
+from vtssl.runtime.devices import choose_device
 from vtssl.errors import Error, InputError, Interrupted, did_you_mean, first_line
 from vtssl.evaluation.current import Sources
 from vtssl.evaluation.stored import source_of
-from vtssl.files import check_ours, locked, read_versioned, write_versioned
+from vtssl.formats.files import check_ours, locked, read_versioned, write_versioned
 from vtssl.reporting.sweep_report import write_sweep_report
-from vtssl.runs import Run
+from vtssl.storage.runs import Run
 from vtssl.seeds import stable_hash
 from vtssl.settings.config import Config
-from vtssl.settings.presets import changed, deciding_settings, on_preset, preset_values, version_1_values
+from vtssl.settings.layers import changed, deciding_settings, on_preset, preset_values, version_1_values
 from vtssl.settings.schema import presets as shipped_presets
 from vtssl.settings.sweeps import DESCRIPTION, Cell, Sweep
 from vtssl.workflows.evaluate import measure

@@ -9,11 +9,11 @@ from vtssl.console import Bar, log, say_next
 from vtssl.data.sources.splits import Splits
 from vtssl.errors import InputError, needs_extra
 from vtssl.evaluation.analogies_file import Questions
-from vtssl.files import atomic
+from vtssl.formats.files import atomic
 from vtssl.settings.config import Config
-from vtssl.tables import Needs
-from vtssl.towers.tokenizer import encodable
-from vtssl.towers.word_vectors import is_binary, word_splitter
+from vtssl.registry import Needs
+from vtssl.network.towers.tokenizer import encodable
+from vtssl.network.towers.word_vectors import is_binary, word_splitter
 
 
 class Recipe(NamedTuple):

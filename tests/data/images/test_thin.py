@@ -10,7 +10,7 @@ import torch
 from PIL import Image
 from torchvision.transforms import v2
 
-from vtssl.data.images.augment import Augmentation
+from vtssl.tasks.augmentation.augment import Augmentation
 from vtssl.data.images.decoding import Resize
 from vtssl.settings.sections import Augment
 

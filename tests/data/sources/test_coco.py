@@ -7,7 +7,7 @@ from support import edit_json
 import vtssl
 from vtssl.data.images.decoding import decode
 from vtssl.data.sources.splits import Splits
-from vtssl.demo.scenes import COLOURS, SHAPES
+from vtssl.data.scenes import COLOURS, SHAPES
 from vtssl.settings.sections import Data
 
 

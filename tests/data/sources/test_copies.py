@@ -13,7 +13,7 @@ from vtssl.data.images.decoding import decode
 from vtssl.data.sources import copies, digests
 from vtssl.data.sources.splits import Splits
 from vtssl.settings.sections import Data
-from vtssl.tables import Needs
+from vtssl.registry import Needs
 
 SAVED_AGAIN = {
     "png": lambda image, path: image.save(f"{path}.png", compress_level=1),

@@ -12,7 +12,7 @@ from vtssl.data.sources.readers.cells import captions_in, label_names
 from vtssl.data.sources.splits import Splits
 from vtssl.errors import InputError
 from vtssl.settings.sections import Data
-from vtssl.tables import Needs
+from vtssl.registry import Needs
 
 
 @pytest.fixture

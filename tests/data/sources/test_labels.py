@@ -10,7 +10,7 @@ from vtssl.data.sources.all_images import all_images
 from vtssl.data.sources.splits import Splits
 from vtssl.errors import InputError
 from vtssl.settings.sections import Data
-from vtssl.tables import Needs
+from vtssl.registry import Needs
 
 
 def source(folder, cells, name="m.csv", caption="a thing"):

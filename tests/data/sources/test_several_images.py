@@ -8,7 +8,7 @@ from manifests import as_csv, as_parquet, captions_of, dump, json_lines, png, sp
 
 from vtssl.data.sources.splits import Splits
 from vtssl.settings.sections import Data
-from vtssl.tables import Needs
+from vtssl.registry import Needs
 
 NAMES = ["a.png", "b c.PNG", "Smith, John.png"]
 LISTINGS = [*(mark.join for mark in (",", ", ", ";", " ; ", "|", " | ", "\n", ",\n", " ")), str, json.dumps]

@@ -10,7 +10,7 @@ from support import stories
 from vtssl.data.sources.splits import Splits
 from vtssl.errors import InputError
 from vtssl.settings.sections import Data
-from vtssl.tables import TASKS, Needs
+from vtssl.registry import TASKS, Needs
 
 
 def read(path, pairs="masked_tokens", **settings):

@@ -10,7 +10,7 @@ from vtssl.data.sources.listing import AlsoVal, Request
 from vtssl.data.sources.readers import coco, folders
 from vtssl.data.sources.shards.catalogue import DESCRIPTION
 from vtssl.settings.sections import Source
-from vtssl.tables import Needs
+from vtssl.registry import Needs
 
 
 def all_images(source: str, data: Source, key: str) -> Iterator[StoredImage]:

@@ -12,7 +12,7 @@ import requests
 
 from vtssl.console import Bar, log, track
 from vtssl.errors import Error, InputError, first_line
-from vtssl.files import atomic, checksum
+from vtssl.formats.files import atomic, checksum
 
 _MEGABYTE = 2**20
 

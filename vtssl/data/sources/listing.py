@@ -9,7 +9,7 @@ from vtssl.console import is_main_process, log
 from vtssl.data.records import Record, Records
 from vtssl.errors import InputError
 from vtssl.settings.sections import Source
-from vtssl.tables import Needs
+from vtssl.registry import Needs
 
 MAX_CAPTION = 100_000
 MAX_ROWS = 20_000_000

@@ -25,7 +25,7 @@ from vtssl.data.sources.shards.catalogue import Catalogue, catalogues, is_url
 from vtssl.data.sources.trained_on import NOTHING, TrainedOn
 from vtssl.errors import InputError
 from vtssl.settings.sections import Source
-from vtssl.tables import Needs
+from vtssl.registry import Needs
 
 _TRIED = 50
 # A split may lose images that were trained on as long as it keeps so many, or half of what it had.

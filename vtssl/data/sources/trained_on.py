@@ -13,7 +13,7 @@ from vtssl.data.records import Records
 from vtssl.data.sources.digests import text_digests
 from vtssl.data.sources.earlier_splits import sampled_digests
 from vtssl.errors import InputError, first_line
-from vtssl.files import FORMAT_VERSION, NewerFormat
+from vtssl.formats.files import FORMAT_VERSION, NewerFormat
 
 FILE = "trained-on.npz"
 

@@ -14,7 +14,7 @@ from vtssl.data.sources.readers.folders import is_visible
 from vtssl.data.sources.shards.remote import fetch_if_there
 from vtssl.data.sources.split_names import split_in
 from vtssl.errors import InputError
-from vtssl.files import parse_versioned, read_versioned
+from vtssl.formats.files import parse_versioned, read_versioned
 from vtssl.settings.sections import Source
 
 DESCRIPTION = "shards.json"

@@ -11,7 +11,7 @@ import numpy as np
 from vtssl.data.sources.shards.catalogue import Shard
 from vtssl.data.sources.shards.remote import fetch_if_there
 from vtssl.errors import InputError
-from vtssl.files import FORMAT_VERSION, parse_versioned, sync
+from vtssl.formats.files import FORMAT_VERSION, parse_versioned, sync
 
 _SUFFIX = ".index"
 

@@ -21,7 +21,7 @@ from vtssl.data.sources.shards.catalogue import Catalogue, Shard, catalogues, is
 from vtssl.data.sources.shards.samples import MAX_TEXT_BYTES, Member, check_end, damaged, member_of, samples_of
 from vtssl.data.sources.split_names import FolderSplits, may_name_a_split, split_in, split_of, splits_of_column
 from vtssl.errors import InputError, first_line
-from vtssl.files import atomic
+from vtssl.formats.files import atomic
 from vtssl.seeds import stable_hash
 
 # Raise it when `_scan` or `samples_of` changes what it returns.

@@ -10,7 +10,7 @@ from vtssl.data.sources.readers.columns import preview, split_position
 from vtssl.data.sources.readers.folders import is_visible
 from vtssl.data.sources.readers.text import parse_json
 from vtssl.errors import InputError
-from vtssl.files import FORMAT_VERSION, NewerFormat
+from vtssl.formats.files import FORMAT_VERSION, NewerFormat
 from vtssl.settings.sections import Source
 
 TEXTS = ("txt", "json", "cls")

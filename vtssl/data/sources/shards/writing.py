@@ -19,7 +19,7 @@ from vtssl.data.sources.digests import digest_of
 from vtssl.data.sources.shards.index import write_index
 from vtssl.data.sources.shards.samples import OWN_MARK
 from vtssl.errors import InputError
-from vtssl.files import FORMAT_VERSION, sync
+from vtssl.formats.files import FORMAT_VERSION, sync
 from vtssl.threads import in_threads
 
 _LONGEST_JPEG = 65_500

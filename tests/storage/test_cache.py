@@ -1,0 +1,136 @@
+"""Frozen towers run once."""
+
+import shutil
+import struct
+
+import pytest
+import torch
+from PIL import Image
+from support import column, one_tower, tiny, weights
+
+import vtssl
+from vtssl.storage.features import FeatureCache
+from vtssl.network.towers.text import TextTower
+from vtssl.network.towers.timm_model import TimmTower
+from vtssl.workflows import pretrain
+
+FROZEN = {"image.frozen": True, "text.frozen": True, "augment.flip": False, "train.steps": 18}
+IMAGES = 72 + 24
+
+
+@pytest.fixture
+def encoded():
+    """Gives the rows that passed through the image and the text tower since it was last called."""
+    rows = {TimmTower: 0, TextTower: 0}
+
+    def count(module, inputs, output):
+        if type(module) in rows and not (len(output) == 2 and is_example(module, inputs[0])):
+            rows[type(module)] += len(output)
+
+    def is_example(tower, given):
+        return torch.equal(*(x["input_ids"] if isinstance(x, dict) else x for x in (given, tower.example())))
+
+    def since():
+        counts = tuple(rows.values())
+        rows.update(dict.fromkeys(rows, 0))
+        return counts
+
+    with torch.nn.modules.module.register_module_forward_hook(count):
+        yield since
+
+
+def test_each_input_is_encoded_once_and_the_run_is_the_same(scenes, tmp_path, encoded, monkeypatch):
+    cached = vtssl.pretrain(tiny(scenes, tmp_path / "cached", FROZEN))
+    images, texts = encoded()
+    assert images == IMAGES
+    assert texts <= 3 * IMAGES
+    monkeypatch.setattr(pretrain, "_frozen_parts", lambda *_: {})
+    plain = vtssl.pretrain(tiny(scenes, tmp_path / "plain", FROZEN))
+    assert min(encoded()) > 18 * 16
+    for name in ("loss", "gradient_norm"):
+        assert column(cached, name) == pytest.approx(column(plain, name), abs=1e-4)
+    torch.testing.assert_close(weights(cached), weights(plain), rtol=0, atol=1e-4)
+
+
+def test_augmented_images_are_not_cached(scenes, tmp_path, encoded):
+    vtssl.pretrain(tiny(scenes, tmp_path, FROZEN | {"augment.flip": True}))
+    assert encoded()[0] == 18 * 16 + 24
+
+
+@pytest.mark.slow
+def test_other_weights_preprocessing_or_data_never_meet_stale_features(own_scenes, tmp_path, encoded):
+    def run(name, changes=None):
+        shared = {"data.cache": tmp_path / "cache", "text.vocabulary_size": 300}
+        vtssl.pretrain(tiny(own_scenes, tmp_path / name, FROZEN | shared | (changes or {})))
+        return encoded()
+
+    first = run("first")
+    assert run("again") == (0, 0)
+    assert run("seed", {"seed": 1})[0] == IMAGES
+    assert run("size", {"data.image_size": 24}) == (IMAGES, 0)
+    assert run("pooling", {"text.pooling": "first"}) == (0, first[1])
+    assert run("precision", {"train.precision": "bf16"}) == first
+    Image.new("RGB", (48, 48), "red").save(min((own_scenes / "train2017").iterdir()))
+    assert run("image") == (1, 0)
+
+
+def test_a_damaged_cache_only_costs_time(scenes, tmp_path, caplog):
+    settings = FROZEN | {"data.cache": tmp_path / "cache"}
+    first = vtssl.pretrain(tiny(scenes, tmp_path / "first", settings))
+    for file in (tmp_path / "cache").iterdir():
+        file.write_bytes(b"not a database" * 100)
+    second = vtssl.pretrain(tiny(scenes, tmp_path / "second", settings))
+    assert "Delete it" in caplog.text
+    assert column(second, "loss") == pytest.approx(column(first, "loss"), abs=1e-4)
+
+
+def encode_through(cache, texts):
+    """The texts that had to be encoded."""
+    new = []
+
+    def encode(needs):
+        new.extend(needs)
+        return torch.tensor([[float(text)] * 500 for text in needs])
+
+    assert cache.complete(list(map(cache.text, texts)), encode).tolist() == [[float(text)] * 500 for text in texts]
+    return new
+
+
+def test_a_damaged_row_is_encoded_and_stored_again(tmp_path):
+    cache = FeatureCache(file := tmp_path / "cache", 1)
+    encode_through(cache, "123")
+    file.write_bytes(file.read_bytes().replace(struct.pack("<4f", *[2] * 4), struct.pack("<4f", *[7] * 4), 1))
+    cache = FeatureCache(file, 1)  # The first still has the undamaged page in memory.
+    assert (encode_through(cache, "123"), encode_through(cache, "123")) == (["2"], [])
+
+
+def test_a_full_cache_stops_growing_and_gives_what_it_has(tmp_path, caplog):
+    cache, many = FeatureCache(file := tmp_path / "cache", 98_304e-9), list(map(str, range(300)))
+    encode_through(cache, many[:3])
+    assert encode_through(cache, many) == encode_through(cache, many) == many[3:]
+    assert (caplog.text.count("Raise data.cache_gigabytes"), file.stat().st_size <= 98_304) == (1, True)
+
+
+def test_a_cache_of_no_size_writes_nothing(scenes, tmp_path):
+    run = vtssl.pretrain(tiny(scenes, tmp_path, FROZEN | {"data.cache_gigabytes": 0, "train.steps": 2}))
+    vtssl.linear_eval(run)
+    assert not (run / "cache").exists()
+
+
+def test_evaluations_share_one_extraction(own_run, encoded):
+    shutil.rmtree(own_run / "cache", ignore_errors=True)
+    first = vtssl.linear_eval(own_run)
+    assert encoded()[0] == 2 * IMAGES  # By the trained tower and by the starting one.
+    assert vtssl.evaluate(own_run, report=False)["linear"] == first
+    assert encoded()[0] == 0
+
+
+@pytest.mark.parametrize(("preset", "side"), [("finetune", 0), ("finetune-text", 1)])
+def test_a_frozen_tower_is_cached_under_a_classifier_too(preset, side, scenes, tmp_path, encoded, monkeypatch):
+    changes = FROZEN | {"augment.min_crop": 1}
+    cached = vtssl.pretrain(one_tower(preset, scenes, tmp_path / "cached", changes))
+    assert encoded()[side] == IMAGES
+    monkeypatch.setattr(pretrain, "_frozen_parts", lambda *_: {})
+    plain = vtssl.pretrain(one_tower(preset, scenes, tmp_path / "plain", changes))
+    assert encoded()[side] > 18 * 16
+    torch.testing.assert_close(weights(cached), weights(plain), rtol=0, atol=1e-5)

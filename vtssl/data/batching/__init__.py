@@ -1,1 +1,0 @@
-"""From records to batches: the samplers, and the loader that runs a task's collator in worker processes."""

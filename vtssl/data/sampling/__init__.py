@@ -1,0 +1,1 @@
+"""Samplers, which choose the records of each batch."""

@@ -1,0 +1,48 @@
+"""The linear probe as a run keeps it, so that it can classify new inputs."""
+
+import json
+from pathlib import Path
+from typing import Any, NamedTuple, Self
+
+import safetensors.torch
+from torch import Tensor
+
+from vtssl.errors import InputError, first_line
+from vtssl.formats.files import FORMAT_VERSION, atomic, check_ours, parse_versioned
+
+
+class OutdatedProbe(InputError):
+    """The probe was fitted to other weights."""
+
+
+class StoredProbe(NamedTuple):
+    """Its logits are `features @ weight.T + bias`. `exclusive` classes share a softmax, and others have a sigmoid."""
+
+    weight: Tensor
+    bias: Tensor
+    classes: list[str]
+    exclusive: bool
+    modality: str
+    weights: str | None = None
+    """The identity of the model that it was fitted to. Probes from before format 3 lack this and what follows."""
+    fitted_on: str | None = None
+    """The identity of the labelled examples."""
+    settings: dict[str, Any] | None = None
+    """What fits it again."""
+
+    def write(self, path: Path) -> None:
+        check_ours(path, "format_version")
+        about = {"format_version": FORMAT_VERSION} | {key: getattr(self, key) for key in self._fields[2:]}
+        with atomic(path) as partial:
+            tensors = {"weight": self.weight.contiguous(), "bias": self.bias}
+            safetensors.torch.save_file(tensors, partial, {"probe": json.dumps(about)})
+
+    @classmethod
+    def read(cls, path: Path) -> Self:
+        try:
+            with safetensors.safe_open(path, "pt") as file:
+                about = parse_versioned(file.metadata()["probe"].encode(), path)
+                known = {key: about[key] for key in cls._fields if key in about}
+                return cls(file.get_tensor("weight"), file.get_tensor("bias"), **known)
+        except (safetensors.SafetensorError, KeyError, TypeError) as error:
+            raise InputError(f"{path} is damaged ({first_line(error)}). `vtssl linear-eval` fits it again.") from None

@@ -1,0 +1,141 @@
+"""The four things that vary: tasks, terms, towers and evaluations. Each is a class, and a line here.
+
+A line names its class as "module:Class", so that settings can be checked without waiting for torch to import.
+"""
+
+import pkgutil
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from vtssl.errors import InputError
+
+if TYPE_CHECKING:
+    from vtssl.settings.config import Config
+
+
+def resolve(code: str) -> Any:
+    """Imports what a line of a table names."""
+    return pkgutil.resolve_name(f"vtssl.{code}")
+
+
+class Needs(NamedTuple):
+    """What each record must have. This is all that a reader is told about the use of its data."""
+
+    images: bool = False
+    texts: bool = False
+    labels: bool = False
+
+
+class TaskEntry(NamedTuple):
+    """A value of `data.pairs`."""
+
+    code: str
+    sides: tuple[str, ...]
+    """The tower that encodes X, and the one that encodes S. With no second, S is a target that a head predicts."""
+    signal: str
+    """What reports call S."""
+    preset: str
+    """The preset that messages recommend for this task."""
+    labels: bool = False
+
+    @property
+    def needs(self) -> Needs:
+        return Needs("image" in self.sides, "text" in self.sides, self.labels)
+
+    @property
+    def encodes_signal(self) -> bool:
+        return len(self.sides) == 2
+
+    @property
+    def has_retrieval(self) -> bool:
+        """Whether images and texts meet in one space, so that validation can go by recall and heads can be fitted."""
+        return self.sides == ("image", "text")
+
+    @property
+    def unused_sections(self) -> set[str]:
+        """The sections of the settings that have no effect on this task."""
+        images, texts, _ = self.needs
+        used = {"image": images, "augment": images, "views": images and not texts, "text": texts}
+        used["decoder"] = self.has_retrieval
+        return {section for section, is_used in used.items() if not is_used}
+
+    def check(self, config: "Config") -> None:
+        """Refuses an objective that the task cannot compute."""
+        weights = config.weights
+        if not self.encodes_signal and (weights.keys() != {"forward"} or config.head.kind != "identity"):
+            raise InputError(
+                f"data.pairs {config.data.pairs} trains one tower with the forward-predictive term alone, so "
+                "objective.forward must be the only weight above 0, and head.kind must be identity. "
+                f"Start from --config {self.preset}."
+            )
+        if self.has_retrieval and config.views != type(config.views)():
+            raise InputError("The settings views.* do not go with captions. Unset them, or set data.pairs.")
+
+
+class TermEntry(NamedTuple):
+    """A term of the loss. Its weight is the setting `objective.<name>`, and it is logged under its name."""
+
+    code: str
+    title: str
+    meaning: str
+
+
+_IMAGE, _TEXT, _VIEWS = ("image",), ("text",), ("image", "image")
+TASKS = {
+    "caption": TaskEntry("tasks.captions:Captions", ("image", "text"), "caption", "coco"),
+    "two_views": TaskEntry("tasks.views:TwoViews", _VIEWS, "other view", "simclr"),
+    "same_class": TaskEntry("tasks.views:SameClass", _VIEWS, "other view", "omniglot", labels=True),
+    "same_drawing": TaskEntry("tasks.views:SameDrawing", _VIEWS, "other view", "omniglot", labels=True),
+    "rotation": TaskEntry("tasks.rotation:Rotation", _IMAGE, "rotation", "rotation"),
+    "masked_tokens": TaskEntry("tasks.masked_tokens:MaskedTokens", _TEXT, "masked tokens", "mlm"),
+    "next_sentence": TaskEntry("tasks.sentence_pairs:NextSentence", _TEXT, "masked tokens", "mlm"),
+    "sentence_order": TaskEntry("tasks.sentence_pairs:SentenceOrder", _TEXT, "masked tokens", "mlm"),
+    "next_token": TaskEntry("tasks.next_token:NextToken", _TEXT, "next token", "causal-lm"),
+    "image_label": TaskEntry("tasks.labels:ImageLabels", _IMAGE, "labels", "finetune", labels=True),
+    "text_label": TaskEntry("tasks.labels:TextLabels", _TEXT, "labels", "finetune-text", labels=True),
+}
+
+TERMS = {
+    "contrastive": TermEntry("tasks.terms.contrastive:Contrastive", "Contrastive term", "Keeps what both sides share."),
+    "forward": TermEntry("tasks.terms.forward:ImagePrediction", "Forward-predictive term", "Keeps what predicts the signal."),
+    "inverse": TermEntry("tasks.terms.inverse:Inverse", "Inverse-predictive term", "Drops what the signal cannot predict."),
+}
+
+# The first class of a side that recognises a model's name builds it, so the catch-all comes last.
+TOWERS = {
+    "image": [
+        "network.towers.conv4:Conv4Tower",
+        "network.towers.open_clip_halves:OpenClipImageTower",
+        "network.towers.naflex:NaFlexTower",
+        "network.towers.vision:VisionTower",
+        "network.towers.timm_model:TimmTower",
+    ],
+    "text": [
+        "network.towers.open_clip_halves:OpenClipTextTower",
+        "network.towers.word_vectors:WordVectorTower",
+        "network.towers.clip_text:ClipTextTower",
+        "network.towers.sentence:SentenceTower",
+        "network.towers.text:TextTower",
+    ],
+}
+
+# The libraries whose image-text models `init` takes whole. Each is a module with recognises, read and write.
+ALIGNED = {"open_clip": "network.published.from_open_clip", "transformers": "network.published.from_transformers"}
+
+# Each writes eval/<name>.json. They run, and the report shows them, in this order.
+EVALUATIONS = {
+    "blanks": "evaluation.cloze:Cloze",
+    "lean": "evaluation.bias:BiasDirection",
+    "retrieval": "evaluation.retrieval:Retrieval",
+    "captions": "evaluation.captions:Captioning",
+    "zero_shot": "evaluation.zero_shot:ZeroShot",
+    "pretext": "evaluation.pretext:Pretext",
+    "finetuned": "evaluation.finetuned:FineTuned",
+    "neighbours": "evaluation.neighbours:NearestNeighbour",
+    "linear": "evaluation.probe:LinearProbe",
+    "few_labels": "evaluation.few_labels:FewLabels",
+    "shifts": "evaluation.shifts:Shifts",
+    "information": "evaluation.information:Information",
+}
+
+# Synthetic data sets that record what each image is made of: a file that marks one, and the function that reads it.
+KNOWN_PARTS = {"annotations/scenes_*.json": "data.scenes:read_parts"}

@@ -1,0 +1,1 @@
+"""Random changes to images in training: crops, flips, colours and views."""
