@@ -1,4 +1,4 @@
-"""The four things that vary: tasks, terms, towers and evaluations. Each is a class, and a line here.
+"""The things that vary: tasks, terms, towers, stages and evaluations. Each is a class, and a line here.
 
 A line names its class as "module:Class", so that settings can be checked without waiting for torch to import.
 """
@@ -8,8 +8,6 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from vtssl.errors import InputError
 
-if TYPE_CHECKING:
-    from vtssl.settings.config import Config
 
 
 def resolve(code: str) -> Any:
@@ -58,18 +56,6 @@ class TaskEntry(NamedTuple):
         used["decoder"] = self.has_retrieval
         return {section for section, is_used in used.items() if not is_used}
 
-    def check(self, config: "Config") -> None:
-        """Refuses an objective that the task cannot compute."""
-        weights = config.weights
-        if not self.encodes_signal and (weights.keys() != {"forward"} or config.head.kind != "identity"):
-            raise InputError(
-                f"data.pairs {config.data.pairs} trains one tower with the forward-predictive term alone, so "
-                "objective.forward must be the only weight above 0, and head.kind must be identity. "
-                f"Start from --config {self.preset}."
-            )
-        if self.has_retrieval and config.views != type(config.views)():
-            raise InputError("The settings views.* do not go with captions. Unset them, or set data.pairs.")
-
 
 class TermEntry(NamedTuple):
     """A term of the loss. Its weight is the setting `objective.<name>`, and it is logged under its name."""
@@ -92,6 +78,16 @@ TASKS = {
     "next_token": TaskEntry("tasks.next_token:NextToken", _TEXT, "next token", "causal-lm"),
     "image_label": TaskEntry("tasks.labels:ImageLabels", _IMAGE, "labels", "finetune", labels=True),
     "text_label": TaskEntry("tasks.labels:TextLabels", _TEXT, "labels", "finetune-text", labels=True),
+}
+
+# The heads of the towers that train alone, by the names under which models are saved.
+PREDICTORS = {
+    "rotation": "network.heads.rotation:RotationHead",
+    "masked_tokens": "network.heads.language_model:MaskedLanguageModel",
+    "next_sentence": "network.heads.language_model:SentencePairModel",
+    "sentence_order": "network.heads.language_model:SentencePairModel",
+    "next_token": "network.heads.language_model:CausalLanguageModel",
+    "labels": "network.heads.classifier:Classifier",
 }
 
 TERMS = {
@@ -120,6 +116,9 @@ TOWERS = {
 
 # The libraries whose image-text models `init` takes whole. Each is a module with recognises, read and write.
 ALIGNED = {"open_clip": "network.published.from_open_clip", "transformers": "network.published.from_transformers"}
+
+# The kinds of stage that `settings.plan.make_plan` may put in a plan.
+STAGES = {"fit_heads": "training.fitted_heads:FitHeads", "train": "training.optimisation:Optimisation"}
 
 # Each writes eval/<name>.json. They run, and the report shows them, in this order.
 EVALUATIONS = {

@@ -8,10 +8,16 @@ from queue import SimpleQueue
 from threading import Thread
 from typing import TypeVar
 
-from vtssl.runtime.distributed import cores_per_process
+import joblib
+import os
 
 T = TypeVar("T")
 R = TypeVar("R")
+
+
+def cores_per_process() -> int:
+    """This process's share of the cores that the machine, or its container's CPU quota, allows."""
+    return max(1, joblib.cpu_count() // int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
 
 
 def in_threads(function: Callable[[T], R], items: Iterable[T], ahead: int) -> Iterator[R]:

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from vtssl.information.estimate import Bound, Estimate, with_interval
-from vtssl.information.fitting import Network, blocks, fit
+from vtssl.information.fitting import Perceptron, blocks, fit
 from vtssl.information.rows import RowSplit
 
 _WIDTH = 48
@@ -23,7 +23,7 @@ class _Side(nn.Module):
 
     def __init__(self, fitted_on: Tensor) -> None:
         super().__init__()
-        self.network = Network(fitted_on, _WIDTH + 1)
+        self.network = Perceptron(fitted_on, _WIDTH + 1)
         self.squares = nn.Parameter(torch.full((_WIDTH,), 0.5))
 
     def forward(self, x: Tensor) -> tuple[Tensor, Tensor]:

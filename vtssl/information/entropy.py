@@ -10,7 +10,7 @@ from torch import Tensor
 
 from vtssl.errors import InputError
 from vtssl.information.estimate import Estimate, with_interval
-from vtssl.information.fitting import Network, fit, isolated
+from vtssl.information.fitting import Perceptron, fit, isolated
 from vtssl.information.rows import RowSplit, checked, is_labels, normal_scores
 
 # A smaller share is rounding, and 0 would be minus infinity in nats.
@@ -73,7 +73,7 @@ def _errors(z: Tensor, given: np.ndarray, parts: RowSplit) -> Tensor:
         other = z - _ridge(z, unranked / unranked.std(dim=0).clamp(min=1e-20), parts)
         left = other if other[parts.stop].square().sum() < _CLEARLY_LESS * left[parts.stop].square().sum() else left
     if left.numel():
-        network = Network(y[parts.fit], z.shape[1])
+        network = Perceptron(y[parts.fit], z.shape[1])
         fit(network, lambda rows: (left[rows] - network(y[rows])).square().mean(), parts)
         return left[parts.score] - network(y[parts.score])
     return left[parts.score]

@@ -20,7 +20,7 @@ _SLOWINGS = 2
 _MOST_STOPPING_ROWS = 8192
 
 
-class Network(nn.Module):
+class Perceptron(nn.Module):
     """A linear map, plus a correction through two hidden layers that starts at 0."""
 
     def __init__(self, fitted_on: Tensor, outputs: int) -> None:

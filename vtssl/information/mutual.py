@@ -9,7 +9,7 @@ from torch.nn import functional as F
 from vtssl.errors import InputError
 from vtssl.information.critics import METHODS, by_critic
 from vtssl.information.estimate import Estimate, with_interval
-from vtssl.information.fitting import BATCH, Network, blocks, fit, isolated
+from vtssl.information.fitting import BATCH, Perceptron, blocks, fit, isolated
 from vtssl.information.rows import RowSplit, checked, class_numbers, is_labels, normal_scores
 
 
@@ -37,7 +37,7 @@ def _by_classifier(x: Tensor, labels: Tensor, parts: RowSplit) -> Estimate:
     # Counted frequencies understate H(Y), which errs on the bound's side.
     surprise = -(labels.bincount() / len(labels)).log()
     prior = (labels[parts.fit].bincount(minlength=len(surprise)) + 1.0).log()
-    network = Network(x[parts.fit], len(surprise))
+    network = Perceptron(x[parts.fit], len(surprise))
 
     def losses(rows: Tensor) -> Tensor:
         return F.cross_entropy(prior + network(x[rows]), labels[rows], reduction="none")

@@ -49,6 +49,13 @@ class Processes:
             dist.all_reduce(values)
         return values
 
+    def collect(self, mine: T) -> list[T]:
+        """Each process's value, in rank order."""
+        every = [mine] * self.count
+        if self.count > 1:
+            dist.all_gather_object(every, mine)
+        return every
+
     def copy_from_main(self, values: Tensor) -> None:
         if self.count > 1:
             dist.broadcast(values, src=0)
@@ -95,8 +102,3 @@ class _Gather(torch.autograd.Function):
 
 def has_launcher() -> bool:
     return "ACCELERATE_MIXED_PRECISION" in os.environ or "TORCHELASTIC_RUN_ID" in os.environ
-
-
-def cores_per_process() -> int:
-    """This process's share of the cores that the machine, or its container's CPU quota, allows."""
-    return max(1, joblib.cpu_count() // int(os.environ.get("LOCAL_WORLD_SIZE", 1)))

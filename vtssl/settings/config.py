@@ -59,8 +59,8 @@ class Config(Section):
     """Where to compute. auto takes a GPU if there is one, but trains on the CPU of a Mac. Another must be present."""
     decoder: Decoder = field(default_factory=Decoder)
 
-    # The keys that the user gave, even if with the preset's own value. See `presets.on_preset`.
-    _typed: ClassVar[frozenset[str]] = frozenset()
+    # The keys that the user gave, even if with the preset's own value. `Layers` puts them on top of all else.
+    typed: frozenset[str] = field(default=frozenset(), compare=False, repr=False)
 
     def __post_init__(self) -> None:
         for key, value in self.flat().items():
@@ -71,7 +71,20 @@ class Config(Section):
             raise InputError(f"data.encoding is {self.data.encoding}. Name one such as utf-8 or cp1252.") from None
         if "{}" not in self.probe.prompt:
             raise InputError("probe.prompt needs {} where the name of a class goes.")
-        self.task.check(self)
+        self._check_task()
+        self._check_together()
+
+    def _check_task(self) -> None:
+        if not self.task.encodes_signal and (self.weights.keys() != {"forward"} or self.head.kind != "identity"):
+            raise InputError(
+                f"data.pairs {self.data.pairs} trains one tower with the forward-predictive term alone, so "
+                "objective.forward must be the only weight above 0, and head.kind must be identity. "
+                f"Start from --config {self.task.preset}."
+            )
+        if self.task.has_retrieval and self.views != Views():
+            raise InputError("The settings views.* do not go with captions. Unset them, or set data.pairs.")
+
+    def _check_together(self) -> None:
         if self.decoder.name and not self.writes_captions:
             raise InputError("decoder.name has no effect unless captions are predicted. Set --objective.forward 1.")
         if self.objective.bound == "sigmoid" and self.objective.negatives == "both_views":
@@ -89,7 +102,20 @@ class Config(Section):
     @classmethod
     @checks_arguments
     def load(cls, source: str | Path = DEFAULT_PRESET, overrides: Mapping[str, Any] | None = None) -> Self:
-        """The settings of a preset or a YAML file, changed by `overrides` such as {"train.epochs": 3}."""
+        """The settings of a preset or a YAML file, with some of them changed.
+
+        Args:
+            source: The name of a preset, or the path of a YAML file.
+            overrides: Settings under their dotted keys, or nested by section.
+
+        Raises:
+            Error: A key is unknown, a value is out of its range, or two settings contradict each other.
+
+        Example:
+            ```python
+            config = vtssl.Config.load("adapt", {"data.train": "captions.csv", "train.epochs": 3})
+            ```
+        """
         if not isinstance(source, str | os.PathLike):
             raise InputError('Config.load takes a preset or a file first, as in Config.load("coco", {"seed": 1}).')
         base, changes = SCHEMA.read(source), SCHEMA.check(overrides or {})
@@ -125,6 +151,11 @@ class Config(Section):
         return self.head.start == "fitted" and self.head.kind == "linear" and self.task.has_retrieval and not self.init
 
     @property
+    def predictor(self) -> str | None:
+        """For a tower that trains alone: the key of its head in `registry.PREDICTORS`."""
+        return None if self.task.encodes_signal else "labels" if self.task.labels else self.data.pairs
+
+    @property
     def signal(self) -> str:
         return self.task.signal
 
@@ -139,7 +170,18 @@ class Config(Section):
 
     def flat(self) -> dict[str, Any]:
         """Every setting under its dotted key."""
-        return SCHEMA.flatten(asdict(self))
+        return SCHEMA.flatten(self.nested())
+
+    def nested(self) -> dict[str, Any]:
+        return {name: value for name, value in asdict(self).items() if name != "typed"}
+
+    def changed(self, changes: Mapping[str, Any]) -> Self:
+        """A copy with `changes`, which count as the user's."""
+        return replace(SCHEMA.instantiate(self.flat() | dict(changes)), typed=self.typed.union(changes))
+
+    def deciding(self) -> dict[str, Any]:
+        """The settings that make a run a different run, apart from its length."""
+        return {key: value for key, value in self.flat().items() if SCHEMA.rules[key].resume == "fixed"}
 
     def resolved(self) -> Self:
         """A copy with derived defaults filled in, and with paths that hold from any working directory."""
@@ -155,7 +197,7 @@ class Config(Section):
                 values[key] = str(path.resolve())
             if key in _BROUGHT and _brings_weights(values[key]):
                 values |= _BROUGHT[key]
-        return SCHEMA.instantiate(values)
+        return replace(SCHEMA.instantiate(values), typed=self.typed)
 
     def for_evaluation(self, overrides: Mapping[str, Any]) -> Self:
         """A run's settings with other data or other evaluation settings. The rest is fixed by its weights."""

@@ -1,45 +1,45 @@
-"""Presets improve between releases, but a run keeps the preset values that it started with."""
+"""Where each of a run's settings comes from: its preset, its starting model, its data or the user."""
 
-from functools import cache
-from pathlib import Path
-from typing import Any
-
-import yaml
+from dataclasses import dataclass, field, replace
+from typing import Self
 
 from vtssl.settings.config import SCHEMA, Config
-from vtssl.settings.schema import AS_IN_VERSION_1, Layer, leaves, presets
+from vtssl.settings.schema import Layer, leaves, presets
+
+
+@dataclass(frozen=True)
+class Layers:
+    """Each of preset, model, data and user wins over those before it."""
+
+    preset: Layer
+    """Every setting, with the defaults beneath the preset's own."""
+    user: Layer
+    model: Layer = field(default_factory=dict)
+    data: Layer = field(default_factory=dict)
+
+    @classmethod
+    def of(cls, config: Config, stored: Layer | None = None) -> Self:
+        """Takes `config` apart. Presets improve between releases, so a run keeps the `stored` values of its start."""
+        today, given = preset_values(config.preset), leaves(config.flat())
+        usual = leaves(today)
+        user = {k: v for k, v in given.items() if k in config.typed or k not in usual or usual[k] != v}
+        # A Config that was built by hand may lack some of its preset's options.
+        options = {key: value for key, value in today.items() if isinstance(value, dict)}
+        today |= {key: {n: v for n, v in own.items() if f"{key}.{n}" in given} for key, own in options.items()}
+        return cls(stored if stored and stored["preset"] == config.preset else today, SCHEMA.check(user))
+
+    def beneath_user(self) -> Layer:
+        return self.preset | self.model | self.data
+
+    def config(self) -> Config:
+        merged = SCHEMA.instantiate(SCHEMA.merge(self.beneath_user(), self.user))
+        return replace(merged, typed=frozenset(leaves(self.user)))
+
+    def set_by(self) -> dict[str, str]:
+        """The layer of each setting that is not left to the preset."""
+        return {key: name for name in ("model", "data", "user") for key in getattr(self, name)}
 
 
 def preset_values(name: str) -> Layer:
     """Every setting as today's preset has it."""
     return Config.load(name).flat() if name in presets() else Config().flat() | {"preset": name}
-
-
-@cache
-def version_1_values(name: str) -> Layer:
-    """Every setting as the preset had it before runs recorded this themselves."""
-    stored = yaml.safe_load(Path(__file__).with_name("version-1-presets.yaml").read_bytes())
-    return stored["defaults"] | stored["presets"].get(name, {}) | AS_IN_VERSION_1
-
-
-def on_preset(config: Config, earlier: Layer) -> Config:
-    """`config` as it would be if its preset still had the `earlier` values. What the user set stays."""
-    now = leaves(preset_values(config.preset))
-    if earlier["preset"] != config.preset or leaves(earlier) == now:
-        return config
-    own = {k: v for k, v in leaves(config.flat()).items() if k in config._typed or k not in now or now[k] != v}
-    merged = SCHEMA.instantiate(SCHEMA.merge(earlier, SCHEMA.check(own)))
-    object.__setattr__(merged, "_typed", frozenset(own))
-    return merged
-
-
-def changed(config: Config, changes: Layer) -> Config:
-    """A copy with `changes`, which remembers what the user set."""
-    copy = SCHEMA.instantiate(config.flat() | changes)
-    object.__setattr__(copy, "_typed", config._typed.union(changes))
-    return copy
-
-
-def deciding_settings(config: Config) -> dict[str, Any]:
-    """The settings that make a run a different run, apart from its length."""
-    return {key: value for key, value in config.flat().items() if SCHEMA.rules[key].resume == "fixed"}

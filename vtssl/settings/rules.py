@@ -48,5 +48,5 @@ class Rule:
 
 
 def setting(default: Any, **rule: Any) -> Any:
-    """A dataclass field with a `Rule`. A stored run that lacks a setting gets its default, so none may change."""
+    """A dataclass field with a `Rule`. A new one also needs a line in formats/upgrade.py."""
     return field(default=default, metadata={"rule": Rule(**rule)})

@@ -17,6 +17,7 @@ from typing import Any, Literal, get_args, get_origin
 import yaml
 
 from vtssl.errors import InputError, did_you_mean
+from vtssl.formats import upgrade
 from vtssl.settings.rules import Rule
 from vtssl.settings.yaml_files import load_yaml
 from vtssl.registry import TERMS
@@ -24,9 +25,6 @@ from vtssl.registry import TERMS
 Layer = dict[str, Any]
 
 DEFAULT_PRESET = "coco"
-# The settings for which a run of format 1 did not have today's default.
-AS_IN_VERSION_1: Layer = {"data.version": 1, "data.label_separator": ",;|"}
-
 _TYPE_NAMES = {int: "a whole number", float: "a number", bool: "true or false", str: "text", type(None): "null"}
 
 
@@ -57,7 +55,7 @@ class Schema:
     def __init__(self, root: Any) -> None:
         self._root = root
         self._sections: dict[str, Any] = {f.name: f.type for f in fields(root) if is_dataclass(f.type)}
-        every = {f.name: f for f in fields(root) if f.name not in self._sections}
+        every = {f.name: f for f in fields(root) if f.name not in (*self._sections, "typed")}
         every |= {f"{name}.{f.name}": f for name, section in self._sections.items() for f in fields(section)}
         self.types = {key: _alternatives(f.type) for key, f in every.items()}
         self.rules: dict[str, Rule] = {key: f.metadata.get("rule", Rule()) for key, f in every.items()}
@@ -90,9 +88,9 @@ class Schema:
     def read(self, source: str | Path) -> Layer:
         """What a file or a preset itself sets, without the preset beneath it."""
         if Path(source).is_file():
-            # A run's own file is complete. A setting that it lacks is newer than the run, and was at its default.
-            is_stored = Path(source).name == "config.yaml" and Path(source).with_name("run.json").exists()
-            return (self._root().flat() | AS_IN_VERSION_1 if is_stored else {}) | self.read_file(Path(source))
+            path = Path(source)
+            is_stored = path.name == "config.yaml" and path.with_name("run.json").exists()
+            return self.read_file(path, upgrade.settings) if is_stored else self.read_file(path)
         if str(source) not in presets():
             raise InputError(
                 f"{source} is neither a settings file nor a preset.{did_you_mean(source, presets())} "
@@ -100,11 +98,11 @@ class Schema:
             )
         return self.read_file(presets()[str(source)]) | {"preset": str(source)}
 
-    def read_file(self, path: Path) -> Layer:
+    def read_file(self, path: Path, upgraded: Callable[[Layer], Layer] = dict) -> Layer:
         with reading(path) as values:
             if not isinstance(values, dict | None):
                 raise InputError("expected settings, one a line, such as `seed: 1`.")
-            return self.check(values or {})
+            return self.check(upgraded(self.flatten(values or {})))
 
     def check(self, values: Mapping[str, Any]) -> Layer:
         """Nested or dotted settings as a layer, with unknown keys and wrong types refused."""
@@ -152,8 +150,7 @@ class Schema:
         """The dataclass for `layer`, on top of the preset that it names. `typed` are the keys that a user gave."""
         name = layer.get("preset", DEFAULT_PRESET)
         built = self.instantiate(self.merge(self._with_bases(name), layer) | {"preset": name})
-        object.__setattr__(built, "_typed", frozenset(typed))
-        return built
+        return replace(built, typed=frozenset(typed))
 
     def instantiate(self, layer: Layer) -> Any:
         values = {key: value for key, value in layer.items() if "." not in key}

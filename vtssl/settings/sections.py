@@ -55,8 +55,6 @@ class Source(Section):
     """The column that assigns rows to train, val and test. With null, neither a column nor a path assigns them."""
     allow_overlap: bool = setting(False, resume="free", evaluation="free")
     """Score images that the model has trained on, and leave splits that overlap as they are. Results then say so."""
-    version: Literal[1, 2] = setting(2, evaluation="free")
-    """The rules by which data is read, split and cropped. A run of format 1 keeps 1, so that it resumes as it was."""
 
 
 @dataclass(frozen=True)
@@ -93,6 +91,9 @@ class Augment(Section):
     """The largest factor by which a crop's aspect ratio differs from the image's."""
     color_jitter: float = setting(0.0, within=(0, 1))
     """The strength of random changes to brightness, contrast and saturation."""
+
+
+NO_AUGMENTATION = Augment(min_crop=1.0, flip=False, color_jitter=0.0)
 
 
 @dataclass(frozen=True)

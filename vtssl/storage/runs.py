@@ -4,7 +4,7 @@ import os
 import re
 import shutil
 from collections.abc import Iterable
-from dataclasses import asdict
+from dataclasses import asdict, field
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +13,7 @@ import yaml
 from vtssl.errors import InputError, unknown
 from vtssl.formats.files import atomic, check_ours, not_ours, read_rows, read_versioned, write_versioned
 from vtssl.settings.config import SCHEMA, Config
-from vtssl.settings.schema import AS_IN_VERSION_1
+from vtssl.formats import upgrade
 from vtssl.registry import EVALUATIONS
 
 Result = dict[str, Any]
@@ -56,6 +56,27 @@ for _dumper in (yaml.Dumper, yaml.SafeDumper):
     _dumper.add_representer(Results, yaml.SafeDumper.represent_dict)
 
 
+@dataclass(frozen=True)
+class Launch:
+    """What a run records beside its settings, in run.json."""
+
+    steps: int
+    processes: int
+    precision: str
+    data_fingerprint: str
+    own_code: dict[str, Any] = field(default_factory=dict)
+    preset: Layer | None = None
+    """Every setting as the preset, the starting model and the data had it when the run started."""
+    set_by: dict[str, str] = field(default_factory=dict)
+    stages: list[dict[str, Any]] = field(default_factory=list)
+    revisions: dict[str, str] = field(default_factory=dict)
+    """NAME@COMMIT for each model that it took from the hub."""
+    reading_may_differ: bool = False
+    """Whether the same files may now give another training set than the one that it has trained on."""
+    data_changed: bool = False
+    """Whether they did, so that what it trained on before then cannot be known."""
+
+
 class Run:
     """A run's folder. It need not exist yet. Its results and its report are those of `split`, and go to `out`."""
 
@@ -87,8 +108,8 @@ class Run:
         """The name or folder of the model that this path stands for, if the path holds no weights of a run."""
         if self.description.exists():
             # `vtssl evaluate MODEL` makes a run of no steps, which holds results but no copy of the weights.
-            stored, init = read_versioned(self.description), self.read_config().init
-            return None if stored["steps"] else stored.get("revisions", {}).get(init, init)
+            init, launch = self.read_config().init, self.read_launch()
+            return None if launch.steps or not init else launch.revisions.get(init, init)
         name = self.path.as_posix()
         if any((self.path / file).is_file() for file in ("config.json", "open_clip_config.json")):
             return name
@@ -153,14 +174,21 @@ class Run:
             raise self.missing()
         read_versioned(self.description)
         # Not on top of its preset: the file is complete, and presets may change between releases.
-        return SCHEMA.instantiate(AS_IN_VERSION_1 | SCHEMA.read_file(self.config))
+        return SCHEMA.instantiate(SCHEMA.read_file(self.config, upgrade.settings))
+
+    def read_launch(self) -> Launch:
+        stored = read_versioned(self.description)
+        with reading(self.config) as values:
+            current = upgrade.launch(stored, SCHEMA.flatten(values or {}))
+        return Launch(**{key: value for key, value in current.items() if key != "format_version"})
 
     def missing(self) -> InputError:
         return InputError(f"There is no run in {self.path}. Name the folder that `vtssl pretrain` wrote, or train one.")
 
-    def write_config(self, config: Config) -> None:
+    def record(self, config: Config, launch: Launch) -> None:
+        write_versioned(self.description, asdict(launch), RUN_FORMAT)
         with atomic(self.config) as partial:
-            partial.write_text(yaml.safe_dump(asdict(config), sort_keys=False), encoding="utf-8")
+            partial.write_text(yaml.safe_dump(config.nested(), sort_keys=False), encoding="utf-8")
 
     def read_metrics(self) -> list[dict[str, Any]]:
         return read_rows(self.metrics)

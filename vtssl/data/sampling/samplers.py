@@ -27,6 +27,8 @@ class Sample(NamedTuple):
     """Filled in only by samplers that draw by label."""
     digest: int = 0
     """The same for all copies of the image. 0 if it is not known."""
+    content: int = 0
+    """The digest of this very file, by which its features are cached. 0 if it has yet to be computed."""
 
 
 class Sampler(Protocol):
@@ -42,6 +44,8 @@ class Sampler(Protocol):
     @property
     def records(self) -> Records | None:
         """The records that are sampled, or None for a stream."""
+
+    def facts(self) -> DataFacts: ...
 
     def plans(self, start: int, slots: range) -> Iterator[Any]:
         """A plan for each step from `start` on, of which only `slots` will be asked for."""
@@ -59,7 +63,7 @@ class Sampler(Protocol):
         """What it draws from. A stream knows only what it has read so far."""
 
 
-class Plan(NamedTuple):
+class Drawn(NamedTuple):
     step: int
     rows: np.ndarray
 
@@ -78,7 +82,11 @@ class IndexSampler:
     def epoch_size(self) -> int:
         return len(self.records)
 
-    def plans(self, start: int, slots: range) -> Iterator[Plan]:
+    def facts(self) -> DataFacts:
+        captions = self.records.caption_counts()
+        return DataFacts(self.epoch_size, self.unit, False, math.ceil(captions.mean().round(1)), int(captions.max()))
+
+    def plans(self, start: int, slots: range) -> Iterator[Drawn]:
         step, carried = 0, np.empty(0, dtype=np.int64)
         for epoch in itertools.count():
             order = np.random.default_rng(stable_hash(self._seed, "order", epoch)).permutation(self.epoch_size)
@@ -87,10 +95,10 @@ class IndexSampler:
             rows = np.concatenate([carried, order[filling], np.delete(order, filling)])
             full = len(rows) // self.batch_size
             for index in range(max(0, start - step), full):
-                yield Plan(step + index, rows[index * self.batch_size : (index + 1) * self.batch_size])
+                yield Drawn(step + index, rows[index * self.batch_size : (index + 1) * self.batch_size])
             step, carried = step + full, rows[full * self.batch_size :]
 
-    def candidates(self, plan: Plan, slot: int) -> Iterator[Sample]:
+    def candidates(self, plan: Drawn, slot: int) -> Iterator[Sample]:
         epoch = (plan.step * self.batch_size + slot) // self.epoch_size
         yield self.sample(plan.rows[slot], epoch)
         # Slots take turns through the images outside the batch, so two slots do not pick the same one.
@@ -120,7 +128,7 @@ class IndexSampler:
 
     def sample(self, row: int, epoch: int) -> Sample:
         image, captions, _ = self.records[row]
-        return Sample(image, captions, epoch, digest=int(self.records.pictures[row]))
+        return Sample(image, captions, epoch, digest=int(self.records.pictures[row]), content=int(self.records.digests[row]))
 
 
 class LabelSampler(IndexSampler):
@@ -133,7 +141,7 @@ class LabelSampler(IndexSampler):
 
     def sample(self, row: int, epoch: int) -> Sample:
         image, captions, labels = self.records[row]
-        return Sample(image, captions, epoch, labels=labels)
+        return Sample(image, captions, epoch, labels=labels, content=int(self.records.digests[row]))
 
 
 class ClassSampler(IndexSampler):

@@ -17,7 +17,6 @@ from functools import cache, cached_property
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
-from webdataset.tariterators import tar_file_iterator
 
 from vtssl.console import log, track
 from vtssl.data.sampling.samplers import FALLBACKS, Sample
@@ -50,7 +49,7 @@ class Place(NamedTuple):
     epoch: int
 
 
-class Plan(NamedTuple):
+class Drawn(NamedTuple):
     slots: range
     drawn: dict[int, Sample | Place]
     """For `slots`, and for those after them, which stand in for an unreadable image."""
@@ -76,26 +75,29 @@ class StreamSampler:
 
     @property
     def epoch_size(self) -> int:
-        return self._samples // self.batch_size * self.batch_size or self._samples
+        return self.facts().epoch_size(self.batch_size)
+
+    def facts(self) -> DataFacts:
+        return DataFacts(self._samples, is_stream=True)
 
     def is_empty(self) -> bool:
         return not any(self._read(self._catalogue.shards)) if self._data.samples else not self._samples
 
-    def plans(self, start: int, slots: range) -> Iterator[Plan]:
+    def plans(self, start: int, slots: range) -> Iterator[Drawn]:
         wanted = [slot % self.batch_size for slot in range(slots.start, slots.stop + FALLBACKS)]
         first_epoch, passed = divmod(start * self.batch_size, self.epoch_size)
         read = self._places if len(slots) < self.batch_size and self._is_indexed else self._read
         draws = itertools.chain.from_iterable(self._epoch(epoch, read) for epoch in itertools.count(first_epoch))
         batches = batched(itertools.islice(draws, passed, None), self.batch_size)
-        return one_ahead(Plan(slots, {slot: batch[slot] for slot in wanted}) for batch in batches)
+        return one_ahead(Drawn(slots, {slot: batch[slot] for slot in wanted}) for batch in batches)
 
-    def candidates(self, plan: Plan, slot: int) -> Iterator[Sample]:
+    def candidates(self, plan: Drawn, slot: int) -> Iterator[Sample]:
         if isinstance(plan.drawn[slot], Place):  # All of the share at once, since each request mostly waits.
             fetched = list(_requests(os.getpid()).map(self._fetched, (plan.drawn[own] for own in plan.slots)))
             plan.drawn.update(zip(plan.slots, fetched, strict=True))
         # The loss keeps a repeated image from being its own negative.
         samples = (self._fetched(plan.drawn[(slot + step) % self.batch_size]) for step in range(FALLBACKS + 1))
-        free = (sample for sample in samples if (sample.digest or digest_of(sample.image.read())) not in self.held_back)
+        free = (sample for sample in samples if sample.digest not in self.held_back)
         samples = free if self.held_back else samples
         if (first := next(samples, None)) is None:
             raise InputError(
@@ -154,7 +156,7 @@ class StreamSampler:
             return drawn
         (shard, start, stop, _), epoch = drawn
         part = io.BytesIO(fetch_part(shard.address, start, stop) + bytes(2 * tarfile.BLOCKSIZE))
-        if len(found := list(self._samples_in(_members(part, shard, self._data.version), shard, epoch))) != 1:
+        if len(found := list(self._samples_in(_members(part, shard), shard, epoch))) != 1:
             raise damaged(shard.address, f"its index expects a sample at byte {start}")
         return found[0]
 
@@ -174,9 +176,9 @@ class StreamSampler:
     def _read(self, shards: Iterable[Shard], epoch: int = 0) -> Iterator[Sample]:
         for shard in shards:
             file = RemoteFile(shard.address)
-            samples = self._samples_in(_members(file, shard, self._data.version), shard, epoch)
+            samples = self._samples_in(_members(file, shard), shard, epoch)
             # An empty image is never trained on, and a digest of 0 would stand for one that is not known.
-            yield from self._noting(shard, ((own.digest or digest_of(own.image.read()) or 1, own) for own in samples))
+            yield from self._noting(shard, ((own.digest or 1, own) for own in samples))
             check_end(shard.address, file, file.last_read)
             if shard.size not in (None, file.size) or file.size % tarfile.BLOCKSIZE:
                 raise damaged(shard.address, f"it ends after {file.size} bytes")
@@ -198,9 +200,8 @@ class StreamSampler:
             )
         listed = as_captions(labels) if self._texts == "labels" else listed
         captions = [caption.strip() for caption in listed if caption.strip()]
-        digest = digest_of(content) if self._data.version > 1 else 0
         image = HeldImage(name, f"{name} in {shard.address}", content)
-        return Sample(image, captions, epoch, digest=digest) if captions or not self._texts else None
+        return Sample(image, captions, epoch, digest=digest_of(content)) if captions or not self._texts else None
 
 
 @cache
@@ -209,11 +210,13 @@ def _requests(process: int) -> ThreadPoolExecutor:
     return ThreadPoolExecutor(_FETCHED_AT_ONCE)
 
 
-def _members(file: Any, shard: Shard, version: int) -> Iterator[tuple[Member, bytes]]:
+def _members(file: Any, shard: Shard) -> Iterator[tuple[Member, bytes]]:
+    from webdataset.tariterators import tar_file_iterator  # It imports torch.
+
     last_key, passed = None, set()
     try:
         for entry in tar_file_iterator(file):
-            if not (member := member_of(entry["fname"], version)):
+            if not (member := member_of(entry["fname"])):
                 continue
             if member.key != last_key and member.key in passed:
                 raise InputError(

@@ -20,9 +20,9 @@ def earlier_training_sets(listed: Records, data: Request, holds_out: bool) -> It
     if not holds_out:
         yield listed
         return
-    yield listed.select(~held_out(listed, data, np.arange(len(listed))))
-    if data.needs.images:
-        yield listed.select(~held_out(listed, data, first_rows(sampled_digests(listed))))
+    yield listed.select(~held_out(listed, data, np.arange(len(listed)), spelling=str))
+    copies = first_rows(sampled_digests(listed)) if data.needs.images else np.arange(len(listed))
+    yield listed.select(~held_out(listed, data, copies))
 
 
 def sampled_digests(records: Records) -> np.ndarray:

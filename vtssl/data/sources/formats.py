@@ -95,7 +95,7 @@ def _open_folder(folder: Path, data: Request, key: str) -> SplitReaders:
             raise InputError(f"{folder} has both {metadata[0].name} and {metadata[1].name}. Name one as {key}.")
         if metadata:
             return open_source(str(metadata[0]), data, key)
-        if data.format in (None, "parquet") and data.version > 1 and (shards := parquet.shards_in(folder, data)):
+        if data.format in (None, "parquet") and (shards := parquet.shards_in(folder, data)):
             return parquet.read_shards(folder, shards, data)
     if not (splits := split_folders(folder, data)):
         return (documents if _holds_documents(folder, data) else folders).read(folder, data)
@@ -109,4 +109,4 @@ def _open_folder(folder: Path, data: Request, key: str) -> SplitReaders:
 def _holds_documents(folder: Path, data: Request) -> bool:
     if data.format or data.needs.images:
         return data.format == "text"
-    return not any(text for _, text in folders.image_files(folder, warn=False, version=data.version))
+    return not any(text for _, text in folders.image_files(folder, warn=False))

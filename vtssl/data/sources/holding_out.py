@@ -16,7 +16,7 @@ def held_out_count(records: Records, data: Request) -> int:
     return min(int(DEFAULT_SHARE * len(records)), MOST_BY_DEFAULT) if share is None else int(share * len(records))
 
 
-def held_out(records: Records, data: Request, copies: np.ndarray, trained: np.ndarray | None = None) -> np.ndarray:
+def held_out(records: Records, data: Request, copies: np.ndarray, trained: np.ndarray | None = None, spelling: Callable[[str], str] = partial(unicodedata.normalize, "NFC")) -> np.ndarray:
     """A mask of the records whose names have the lowest hashes, among those that are not `trained` on.
 
     `copies` has the first copy of each record. Copies of an image stay together, and so do the members of a class.
@@ -24,9 +24,7 @@ def held_out(records: Records, data: Request, copies: np.ndarray, trained: np.nd
     count, by_class = held_out_count(records, data), data.hold_out == "classes"
     is_free = np.ones(len(records), dtype=bool) if trained is None or by_class else ~trained
     names = (min(record.labels, default=record.image.name) for record in records) if by_class else iter(records.names)
-    if data.version > 1:
-        names = (unicodedata.normalize("NFC", name) for name in names)
-    hashes = np.fromiter((stable_hash("held out", name) for name in names), np.int64, len(records))
+    hashes = np.fromiter((stable_hash("held out", spelling(name)) for name in names), np.int64, len(records))
     if by_class or not data.needs.images:
         return np.isin(hashes, np.sort(hashes[is_free])[:count]) & is_free
     _, group, sizes = np.unique(copies, return_inverse=True, return_counts=True)

@@ -33,7 +33,7 @@ class Request(Source):
     @property
     def finds_splits(self) -> bool:
         """Whether a column, or a folder within a path, may assign a row to a split."""
-        return self.version > 1 and self.split_column is not None
+        return self.split_column is not None
 
     def warn_once(self, message: str) -> None:
         """A file is read once for each of its splits, and by each process."""

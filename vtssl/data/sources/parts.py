@@ -16,7 +16,7 @@ def only_part(parts: SplitReaders, wanted: str, source: object, data: Request) -
     if wanted == "test" and len(parts) != 1:
         raise InputError(f"{source} has no test part. Name the part that you mean as data.test.")
     if others := [split for split in parts if split != "test"] or (wanted == "test" and list(parts)):
-        if len(parts) > 1 and data.version > 1:
+        if len(parts) > 1:
             raise InputError(f"{source} has the parts {' and '.join(parts)}, but no {wanted}. Name a source that has.")
         return parts[others[0]]
     if wanted == "train" or not parts:

@@ -9,15 +9,12 @@ from vtssl.data.sources.readers.folders import is_visible, visible_files
 from vtssl.data.sources.split_names import splits_among
 from vtssl.errors import InputError
 
-_IN_VERSION_1 = {"train": "train", "val": "val", "valid": "val", "validation": "val", "test": "test"}
 
 
 def split_folders(folder: Path, data: Request) -> dict[str, Path]:
     """The folder of each split, or nothing if `folder` is not divided so."""
-    entries = [path for path in sorted(folder.iterdir()) if is_visible(path.name, data.version)]
+    entries = [path for path in sorted(folder.iterdir()) if is_visible(path.name)]
     inner = list(filter(Path.is_dir, entries))
-    if data.version == 1:
-        return _as_version_1(folder, inner)
     loose = [path.name for path in entries if _is_data(path.name, data) and path.is_file()]
     names = splits_among(path.name for path in inner)
     if not names and len(inner) == 1 and not loose and not inner[0].is_symlink():
@@ -28,7 +25,10 @@ def split_folders(folder: Path, data: Request) -> dict[str, Path]:
         # "train" beside "bus" is a class, and so is "valid" beside "invalid".
         if not {"train"} < splits.keys() or data.split_column is None:
             return {}
-        raise _ambiguous(folder, inner)
+        raise InputError(
+            f"{folder} holds {preview(path.name for path in inner)}. Name the two that you mean as data.train and "
+            "data.val; or, if these are classes, pass --data.split_column null."
+        )
     if "train" not in splits and (loose or not splits or data.split_column is None):
         return {}
     if loose:
@@ -50,19 +50,3 @@ def _holds_data(folder: Path, data: Request) -> bool:
 
 def _is_data(name: str, data: Request) -> bool:
     return is_image_name(name) or (not data.needs.images and name.lower().endswith(".txt"))
-
-
-def _as_version_1(folder: Path, inner: list[Path]) -> dict[str, Path]:
-    splits = {_IN_VERSION_1.get(path.name.lower(), ""): path for path in inner}
-    if "train" not in splits or ("" in splits and "val" not in splits):
-        return {}
-    if "" in splits or len(splits) < len(inner):
-        raise _ambiguous(folder, inner)
-    return splits
-
-
-def _ambiguous(folder: Path, inner: list[Path]) -> InputError:
-    return InputError(
-        f"{folder} holds {preview(path.name for path in inner)}. Name the two that you mean as data.train and "
-        "data.val; or, if these are classes, pass --data.split_column null."
-    )

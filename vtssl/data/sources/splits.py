@@ -196,26 +196,6 @@ class Splits:
     def earlier_training_sets(self) -> Iterator[Records]:
         return earlier_training_sets(self.listed("train"), self._data, holds_out=not self._has_own_val)
 
-    def warn_if_outdated(self, warn: Warn) -> None:
-        """Says where data.version 1 reads or splits this source wrongly."""
-        if self._data.version > 1 or self.stream or not self.has_train:
-            return
-        now = Splits(replace(self._data, version=2), self._data.needs, self._labels, self._datasets, self.trained_on)
-        try:
-            pairs = [(self.train, now.train), (self.val, now.val)]
-            differs = any((old and old.fingerprint()) != (new and new.fingerprint()) for old, new in pairs)
-            has_copies = self._data.needs.images and len(np.unique(now.train.first_copies())) < len(now.train)
-            sizes = {"training": now.train, "validation": now.val, "test": now.test if now.has_test else None}
-            today = "finds " + ", ".join(f"{len(records)} {name}" for name, records in sizes.items() if records)
-            today += " examples, and keeps copies of an image together"
-        except InputError as error:
-            differs, has_copies, today = True, False, f"refuses it: {str(error).rstrip('.')}"
-        if differs or has_copies:
-            warn(
-                f"This run keeps its split of {self.train.source}, with {len(self.train)} training examples, which is "
-                f"now known to be wrong. With --data.version 2, as in a new run, vtssl {today}."
-            )
-
     @cached_property
     def _parts(self) -> SplitReaders:
         if "dataset" in self._datasets:
@@ -291,8 +271,7 @@ class Splits:
 
     def _listing(self, split: str) -> Listing:
         named = {"val": self._data.val, "test": self._data.test}.get(split)
-        # Version 1 had no data.test, so no run depends on how that was read.
-        data = replace(self._data, version=2 if split == "test" else self._data.version, is_for_training=False)
+        data = replace(self._data, is_for_training=False)
         if self._labels and self.has_train:
             with suppress(InputError):  # Only labels that are in doubt need it, and it may be gone.
                 _ = self._parts  # Opened first, so that a cell of labels is read as it is there.
@@ -324,9 +303,8 @@ class Splits:
             )
         records.digests = image_digests(records) if reads_images else text_digests(records)
         records.sketches = sketches_of(records) if reads_images else records.sketches
-        if self._data.version > 1:
-            is_as_published = not reads_images or self.is_published("val" if split == "train" else split)
-            records.pictures = records.digests if is_as_published else pictures_of(records)
+        is_as_published = not reads_images or self.is_published("val" if split == "train" else split)
+        records.pictures = records.digests if is_as_published else pictures_of(records)
         return records
 
 

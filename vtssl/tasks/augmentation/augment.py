@@ -11,7 +11,6 @@ from vtssl.data.images.decoding import ImageInput, MinimumSize, Resize
 from vtssl.tasks.augmentation.transform import Transform, transformed
 from vtssl.settings.sections import Augment
 
-NO_AUGMENTATION = Augment(min_crop=1.0, flip=False, color_jitter=0.0)
 
 # A reduced crop has as many pixels as the square, but one side may be only this share of the square's.
 _SHORTEST = 2 / 3
@@ -40,11 +39,10 @@ class Augmentation:
         settings: Augment,
         resize: Resize,
         reduced_decoding: bool = False,
-        transform: Transform | None = None,
-        whole_pixels: bool = True,
+        transform: Transform | None = None
     ) -> None:
-        """`whole_pixels` allows torch's resizing, which is several times as fast as Pillow's but takes no other box."""
-        self._whole_pixels = whole_pixels and resize.interpolation in ("bilinear", "bicubic")
+        # torch's resizing is several times as fast as Pillow's, but takes only a box of whole pixels.
+        self._whole_pixels = resize.interpolation in ("bilinear", "bicubic")
         self.resize = resize
         self._settings = settings
         self._reduced_decoding = reduced_decoding

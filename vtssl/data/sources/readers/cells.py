@@ -13,10 +13,7 @@ from typing import Any
 from vtssl.settings.sections import Source
 
 _QUOTED = r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*\""""
-_PRINTED_LIST = {
-    1: re.compile(rf"\[\s*(?:(?:{_QUOTED})[,\s]*)+\]"),
-    2: re.compile(rf"\s*\[\s*(?:(?:{_QUOTED}|None|null|nan|NaN|<NA>)[,\s]*)*\]\s*", re.DOTALL),
-}
+_PRINTED_LIST = re.compile(rf"\s*\[\s*(?:(?:{_QUOTED}|None|null|nan|NaN|<NA>)[,\s]*)*\]\s*", re.DOTALL)
 # The first bracket must be the one that the last closes, which it is not in [new] mugs [XL].
 _BRACKETED = re.compile(r"\[((?:[^\[\]]|\[[^\[\]]*\])*)\]|\{((?:[^{}]|\{[^{}]*\})*)\}")
 
@@ -36,17 +33,17 @@ def texts(cell: Any) -> list[str]:
     return [text_of(item) for item in cell] if isinstance(cell, list) else [text_of(cell)]
 
 
-def captions_in(cell: Any, version: int = 2) -> list[str]:
+def captions_in(cell: Any) -> list[str]:
     """The same, for a list that is printed too: as JSON, as Python prints it, or as NumPy does, with no commas."""
-    if isinstance(cell, str) and _PRINTED_LIST[version].fullmatch(cell):
+    if isinstance(cell, str) and _PRINTED_LIST.fullmatch(cell):
         with suppress(ValueError, SyntaxError), warnings.catch_warnings(action="ignore"):
             items = re.findall(_QUOTED, cell, re.DOTALL)
-            return list(map(ast.literal_eval if version == 1 else _unquoted, items))
+            return list(map(_unquoted, items))
     return texts(cell)
 
 
 def is_printed_list(cell: str) -> bool:
-    return bool(_PRINTED_LIST[2].fullmatch(cell))
+    return bool(_PRINTED_LIST.fullmatch(cell))
 
 
 def bracketed(cell: str) -> str | None:
@@ -54,7 +51,7 @@ def bracketed(cell: str) -> str | None:
     return (found[1] or found[2] or "").strip() if (found := _BRACKETED.fullmatch(cell.strip())) else None
 
 
-def label_names(cell: Any, separator: str | None, version: int = 2) -> list[str]:
+def label_names(cell: Any, separator: str | None) -> list[str]:
     """The labels that a cell shows by itself. A `LabelColumn` can tell more, and alone divides by default."""
     if cell is None:
         return []
@@ -62,11 +59,11 @@ def label_names(cell: Any, separator: str | None, version: int = 2) -> list[str]
         inner = cell.strip()[1:-1] if is_printed_list(cell) else bracketed(cell)
         if inner is None:
             cell = cell if separator == Source.label_separator else re.split(f"[{re.escape(separator)}]", cell)
-        elif _PRINTED_LIST[version].fullmatch(f"[{inner}]"):
-            cell = captions_in(f"[{inner}]", version)
+        elif _PRINTED_LIST.fullmatch(f"[{inner}]"):
+            cell = captions_in(f"[{inner}]")
         elif "," in inner or not re.search(r"[^\d\s.]", inner):
             cell = inner.split("," if "," in inner else None)
-    elif version > 1:
+    else:
         cell = captions_in(cell)
     names = [re.sub(r"^(\d+)\.0?$", r"\1", name.strip()) for name in texts(cell) if name.strip()]
     if len(names) > 2 and set(names) <= {"0", "1"}:

@@ -48,7 +48,7 @@ def matching(names: Sequence[str], role: str, data: Request) -> list[int]:
 
 
 def split_position(names: Sequence[str], data: Source) -> int | None:
-    given = data.split_column if data.version > 1 else None
+    given = data.split_column
     for wanted in _SPLIT_COLUMNS if given == Source.split_column else [{plain(given)}] if given else ():
         if found := [position for position, name in enumerate(names) if plain(name) in wanted]:
             return found[0]
@@ -103,7 +103,7 @@ class Columns:
         """The record in a row of cells. With a `store`, the image's cell may hold the image itself."""
         name, captions, labels = (_cell(cells, position) for position in (self.image, self.caption, self.label))
         try:
-            captions = [] if self.caption is None else captions_in(captions, self._data.version)
+            captions = [] if self.caption is None else captions_in(captions)
             labels = labels_in(labels)
             if isinstance(name := store.take(name) if store else name, StoredImage):
                 return Row(place, Record(name, captions, labels))

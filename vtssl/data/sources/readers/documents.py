@@ -54,7 +54,7 @@ def _folder(folder: Path, data: Request) -> Iterator[Row]:
 
 
 def _text_files(folder: Path, data: Request) -> list[str]:
-    every = [above + name for above, files in visible_files(folder, data.version) for name in files]
+    every = [above + name for above, files in visible_files(folder) for name in files]
     names = [name for name in every if name.lower().endswith(".txt")]
     for path in (folder / name for name in names if "/" not in name and not data.format):
         if flickr.fits(path, data) or table.fits(path, data):

@@ -17,8 +17,7 @@ _LINE = re.compile(r"([^\t]+?\.[\w.]{1,12})(#[A-Za-z][\w-]{0,9})?#\d+(?:\s|$)(.*
 
 def fits(path: Path, data: Request) -> bool:
     top = itertools.islice(read_lines(path, data.encoding), 50)
-    match = _LINE.match(next((line for line in top if line.strip()), "").strip())
-    return match is not None and (data.version > 1 or not match[2])
+    return bool(_LINE.match(next((line for line in top if line.strip()), "").strip()))
 
 
 def read(path: Path, data: Request) -> SplitReaders:

@@ -22,7 +22,7 @@ _OF_THE_SYSTEM |= {"system volume information", "lost+found"}
 
 def read(folder: Path, data: Request) -> SplitReaders:
     """A folder at any depth may name a split, as in cats/train and cats/test."""
-    files = list(image_files(folder, version=data.version))
+    files = list(image_files(folder))
     folders = FolderSplits((name for name, _ in files if data.finds_splits), str(folder))
 
     def listing(split: str | None) -> Listing:
@@ -44,7 +44,7 @@ def read(folder: Path, data: Request) -> SplitReaders:
     return {split or "train": partial(listing, split) for split in folders.found or [""]}
 
 
-def visible_files(folder: Path, version: int = 2) -> Iterator[tuple[str, list[str]]]:
+def visible_files(folder: Path) -> Iterator[tuple[str, list[str]]]:
     """Each folder from `folder` down, as a prefix, with its files, in an order that is the same anywhere."""
 
     def refuse(error: OSError) -> None:
@@ -54,15 +54,15 @@ def visible_files(folder: Path, version: int = 2) -> Iterator[tuple[str, list[st
     for parent, folders, files in os.walk(folder, onerror=refuse, followlinks=True):
         visited.add(Path(parent).resolve())
         folders[:] = sorted(
-            name for name in folders if is_visible(name, version) and Path(parent, name).resolve() not in visited
+            name for name in folders if is_visible(name) and Path(parent, name).resolve() not in visited
         )
         yield "".join(f"{part}/" for part in Path(parent).relative_to(folder).parts), sorted(filter(is_visible, files))
 
 
-def image_files(folder: Path, warn: bool = True, version: int = 2) -> Iterator[tuple[str, str | None]]:
+def image_files(folder: Path, warn: bool = True) -> Iterator[tuple[str, str | None]]:
     """Each image below `folder` and its caption file, as relative paths."""
     endings = Counter[str]()
-    for above, files in visible_files(folder, version):
+    for above, files in visible_files(folder):
         texts = {name[:-4]: above + name for name in files if name.lower().endswith(".txt")}
         texts = {stem.casefold(): text for stem, text in texts.items()} | texts
         unused = {above + name for name in files if not is_image_name(name)}
@@ -79,9 +79,9 @@ def image_files(folder: Path, warn: bool = True, version: int = 2) -> Iterator[t
         )
 
 
-def is_visible(name: str, version: int = 2) -> bool:
+def is_visible(name: str) -> bool:
     """Whether a name is not hidden. macOS leaves a ._ file beside each image, and a __MACOSX folder in each zip."""
-    return not name.startswith(".") and name != "__MACOSX" and (version == 1 or name.lower() not in _OF_THE_SYSTEM)
+    return not name.startswith(".") and name != "__MACOSX" and name.lower() not in _OF_THE_SYSTEM
 
 
 def _is_by_class(folder: Path, files: dict[str, tuple[str, str | None]], data: Request) -> bool:

@@ -31,7 +31,7 @@ class ImageFolder:
 
     def __init__(self, manifest: Path, data: Request, folder: Path | None = None) -> None:
         self.path = str(folder or data.images or manifest.parent)
-        self._searches_left = _MOST_SEARCHES if data.images and data.version > 1 else 0
+        self._searches_left = _MOST_SEARCHES if data.images else 0
         self._starts: list[str] = []
 
     def names(self, cell: str) -> list[str]:

@@ -46,14 +46,14 @@ class LabelColumn:
         return self._known[cell, are_asked_for]
 
     def _read(self, cell: Any, are_asked_for: bool) -> list[str]:
-        separator, version = self._data.label_separator, self._data.version
+        separator = self._data.label_separator
         if isinstance(cell, str) and separator and not is_printed_list(cell):
             if (inner := bracketed(cell)) is not None:
                 # With a comma, it shows by itself that it is a list.
                 cell = f"[{inner},]" if label_names(cell, separator) == [cell.strip()] and self._has_lists else cell
             elif self._is_auto and any(mark in cell for mark in MARKS):
                 cell = self._divided(cell, are_asked_for)
-        return label_names(cell, separator, version)
+        return label_names(cell, separator)
 
     def release(self) -> None:
         """Lets go of a source whose labels have not mattered, since `cells` may hold a whole parsed file."""

@@ -120,7 +120,7 @@ def _class_names(schema: Any, data: Request) -> dict[str, list[str]]:
             inner = feature[0] if isinstance(feature, list) else feature.get("feature", feature)
             if isinstance(inner, dict) and inner.get("_type") == "ClassLabel":
                 found[column] = list(map(str, inner["names"]))
-    return found if data.version > 1 else {}
+    return found
 
 
 @contextmanager

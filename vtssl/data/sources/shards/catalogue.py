@@ -24,7 +24,6 @@ _MOST_SHARDS, _MOST_WITH_WILDCARDS = 300_000, 2000
 _DEEPEST = 200
 _RANGE = re.compile(r"(-?\d+|[A-Za-z])\.\.(-?\d+|[A-Za-z])(?:\.\.-?(\d+))?\n?")
 _COMPRESSED = (".gz", ".tgz", ".bz2", ".xz", ".zst")
-_SPLITS_IN_VERSION_1 = {"test": r"(^|[-_])test[-_.\d]", "val": r"(^|[-_])val(id|idation)?[-_.\d]"}
 
 
 class Shard(NamedTuple):
@@ -151,9 +150,7 @@ def _by_split(addresses: list[str], is_folder: bool, data: Source) -> dict[str, 
     """Groups shards by the split in their names. A pattern that matches one split alone is taken as it is."""
     splits: dict[str, list[str]] = {}
     for address in addresses:
-        name = Path(address).name
-        earlier = (split for split, mark in _SPLITS_IN_VERSION_1.items() if re.search(mark, name))
-        splits.setdefault((split_in(name) if data.version > 1 else next(earlier, None)) or "train", []).append(address)
+        splits.setdefault(split_in(Path(address).name) or "train", []).append(address)
     if data.split_column is None:
         return splits if is_folder and "train" in splits else {"train": addresses}
-    return splits if is_folder or (len(splits) > 1 and data.version > 1) else {"train": addresses}
+    return splits if is_folder or len(splits) > 1 else {"train": addresses}

@@ -117,8 +117,7 @@ def _check_size(path: Path, shard: Shard) -> None:
 def _remembered(path: Path, data: Request) -> list[Any]:
     """A shard's samples, cached until the file changes, since scanning millions of headers takes minutes."""
     status = path.stat()
-    settings: tuple[object, ...] = (data.encoding, data.caption_column, data.label_column)
-    settings += (data.image_column, data.split_column, data.version)
+    settings = (data.encoding, data.caption_column, data.label_column, data.image_column, data.split_column)
     stamp = [_INDEX_VERSION, status.st_size, status.st_mtime_ns, status.st_ctime_ns, *settings]
     cached = cache_folder() / "shards" / f"{stable_hash(path.resolve()):x}.json"
     with suppress(OSError, ValueError):
@@ -139,7 +138,7 @@ def _scan(path: Path, shard: str, data: Request) -> list[Any]:
         try:
             with tarfile.open(fileobj=file, mode="r:") as tar:
                 for entry in filter(tarfile.TarInfo.isreg, tar):
-                    if not (member := member_of(entry.name, data.version)):
+                    if not (member := member_of(entry.name)):
                         continue
                     by_key.setdefault(member.key, []).append((member, entry))
                     if not member.is_image:

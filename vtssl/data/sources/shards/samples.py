@@ -43,12 +43,12 @@ class Described(NamedTuple):
     split: str = ""
 
 
-def member_of(name: str, version: int = 2) -> Member | None:
+def member_of(name: str) -> Member | None:
     """None for a file that is never read. As in webdataset, the key ends at the first dot of the file's name."""
     folder, slash, file = name.removeprefix("./").rpartition("/")
-    key, _, field = file.partition(".") if version > 1 else file.rpartition(".")
+    key, _, field = file.partition(".")
     is_read = is_image_name(name) or (field and field.rpartition(".")[2].lower() in TEXTS)
-    is_hidden = not all(is_visible(part, version) for part in (*folder.split("/"), file if version > 1 else key))
+    is_hidden = not all(map(is_visible, (*folder.split("/"), file)))
     return Member(name, folder + slash + key, field.lower()) if is_read and not is_hidden else None
 
 
@@ -62,7 +62,7 @@ def samples_of(
     """
     fields = {member.field: contents[member.name] for member in members if not member.is_image}
     images = {position: member for position, member in enumerate(members) if member.is_image}
-    if data.image_column and data.version > 1:
+    if data.image_column:
         images = {n: m for n, m in images.items() if data.image_column.lower() in (m.field, m.stem)} or images
     plain = [position for position, member in images.items() if not member.stem]
     apart = [n for n, m in images.items() if m.stem and any(f"{m.stem}.{kind}" in fields for kind in TEXTS)]
@@ -109,7 +109,7 @@ def _describe(image: Member, beside: Mapping[str, bytes], shard: str, data: Sour
         split = "" if position is None else str(list(fields.values())[position])
         captions = [] if caption is None else texts(caption)
         if not (whole_cells and isinstance(labels, str)):
-            labels = label_names(labels, data.label_separator, data.version)
+            labels = label_names(labels, data.label_separator)
         return Described(image.name, captions, labels, split)
     except UnicodeError:
         raise InputError(f"{where} is not {data.encoding} text. Set data.encoding.") from None

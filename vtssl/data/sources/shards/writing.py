@@ -10,7 +10,6 @@ from pathlib import Path
 from typing import Any
 
 from PIL import Image
-from webdataset import TarWriter
 
 from vtssl.console import log, track
 from vtssl.data.images.decoding import BadImage, HeldImage, StoredImage, decode, is_image_name
@@ -29,6 +28,8 @@ def pack(
     records: Records, folder: Path, split: str, shard_size: int, max_bad_share: float, short_side: int | None = None
 ) -> list[dict[str, Any]]:
     """Writes <split>-000000.tar and so on, each with its index, and returns their entries for shards.json."""
+    from webdataset import TarWriter  # It imports torch.
+
     samples = track(_samples(records, max_bad_share, short_side), f"Packing {split}", len(records))
     captioned, labelled = records.caption_counts() > 0, records.label_counts() > 0
     entries = []
