@@ -1,14 +1,13 @@
 import pytest
-from support import tiny
+from support import settings_file, tiny
 
 from vtssl.console import track
-from vtssl.storage.runs import Run
 
 CODE = "\x1b]0;title\x07"
 
 
 def test_pretrain_spells_out_the_control_codes_in_its_folders_name(scenes, tmp_path, command):
-    Run(tmp_path).write_config(tiny(scenes, tmp_path / "run", {"train.steps": 0}))
+    settings_file(tiny(scenes, tmp_path / "run", {"train.steps": 0}), tmp_path / "config.yaml")
     done = command("pretrain", "--config", tmp_path / "config.yaml", "--out", f"run{CODE}")
     assert (done.code, done.out) == (0, "run\\x1b]0;title\\x07\n") and "\x1b" not in done.err
 

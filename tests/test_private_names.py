@@ -9,8 +9,8 @@ import torch
 from torch.utils.data import DataLoader
 
 import vtssl
-from vtssl.training import workers
 from vtssl.runtime.kernels import onednn
+from vtssl.training import workers
 
 
 def test_no_private_name_is_imported():

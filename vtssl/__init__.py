@@ -6,17 +6,19 @@ from typing import TYPE_CHECKING, Any
 from vtssl.errors import Error, unknown
 
 if TYPE_CHECKING:
-    from vtssl.network.model import load
+    from vtssl.network.loading import load
+    from vtssl.network.model import Model
     from vtssl.settings.config import Config
     from vtssl.tasks.terms.user import Term
     from vtssl.workflows.evaluate import evaluate, linear_eval
     from vtssl.workflows.pretrain import pretrain
 
-__all__ = ["Config", "Error", "Term", "evaluate", "linear_eval", "load", "pretrain"]
+__all__ = ["Config", "Error", "Model", "Term", "evaluate", "linear_eval", "load", "pretrain"]
 
 # Imported on first use: torch takes seconds, and `vtssl --help` needs none of it.
 _MODULES = {
     "Config": "settings.config",
+    "Model": "network.model",
     "Term": "tasks.terms.user",
     "evaluate": "workflows.evaluate",
     "linear_eval": "workflows.evaluate",

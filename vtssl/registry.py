@@ -4,10 +4,7 @@ A line names its class as "module:Class", so that settings can be checked withou
 """
 
 import pkgutil
-from typing import TYPE_CHECKING, Any, NamedTuple
-
-from vtssl.errors import InputError
-
+from typing import Any, NamedTuple
 
 
 def resolve(code: str) -> Any:
@@ -92,8 +89,12 @@ PREDICTORS = {
 
 TERMS = {
     "contrastive": TermEntry("tasks.terms.contrastive:Contrastive", "Contrastive term", "Keeps what both sides share."),
-    "forward": TermEntry("tasks.terms.forward:ImagePrediction", "Forward-predictive term", "Keeps what predicts the signal."),
-    "inverse": TermEntry("tasks.terms.inverse:Inverse", "Inverse-predictive term", "Drops what the signal cannot predict."),
+    "forward": TermEntry(
+        "tasks.terms.forward:ImagePrediction", "Forward-predictive term", "Keeps what predicts the signal."
+    ),
+    "inverse": TermEntry(
+        "tasks.terms.inverse:Inverse", "Inverse-predictive term", "Drops what the signal cannot predict."
+    ),
 }
 
 # The first class of a side that recognises a model's name builds it, so the catch-all comes last.

@@ -1,6 +1,7 @@
 """Lazy streams of work, for decoding images while a tower is busy."""
 
 import itertools
+import os
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -9,7 +10,6 @@ from threading import Thread
 from typing import TypeVar
 
 import joblib
-import os
 
 T = TypeVar("T")
 R = TypeVar("R")

@@ -11,7 +11,7 @@ from vtssl.data.sampling.samplers import labelled_share
 from vtssl.data.sources.splits import Splits
 from vtssl.evaluation import bootstrap
 from vtssl.evaluation.context import Labelled
-from vtssl.evaluation.gallery import Gallery, retrieval_ranks
+from vtssl.evaluation.gallery import RetrievalSet, retrieval_ranks
 from vtssl.evaluation.neighbours import score_neighbours
 from vtssl.evaluation.retrieval import score_retrieval
 from vtssl.evaluation.zero_shot import score_zero_shot
@@ -69,7 +69,7 @@ def test_zero_shot_asks_the_text_tower_for_each_class_by_its_prompt(own_run, sce
 def test_chance_in_retrieval_on_a_case_worked_by_hand():
     pairs, images, texts = torch.tensor([[row // 2, row] for row in range(12)]), torch.eye(6), torch.rand(12, 6)
     found = score_retrieval(
-        Gallery([*range(6)], images, [*"abcdefghijkl"], texts, pairs, retrieval_ranks(images, texts, pairs))
+        RetrievalSet([*range(6)], images, [*"abcdefghijkl"], texts, pairs, retrieval_ranks(images, texts, pairs))
     )
     chance = [found[f"baseline_{key}"] for key in ("text_to_image_r5", "text_to_image_r10", "image_to_text_r5")]
     assert chance == pytest.approx([5 / 6, 1, 1 - 7 * 6 / (12 * 11)])

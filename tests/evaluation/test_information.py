@@ -9,13 +9,13 @@ from launching import PRETRAIN, run_ranks
 from support import TINY, assert_same_weights, column, draw_characters, settings_file, tiny, tiny_views
 
 import vtssl
-from vtssl.data.sources.splits import Splits
 from vtssl.data.scenes import draw_scenes, read_parts
-from vtssl.runtime.distributed import ALONE
+from vtssl.data.sources.splits import Splits
 from vtssl.evaluation.encoded_pairs import encode_pairs, word_counts
 from vtssl.evaluation.information import InformationEstimator
 from vtssl.formats.files import read_rows
-from vtssl.tasks.base import task_of
+from vtssl.network.starting import starting_model
+from vtssl.runtime.distributed import ALONE
 
 # Two steps an epoch, and everything that draws is on.
 FOUR_EPOCHS = {"train.steps": 8, "text.dropout": 0.2, "augment.min_crop": 0.6}
@@ -106,7 +106,7 @@ def test_tracking_with_too_few_pairs_is_refused_before_training(scenes, tmp_path
 def test_the_signal_is_the_pixels_of_the_partner_whatever_the_weights(more_drawings, pairs, shift):
     still = {"data.pairs": pairs, "augment.min_crop": 1, "augment.stretch": 1, "views.rotation": 0, "views.shift": 0}
     config = tiny_views(more_drawings, "unused", still | {"views.source_size": 14})
-    model, records = task_of(config).build_model([]), Splits(config.data, config.task.needs).val
+    model, records = starting_model(config, []), Splits(config.data, config.task.needs).val
     features, s = encode_pairs(model, config, records, ALONE)
     files = [str(records.image(row)) for row in range(7)]
     torch.testing.assert_close(features.z[:7], model.encode_images(files))
@@ -120,7 +120,7 @@ def test_words_are_counted_in_any_script():
 
 def test_a_collapsed_tower_is_warned_of(more_drawings, caplog):
     config = tiny_views(more_drawings, "unused")
-    model = task_of(config).build_model([])
+    model = starting_model(config, [])
     torch.nn.init.zeros_(model.image_tower.backbone.linear.weight)
     result = InformationEstimator(config, Splits(config.data, config.task.needs).val, ALONE)(model)
     assert (result["collapsed"], result["unexplained_by_s"], "Z has collapsed" in caplog.text) == (True, 1, True)

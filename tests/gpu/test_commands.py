@@ -16,7 +16,7 @@ import vtssl
 import vtssl.workflows.sweep
 from vtssl.data.scenes import draw_scenes
 from vtssl.network.model import Model
-from vtssl.tasks.base import task_of
+from vtssl.network.starting import starting_model
 from vtssl.workflows.demo import demo
 
 pytestmark = pytest.mark.gpu
@@ -106,7 +106,7 @@ def test_pretrained_towers_get_no_kernels_from_the_hub(towers, tmp_path, devices
         return adapting(towers, out, {"train.steps": 3} | own)
 
     trains_and_evaluates(make, tmp_path, devices_used, caplog)
-    model = task_of(make(tmp_path, {}).resolved()).build_model()
+    model = starting_model(make(tmp_path, {}).resolved())
     assert not any(getattr(module, "use_kernels", False) for module in model.modules())
 
 

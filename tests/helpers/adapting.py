@@ -7,8 +7,8 @@ from text_models import BERT
 
 import vtssl
 from vtssl.data.sources.splits import Splits
-from vtssl.settings.sections import Data
 from vtssl.network.towers.tokenizer import learn_tokenizer
+from vtssl.settings.sections import Data
 
 
 def save_towers(folder, scenes):

@@ -18,9 +18,9 @@ from vtssl.data.sources.listing import Request
 from vtssl.data.sources.readers.cells import captions_in, label_names
 from vtssl.data.sources.shards.catalogue import catalogues, names_shards
 from vtssl.errors import Error
+from vtssl.registry import Needs
 from vtssl.settings.schema import presets
 from vtssl.settings.sweeps import read_sweep
-from vtssl.registry import Needs
 
 _PIECES = [*"\"'\\,;|\t\n\r []{}()#:-*&!?%@`=<>/.0", "\0", "\ufeff", "é", "😀", "\u2028", "²", "\ud83d", "..", "9" * 30]
 _PIECES += ["None", "null", "nan", r"\u", r"\x", r"\N{", "split", "train", "test", "image", "caption", "label", "a.jpg"]

@@ -6,9 +6,9 @@ import torch
 import transformers
 
 import vtssl
-from vtssl.tasks.batch import Batch
 from vtssl.runtime.distributed import ALONE
 from vtssl.runtime.launch import join_launch
+from vtssl.tasks.batch import Batch
 from vtssl.training.module import TrainingModule
 from vtssl.training.step import Step
 

@@ -8,12 +8,13 @@ from own_terms import own_terms
 from support import TINY_BERT, one_tower, stories, tiny
 from torch.nn import functional as F
 
-from vtssl.tasks.batch import Batch
-from vtssl.training.loader import Loader
 from vtssl.data.records import Records, document
+from vtssl.network.starting import starting_model
 from vtssl.runtime.distributed import ALONE
 from vtssl.runtime.launch import join_launch
 from vtssl.tasks.base import task_of
+from vtssl.tasks.batch import Batch
+from vtssl.training.loader import Loader
 from vtssl.training.module import TrainingModule
 from vtssl.training.step import Step
 
@@ -60,7 +61,7 @@ def prepared(
 ):
     """A step, and this process's share of the batch."""
     config = tiny(None, "unused", {"train.batch_size": ROWS, "objective.inverse": 0.3} | changes).resolved()
-    model = task_of(config).build_model(CAPTIONS)
+    model = starting_model(config, CAPTIONS)
     with torch.no_grad():
         # timm starts each block's last BatchNorm at zero, which would make most gradients zero.
         for parameter in model.parameters():
@@ -98,7 +99,7 @@ def prepared_task(pairs, changes=None, device="cpu", wrap=lambda x: x, processes
     settings = {"data.pairs": pairs, "train.batch_size": ROWS} | (changes or {})
     config = one_tower(TEXT_TASKS[pairs], None, "unused", settings).resolved()
     records = Records("stories", (document(text, [animal], str(n)) for n, (animal, text) in enumerate(stories(40))))
-    model = task_of(config).build_model(records.captions, records)
+    model = starting_model(config, records.captions, records)
     with torch.no_grad():
         for parameter in model.parameters():
             parameter += 0.1 * torch.randn_like(parameter)

@@ -1,12 +1,15 @@
 """What the script that stores a release's runs shares with the tests that open them."""
 
 import contextlib
+import json
 import os
+import re
 from argparse import ArgumentParser
 from pathlib import Path
 from unittest import mock
 
 from own_terms import Decorrelation
+from support import edit_json
 
 import vtssl
 from vtssl.cli import settings
@@ -14,6 +17,7 @@ from vtssl.settings.config import SCHEMA
 
 # A run stores absolute paths, which the tests replace.
 HOME = Path("/tmp/vtssl-stored")
+AS_IN_FORMAT_1 = {"data.split_column": None, "data.label_separator": ",;|"}
 TEXTS = ["a red star", "There is a blue ring near a green bar."]
 
 
@@ -31,7 +35,7 @@ def as_indexed(home, libraries):
     with (
         contextlib.chdir(home),
         mock.patch("os.path.realpath", lambda path, **options: path if path == "images" else real(path, **options)),
-        mock.patch("vtssl.inference.keys.version", libraries.get),
+        mock.patch("vtssl.network.identity.version", libraries.get),
     ):
         yield
 
@@ -39,3 +43,19 @@ def as_indexed(home, libraries):
 def set_times(folder):
     for file in folder.iterdir():
         os.utime(file, (10**9, 10**9))
+
+
+def as_format_1(run):
+    """Takes from a run what format 1 did not store."""
+    for file in (*run.rglob("trained-on.npz"), *run.rglob("images.safetensors")):
+        file.unlink()
+    for state in run.rglob("state.json"):
+        edit_json(
+            state, lambda stored: [stored["sha256"].pop(n, None) for n in ("trained-on.npz", "images.safetensors")]
+        )
+    stored = json.loads((run / "run.json").read_text())
+    kept = {key: stored[key] for key in ("steps", "processes", "precision", "data_fingerprint")}
+    (run / "run.json").write_text(json.dumps({"format_version": 1} | kept))
+    (run / "config.yaml").write_text(
+        re.sub(r"  (split_column|allow_overlap): .*\n", "", (run / "config.yaml").read_text())
+    )

@@ -4,7 +4,7 @@ import pytest
 from support import one_tower
 
 import vtssl
-from vtssl.inference import encoding
+from vtssl.inference import gallery
 
 
 @pytest.fixture(autouse=True)
@@ -36,12 +36,12 @@ def model(trained):
 @pytest.fixture
 def encoded(monkeypatch):
     """The images that have been sent to be encoded."""
-    seen, real = [], encoding.encode_readable
+    seen, real = [], gallery.extract
 
-    def watched(model, images):
-        return real(model, (seen.append(image) or image for image in images))
+    def watched(encoder, images, *rest):
+        return real(encoder, (seen.append(image) or image for image in images), *rest)
 
-    monkeypatch.setattr(encoding, "encode_readable", watched)
+    monkeypatch.setattr(gallery, "extract", watched)
     return seen
 
 

@@ -164,7 +164,7 @@ def test_features_that_are_not_finite_are_not_stored(model, photos, cache):
     next(model.image_tower.parameters()).data.fill_(torch.nan)
     with pytest.raises(InputError, match="not finite"):
         model.search(TEXT, photos)
-    assert not list(cache.rglob("keys"))
+    assert not list(cache.rglob("rows"))
 
 
 def test_a_cache_that_cannot_be_made_does_not_stop_a_search(model, photos, files, cache, caplog):
@@ -176,7 +176,7 @@ def test_a_cache_that_cannot_be_made_does_not_stop_a_search(model, photos, files
 def test_an_index_that_cannot_be_written_is_still_read(model, photos, files, cache, encoded):
     model.search(TEXT, files[1:])
     # Permissions would not stop root.
-    (lock := next(cache.rglob("keys")).with_name("append.lock")).unlink(missing_ok=True)
+    (lock := next(cache.rglob("rows")).with_name("append.lock")).unlink(missing_ok=True)
     lock.mkdir()
     encoded.clear()
     assert scores(model.search(TEXT, photos)) == expected(model, files)
@@ -187,7 +187,7 @@ def without_checksums(cache, files):
     """Turns the index of `files` into one as earlier releases wrote it."""
     (checked,) = (cache / "search").iterdir()
     folder = checked.rename(checked.with_suffix(""))
-    (folder / "checksums").unlink()
+    (folder / "rows").unlink()
     names = (f"file {Path(file).stat().st_size} {Path(file).stat().st_mtime_ns} 0 {file}" for file in files)
     (folder / "keys").write_bytes(b"".join(hashlib.sha256(name.encode()).digest()[:16] for name in names))
 

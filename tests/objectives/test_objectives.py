@@ -7,10 +7,10 @@ from hypothesis import strategies as st
 from support import tiny
 from torch.nn.functional import cross_entropy, normalize, softplus
 
-from vtssl.tasks.batch import Batch
+from vtssl.network.starting import starting_model
 from vtssl.objectives import cpc, forward_predictive, inverse_predictive, js, tiles
 from vtssl.objectives.contrastive import BOUNDS, Negatives, cpc_sum
-from vtssl.tasks.base import task_of
+from vtssl.tasks.batch import Batch
 from vtssl.training.module import TrainingModule
 from vtssl.training.step import Step
 
@@ -155,7 +155,7 @@ def test_rows_that_do_not_pair_up_are_refused(loss):
 def test_the_step_descends_equation_4(objective):
     config = tiny(None, "unused", {"objective": objective, "train.batch_size": 4}).resolved()
     texts = ["a red star", "a ring", "two bars", "the blue cross"]
-    model = task_of(config).build_model(texts).double()
+    model = starting_model(config, texts).double()
     batch = Batch(torch.randn(4, 3, 32, 32, dtype=torch.float64), model.tokenize(texts), torch.arange(4)[:, None])
     module = TrainingModule(model, config).prepare()
     loss = Step(module, module, config).backward(batch, step=0)["loss"]

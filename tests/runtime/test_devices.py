@@ -6,9 +6,10 @@ from launching import PRETRAIN, run_ranks
 from support import settings_file, tiny
 
 import vtssl
-from vtssl.tasks.augmentation.views import _sampled
 from vtssl.runtime.devices import choose_device
-from vtssl.runtime.distributed import ALONE, Processes, cores_per_process
+from vtssl.runtime.distributed import ALONE, Processes
+from vtssl.tasks.augmentation.views import _sampled
+from vtssl.threads import cores_per_process
 from vtssl.training import advice
 
 pytestmark = pytest.mark.skipif(torch.accelerator.is_available(), reason="is about machines whose GPU cannot be used")

@@ -5,13 +5,14 @@ import shutil
 import pytest
 import yaml
 from crashing import crash
-from support import ROOT, TINY, assert_same_weights, edit_json, tiny
+from stored_runs import AS_IN_FORMAT_1, as_format_1
+from support import ROOT, TINY, assert_same_weights, tiny
 
 import vtssl
+from vtssl.formats import upgrade
 from vtssl.settings import schema
 from vtssl.settings.config import SCHEMA
-from vtssl.settings.layers import version_1_values
-from vtssl.settings.schema import AS_IN_VERSION_1
+from vtssl.storage.runs import Run
 
 STEPS = {"train.steps": 6, "train.checkpoint_every": 2}
 
@@ -35,11 +36,11 @@ def improve(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("recorded", [True, False], ids=["recorded", "format version 1"])
 def test_the_same_command_resumes_with_the_old_values(improve, recorded, scenes, tmp_path):
-    first = STEPS | ({} if recorded else AS_IN_VERSION_1)
+    first = STEPS | ({} if recorded else AS_IN_FORMAT_1)
     unbroken = vtssl.pretrain(tiny(scenes, tmp_path / "unbroken", first))
     crash(tiny(scenes, tmp_path / "run", first), at=3)
     if not recorded:
-        edit_json(tmp_path / "run/run.json", lambda stored: stored.pop("preset"))
+        as_format_1(tmp_path / "run")
     improve()
     crash(tiny(scenes, tmp_path / "run", STEPS), at=5)
     assert_same_weights(vtssl.pretrain(tiny(scenes, tmp_path / "run", STEPS)), unbroken)
@@ -68,15 +69,21 @@ def test_a_sweep_adds_seeds_with_the_values_of_its_first_ones(improve, scenes, c
 
 
 def test_the_settings_file_of_an_older_run_gains_nothing_from_todays_preset(tmp_path):
-    (tmp_path / "config.yaml").write_text(yaml.safe_dump(version_1_values("coco")))
+    (tmp_path / "config.yaml").write_text("preset: coco")
     assert vtssl.Config.load(tmp_path / "config.yaml").head.start == "fitted"
     (tmp_path / "run.json").write_text("{}")
     config = vtssl.Config.load(tmp_path / "config.yaml")
     assert (config.preset, config.head.start, config.image.trainable_blocks) == ("coco", "random", None)
 
 
-def test_no_default_has_changed_since_runs_that_lack_a_setting_take_it():
-    assert (vtssl.Config().flat() | AS_IN_VERSION_1).items() >= version_1_values("").items()
+def test_every_setting_has_a_meaning_for_the_runs_that_lack_it():
+    assert upgrade.settings({}).keys() == SCHEMA.types.keys()
+
+
+def test_such_a_run_does_not_take_todays_default(tmp_path):
+    (tmp_path / "config.yaml").write_text("seed: 1")
+    (tmp_path / "run.json").write_text('{"format_version": 1}')
+    assert (Run(tmp_path).read_config().data.label_separator, vtssl.Config().data.label_separator) == (",;|", "auto")
 
 
 def test_evaluating_on_other_data_resets_only_what_describes_the_source():

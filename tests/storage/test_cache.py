@@ -1,18 +1,17 @@
 """Frozen towers run once."""
 
 import shutil
-import struct
+from functools import partial
 
 import pytest
 import torch
 from PIL import Image
-from support import column, one_tower, tiny, weights
+from support import column, metrics, one_tower, tiny, weights
 
 import vtssl
-from vtssl.storage.features import FeatureCache
 from vtssl.network.towers.text import TextTower
 from vtssl.network.towers.timm_model import TimmTower
-from vtssl.workflows import pretrain
+from vtssl.training.job import Job
 
 FROZEN = {"image.frozen": True, "text.frozen": True, "augment.flip": False, "train.steps": 18}
 IMAGES = 72 + 24
@@ -44,7 +43,7 @@ def test_each_input_is_encoded_once_and_the_run_is_the_same(scenes, tmp_path, en
     images, texts = encoded()
     assert images == IMAGES
     assert texts <= 3 * IMAGES
-    monkeypatch.setattr(pretrain, "_frozen_parts", lambda *_: {})
+    monkeypatch.setattr(Job, "frozen_parts", lambda *_: {})
     plain = vtssl.pretrain(tiny(scenes, tmp_path / "plain", FROZEN))
     assert min(encoded()) > 18 * 16
     for name in ("loss", "gradient_norm"):
@@ -74,41 +73,42 @@ def test_other_weights_preprocessing_or_data_never_meet_stale_features(own_scene
     assert run("image") == (1, 0)
 
 
-def test_a_damaged_cache_only_costs_time(scenes, tmp_path, caplog):
+def test_a_damaged_cache_only_costs_time(scenes, tmp_path, encoded):
     settings = FROZEN | {"data.cache": tmp_path / "cache"}
     first = vtssl.pretrain(tiny(scenes, tmp_path / "first", settings))
-    for file in (tmp_path / "cache").iterdir():
-        file.write_bytes(b"not a database" * 100)
+    for file in (tmp_path / "cache").glob("*/*"):
+        file.write_bytes(b"not a store" * 100)
+    first_time = encoded()
     second = vtssl.pretrain(tiny(scenes, tmp_path / "second", settings))
-    assert "Delete it" in caplog.text
+    assert encoded() == first_time
     assert column(second, "loss") == pytest.approx(column(first, "loss"), abs=1e-4)
 
 
-def encode_through(cache, texts):
-    """The texts that had to be encoded."""
-    new = []
-
-    def encode(needs):
-        new.extend(needs)
-        return torch.tensor([[float(text)] * 500 for text in needs])
-
-    assert cache.complete(list(map(cache.text, texts)), encode).tolist() == [[float(text)] * 500 for text in texts]
-    return new
+def test_a_full_cache_says_so_once_and_the_run_is_the_same(scenes, tmp_path, caplog):
+    roomy = vtssl.pretrain(tiny(scenes, tmp_path / "roomy", FROZEN))
+    full = vtssl.pretrain(tiny(scenes, tmp_path / "full", FROZEN | {"data.cache_gigabytes": 1e-6}))
+    assert caplog.text.count("Raise data.cache_gigabytes") == 2  # Once for each tower.
+    assert max(file.stat().st_size for file in full.glob("cache/*/embeddings.f32")) <= 1000
+    assert column(full, "loss") == pytest.approx(column(roomy, "loss"), abs=1e-4)
 
 
-def test_a_damaged_row_is_encoded_and_stored_again(tmp_path):
-    cache = FeatureCache(file := tmp_path / "cache", 1)
-    encode_through(cache, "123")
-    file.write_bytes(file.read_bytes().replace(struct.pack("<4f", *[2] * 4), struct.pack("<4f", *[7] * 4), 1))
-    cache = FeatureCache(file, 1)  # The first still has the undamaged page in memory.
-    assert (encode_through(cache, "123"), encode_through(cache, "123")) == (["2"], [])
+@pytest.mark.parametrize("preset", ["demo", "finetune", "adapt"])
+def test_a_cached_epoch_opens_no_image_file(preset, own_scenes, aligned, tmp_path):
+    def remove_images(row):
+        if row["step"] == 5:  # The first epoch and its validation are over.
+            for image in own_scenes.rglob("*.jpg"):
+                image.unlink()
 
-
-def test_a_full_cache_stops_growing_and_gives_what_it_has(tmp_path, caplog):
-    cache, many = FeatureCache(file := tmp_path / "cache", 98_304e-9), list(map(str, range(300)))
-    encode_through(cache, many[:3])
-    assert encode_through(cache, many) == encode_through(cache, many) == many[3:]
-    assert (caplog.text.count("Raise data.cache_gigabytes"), file.stat().st_size <= 98_304) == (1, True)
+    changes = {"train.steps": 15, "train.batch_size": 16, "data.workers": 0, "data.max_bad_share": 0}
+    if preset == "adapt":  # It caches the trunks, where the others cache whole towers.
+        changes |= {"init": aligned("siglip"), "image.trainable_blocks": 1, "text.trainable_blocks": 1}
+        config = vtssl.Config.load(preset, changes | {"data.train": own_scenes, "out": tmp_path / "run"})
+    else:
+        make = tiny if preset == "demo" else partial(one_tower, preset)
+        config = make(own_scenes, tmp_path / "run", FROZEN | changes | {"augment.min_crop": 1})
+    last = metrics(vtssl.pretrain(config, callbacks=[remove_images]))[-1]
+    assert (last["step"], last["val_loss"] > 0, last.get("val_mean_recall", 1) > 0) == (15, True, True)
+    assert not any(own_scenes.rglob("*.jpg"))
 
 
 def test_a_cache_of_no_size_writes_nothing(scenes, tmp_path):
@@ -130,7 +130,7 @@ def test_a_frozen_tower_is_cached_under_a_classifier_too(preset, side, scenes, t
     changes = FROZEN | {"augment.min_crop": 1}
     cached = vtssl.pretrain(one_tower(preset, scenes, tmp_path / "cached", changes))
     assert encoded()[side] == IMAGES
-    monkeypatch.setattr(pretrain, "_frozen_parts", lambda *_: {})
+    monkeypatch.setattr(Job, "frozen_parts", lambda *_: {})
     plain = vtssl.pretrain(one_tower(preset, scenes, tmp_path / "plain", changes))
     assert encoded()[side] > 18 * 16
     torch.testing.assert_close(weights(cached), weights(plain), rtol=0, atol=1e-5)

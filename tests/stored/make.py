@@ -19,8 +19,8 @@ from stored_runs import HOME, TEXTS, as_indexed, pretrain_with_term, set_times
 
 import vtssl
 from vtssl.cli import main
-from vtssl.data.sources.splits import Splits
 from vtssl.data.scenes import draw_scenes
+from vtssl.data.sources.splits import Splits
 from vtssl.settings.sections import Data
 
 SHORT = "--train.steps 6 --train.checkpoint_every 3 --train.batch_size 8 --train.precision fp32 --data.workers 0"

@@ -11,11 +11,12 @@ import numpy as np
 import pytest
 from crashing import crash
 from manifests import as_csv, png
-from support import assert_same_weights, edit_json, metrics, tiny
+from stored_runs import AS_IN_FORMAT_1, as_format_1
+from support import assert_same_weights, metrics, tiny
 
 import vtssl
-from vtssl.settings.layers import on_preset, version_1_values
-from vtssl.settings.schema import AS_IN_VERSION_1
+from vtssl.formats import upgrade
+from vtssl.settings.layers import Layers
 from vtssl.settings.sweeps import read_sweep
 from vtssl.workflows.sweep import _identity
 
@@ -76,7 +77,7 @@ def test_the_command_that_started_it_resumes_it_to_the_same_losses(run, command)
 
 def test_a_sweep_still_knows_the_runs_that_it_has_measured():
     (cell,) = read_sweep(str(STORED / "sweep.yaml"), {}, None, None).cells
-    cell = replace(cell, config=on_preset(cell.config, version_1_values(cell.config.preset)))
+    cell = replace(cell, config=Layers.of(cell.config, upgrade.sweep_presets({})[cell.config.preset]).config())
     assert {"folder": cell.folder.as_posix(), "of": _identity(cell)} == EXPECTED["sweep"]
 
 
@@ -96,33 +97,43 @@ def _captions_cut_alike(folder, rows):
     )
 
 
-@pytest.mark.parametrize(
-    ("write", "warning"),
-    [
-        (
-            _split_column,
-            "with 18 training examples, which is now known to be wrong.*finds 11 training, 1 validation, 8 test",
-        ),
-        (_copies, "keeps its split .* known to be wrong"),
-        (_captions_cut_alike, "keeps its loss, which is now known to be wrong"),
-        (lambda folder, rows: as_csv(folder / "m.csv", rows), None),
-    ],
-)
-def test_a_run_of_version_1_keeps_its_split_and_loss_and_says_where_they_are_wrong(write, warning, tmp_path, caplog):
+def _plain(folder, rows):
+    return as_csv(folder / "m.csv", rows)
+
+
+def unfinished(write, folder, epochs=4):
+    """The settings of a run of format 1 that has broken off, and an unbroken run like it."""
     rows = [{"image": f"{n}.png", "caption": f"tile {n}"} for n in range(20)]
     for n, row in enumerate(rows):
-        (tmp_path / row["image"]).write_bytes(png(n))
-    settings = {"data.train": write(tmp_path, rows), "train.batch_size": 18, "train.checkpoint_every": 1}
-    as_then = settings | AS_IN_VERSION_1 | {"data.allow_overlap": True}
-    unbroken = vtssl.pretrain(tiny(None, tmp_path / "unbroken", as_then))
-    crash(tiny(None, run := tmp_path / "run", as_then), at=2)
-    for file in run.rglob("trained-on.npz"):
-        file.unlink()
-    edit_json(run / "run.json", lambda stored: stored.pop("preset"))
-    (run / "config.yaml").write_text((run / "config.yaml").read_text().replace("  version: 1\n", ""))
-    caplog.clear()
-    if write is _copies:  # Each held-out image is a copy of a training image, so nothing is left to validate on.
-        settings["data.allow_overlap"] = True
-    assert_same_weights(vtssl.pretrain(tiny(None, run, settings)), unbroken)
-    assert re.search(warning, caplog.text) if warning else "known to be wrong" not in caplog.text
-    assert vtssl.evaluate(run, report=False)["retrieval"]["captions"] == 2
+        (folder / row["image"]).write_bytes(png(n))
+    length = {"train.steps": None, "train.epochs": epochs, "train.batch_size": 9, "train.checkpoint_every": 1}
+    settings = length | {"data.train": write(folder, rows), "data.allow_overlap": write is _copies}
+    unbroken = vtssl.pretrain(tiny(None, folder / "unbroken", settings | AS_IN_FORMAT_1))
+    crash(tiny(None, folder / "run", settings | AS_IN_FORMAT_1), at=2)
+    as_format_1(folder / "run")
+    return tiny(None, folder / "run", settings), unbroken
+
+
+@pytest.mark.parametrize("write", [_split_column, _copies, _captions_cut_alike, _plain])
+def test_an_unfinished_run_resumes_with_its_batches_and_says_once_what_is_new(write, tmp_path, caplog):
+    caplog.set_level("INFO")
+    config, unbroken = unfinished(write, tmp_path)
+    crash(config, at=4)
+    assert_same_weights(run := vtssl.pretrain(config), unbroken)
+    assert caplog.text.count("today's crops") == 1
+    result = vtssl.evaluate(run, {"data.allow_overlap": False}, report=False)["retrieval"]
+    assert (result["left_out"], "unknown_training" in result) == (0, False)
+
+
+@pytest.mark.parametrize("crashes_at", [2, 4], ids=["before its next checkpoint", "after it"])
+def test_one_whose_data_reads_differently_keeps_its_length_and_every_result_says_so(crashes_at, tmp_path, caplog):
+    config, unbroken = unfinished(_plain, tmp_path)
+    rows = (tmp_path / "m.csv").read_text().splitlines()
+    (tmp_path / "m.csv").write_text("\n".join(rows[:-6]))  # As if today's rules passed over some files.
+    crash(config, at=crashes_at)
+    assert len(metrics(run := vtssl.pretrain(config))) == len(metrics(unbroken)) == 8
+    assert caplog.text.count("may have trained on images that are now held out") == 1
+    assert "cannot be known" in vtssl.evaluate(run, report=False)["retrieval"]["unknown_training"]
+    (tmp_path / "m.csv").write_text("\n".join(rows))
+    with pytest.raises(vtssl.Error, match="holds another run"):
+        vtssl.pretrain(config.changed({"train.epochs": 9}))

@@ -14,7 +14,6 @@ from support import metrics, serving
 import vtssl
 from vtssl.data.sampling.stream import StreamSampler
 from vtssl.data.sources.shards.catalogue import catalogues
-from vtssl.inference import encoding
 from vtssl.settings.sections import Source
 from vtssl.workflows import sweep
 
@@ -113,7 +112,7 @@ def test_its_index_needs_nothing_encoded_again(home, monkeypatch, tmp_path):
     monkeypatch.setenv(
         "VTSSL_CACHE", str(shutil.copytree(home / "index", tmp_path / "cache", copy_function=shutil.copy))
     )
-    monkeypatch.setattr(encoding, "encode_readable", lambda *_: pytest.fail("An image was encoded again."))
+    monkeypatch.setattr("vtssl.inference.gallery.extract", lambda *_: pytest.fail("An image was encoded again."))
     with as_indexed(home, EXPECTED["index"]["libraries"]):
         found = vtssl.load(home / "lora").search(EXPECTED["texts"][0], "images")
     assert found == [pytest.approx(hit, abs=1e-5) for hit in EXPECTED["index"]["found"]]

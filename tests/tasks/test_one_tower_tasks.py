@@ -11,16 +11,17 @@ from stepping import TEXT_TASKS, gradients, prepared_task
 from support import TINY_BERT, assert_same_weights, metrics, one_tower, stories
 
 import vtssl
-from vtssl.training.loader import Loader
-from vtssl.data.sampling.samplers import Sample
-from vtssl.data.sampling.sentences import SentencePairSampler, SentenceSampler
 from vtssl.data.images.decoding import StoredImage
 from vtssl.data.records import Records, document
+from vtssl.data.sampling.samplers import Sample
+from vtssl.data.sampling.sentences import SentencePairSampler, SentenceSampler
 from vtssl.errors import InputError
 from vtssl.network.heads.predictor import IGNORED
+from vtssl.network.starting import starting_model
+from vtssl.network.towers.tokenizer import Tokenizer, learn_tokenizer
 from vtssl.tasks.base import task_of
 from vtssl.tasks.masked_tokens import MaskingCollator
-from vtssl.network.towers.tokenizer import Tokenizer, learn_tokenizer
+from vtssl.training.loader import Loader
 from vtssl.training.optimizer import build_optimizer
 
 NO_BERT_OPTIONS = dict.fromkeys(TINY_BERT)
@@ -124,7 +125,7 @@ def test_an_epoch_shows_each_sentence_and_each_pair_once():
 def test_half_of_the_pairs_are_wrong_in_the_tasks_own_way(pairs):
     records = numbered(*[4] * 9)
     config = one_tower("mlm", None, "unused", {"data.pairs": pairs})
-    model = task_of(config).build_model(records.captions)
+    model = starting_model(config, records.captions)
     collator = task_of(config).collator(model, True, {})
     wrong = []
     for (x, s, *_), _ in Loader(SentencePairSampler(records, 20, 0), collator, range(20), 0, 0).batches(range(20)):
@@ -142,7 +143,7 @@ def test_half_of_the_pairs_are_wrong_in_the_tasks_own_way(pairs):
 
 def test_an_image_takes_its_four_turns_and_the_tower_sees_them(scenes):
     config = one_tower("rotation", None, "unused")
-    model, seen = task_of(config).build_model(()), []
+    model, seen = starting_model(config, ()), []
     collator = task_of(config).collator(model, False, {})
     file = min((scenes / "val2017").iterdir())
     x, s, *_ = collator.collate(

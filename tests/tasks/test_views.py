@@ -12,14 +12,12 @@ from torchvision.transforms.v2 import functional as reference
 
 import vtssl
 from vtssl.data.sampling.samplers import ClassSampler
-from vtssl.tasks.augmentation import colours
-from vtssl.tasks.augmentation import resized
-from vtssl.tasks.augmentation import transform
-from vtssl.tasks.augmentation.augment import NO_AUGMENTATION
-from vtssl.tasks.augmentation.views import DRAWS, ViewAugmentation, ViewInputs
 from vtssl.data.sources.splits import Splits
+from vtssl.network.starting import starting_model
 from vtssl.runtime.distributed import ALONE
-from vtssl.settings.sections import Augment, Data, Views
+from vtssl.settings.sections import NO_AUGMENTATION, Augment, Data, Views
+from vtssl.tasks.augmentation import colours, resized, transform
+from vtssl.tasks.augmentation.views import DRAWS, ViewAugmentation, ViewInputs
 from vtssl.tasks.base import task_of
 from vtssl.training.pipeline import BatchPipeline
 from vtssl.workflows.pack import pack_shards
@@ -107,7 +105,7 @@ def test_small_data_is_decoded_once_and_gives_the_batches_of_large_data(drawings
 
     def batches():
         sampler = ClassSampler(Splits(config.data, config.task.needs).train, 8, seed=0)
-        return list(BatchPipeline(task := task_of(config), sampler, task.build_model(), {}, ALONE).batches(range(20)))
+        return list(BatchPipeline(task_of(config), sampler, starting_model(config), {}, ALONE).batches(range(20)))
 
     held = batches()
     assert len(decoded) == 18 * 7

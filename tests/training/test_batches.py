@@ -7,15 +7,16 @@ from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
 
-from vtssl.training.loader import Loader
-from vtssl.data.sampling.samplers import IndexSampler, Sample
-from vtssl.tasks.augmentation.augment import Augmentation
-from vtssl.data.images.decoding import Resize, StoredImage
+from vtssl.data.images.decoding import StoredImage
 from vtssl.data.records import Record, Records
+from vtssl.data.sampling.samplers import IndexSampler, Sample
 from vtssl.data.sources.splits import Splits
-from vtssl.settings.sections import Augment, Data
-from vtssl.tasks.captions import CaptionCollator
+from vtssl.network.towers.resize import Resize
 from vtssl.network.towers.tokenizer import Tokenizer, learn_tokenizer
+from vtssl.settings.sections import Augment, Data
+from vtssl.tasks.augmentation.augment import Augmentation
+from vtssl.tasks.captions import CaptionCollator
+from vtssl.training.loader import Loader
 
 
 def numbered(count):
@@ -92,13 +93,14 @@ def test_a_batch_is_the_same_for_any_workers_and_any_split(scenes):
         assert batch.s["attention_mask"][:, -1].any(), "padded beyond the longest caption"
 
 
-def test_a_large_images_crop_on_whole_pixels_is_the_exact_crop_within_half_a_pixel():
+def test_a_large_images_crop_on_whole_pixels_is_the_exact_crop_within_half_a_pixel(monkeypatch):
     colours = np.random.default_rng(0).integers(256, size=(6, 8, 3), dtype=np.uint8)
     image = Image.fromarray(colours).resize((320, 240), Image.Resampling.BILINEAR)
 
     def crop(seed, whole_pixels):
         torch.manual_seed(seed)
-        return Augmentation(Augment(), Resize(224, "bicubic"), whole_pixels=whole_pixels)(image).float()
+        monkeypatch.setattr("vtssl.tasks.augmentation.augment._FINE_ENOUGH", 200 if whole_pixels else 1000)
+        return Augmentation(Augment(), Resize(224, "bicubic"))(image).float()
 
     for seed in range(5):
         assert 0 < (crop(seed, True) - crop(seed, False)).abs().mean() < 2

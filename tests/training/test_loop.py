@@ -5,9 +5,9 @@ import torch
 from support import assert_same_weights, column, edit_json, metrics, tiny, weights
 
 import vtssl
+from vtssl.network.starting import starting_model
 from vtssl.settings.schema import presets
 from vtssl.settings.sections import Train
-from vtssl.tasks.base import task_of
 from vtssl.training.optimizer import build_optimizer, learning_rate
 
 
@@ -62,7 +62,7 @@ def test_the_rate_rises_and_then_follows_a_cosine():
 
 
 def test_pretrained_weights_learn_slower_and_norms_and_biases_do_not_decay():
-    model = task_of(tiny(None, "unused")).build_model(["a star"])
+    model = starting_model(tiny(None, "unused"), ["a star"])
     groups = build_optimizer(model, vtssl.Config.load("coco-paper")).param_groups
     found = {name: (group["lr_scale"], group["weight_decay"]) for group in groups for name in group["param_names"]}
     assert found["image_tower.backbone.layer1.0.conv1.weight"] == (0.1, 0.05)

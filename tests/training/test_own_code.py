@@ -21,8 +21,8 @@ import vtssl
 from vtssl.console import log
 from vtssl.data.sources.splits import Splits
 from vtssl.reporting.report import write_report
-from vtssl.storage.runs import Run
 from vtssl.settings.sections import Data
+from vtssl.storage.runs import Run
 from vtssl.training.checkpoints import list_checkpoints
 
 

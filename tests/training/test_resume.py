@@ -15,7 +15,7 @@ from support import assert_same_weights, column, edit_json, settings_file, tiny
 
 import vtssl
 from vtssl.tasks.augmentation import transform
-from vtssl.training.checkpoints import Writer
+from vtssl.training.checkpointer import Writer
 
 
 @pytest.fixture(scope="module")

@@ -15,12 +15,11 @@ from launching import finish, started, steps_logged, wait_until
 from support import assert_same_weights, metrics, python, serving, settings_file, tiny, tiny_views
 
 import vtssl
-from vtssl.training import loader
-from vtssl.training import workers
-from vtssl.data.images.decoding import Resize
-from vtssl.tasks.augmentation.resized import ResizedImageCache
 from vtssl.data.sources.splits import Splits
+from vtssl.network.towers.resize import Resize
 from vtssl.settings.sections import Data
+from vtssl.tasks.augmentation.resized import ResizedImageCache
+from vtssl.training import loader, workers
 from vtssl.training.validation import Validation
 from vtssl.workflows.pack import pack_shards
 

@@ -13,9 +13,8 @@ from support import assert_same_weights, column, metrics, settings_file, tiny, w
 
 import vtssl
 from vtssl.data.sources.splits import Splits
-from vtssl.storage.runs import Run
 from vtssl.settings.sections import Data
-from vtssl.training import loop
+from vtssl.storage.runs import Run
 from vtssl.training.step import Step
 
 LAST = {"train.keep": "last", "train.patience": None}
@@ -28,7 +27,7 @@ def test_cached_trunks_give_the_losses_and_gradients_of_recomputed_ones(towers, 
     cached = vtssl.pretrain(adapting(towers, tmp_path / "cached", LAST))
     plain = vtssl.pretrain(adapting(towers, tmp_path / "plain", LAST | {"data.cache_gigabytes": 0}))
     full = vtssl.pretrain(adapting(towers, tmp_path / "full", LAST | {"data.cache_gigabytes": 2e-5}))
-    assert [len(list(run.glob("cache/*.sqlite"))) for run in (cached, plain)] == [2, 0]
+    assert [len(list(run.glob("cache/*/rows"))) for run in (cached, plain)] == [2, 0]
     for name in ("loss", "gradient_norm"):
         assert column(cached, name) == pytest.approx(column(plain, name), rel=1e-3)
         assert column(full, name) == pytest.approx(column(plain, name), rel=1e-3)
@@ -125,7 +124,7 @@ def test_a_run_that_only_harms_keeps_its_start_and_says_so(towers, tmp_path, cap
 
 @pytest.mark.slow
 def test_a_run_that_learns_keeps_its_best_and_has_a_model_all_along(scenes, tmp_path, monkeypatch):
-    monkeypatch.setattr(loop, "_SECONDS_BETWEEN_MODELS", 0)
+    monkeypatch.setattr("vtssl.training.checkpointer._SECONDS_BETWEEN_MODELS", 0)
     config = tiny(scenes, tmp_path, {"train.keep": "best", "train.steps": 150, "train.lr": 0.01, "head.dim": 16})
     crash(config, at=1)
     assert_same_weights(tmp_path, tmp_path / "untrained")

@@ -32,7 +32,7 @@ class World:
         train, score = Trainer.train, Retrieval.run
 
         def training(trainer):
-            self.trained[trainer.run.path] |= {self.shows[name] for name in trainer.train_data.sampler.records.names}
+            self.trained[Path(trainer.config.out)] |= {self.shows[name] for name in trainer.data.sampler.records.names}
             train(trainer)
 
         def scoring(retrieval, context):

@@ -13,7 +13,7 @@ import yaml
 from support import ROOT, edit_json, python, serving, settings_file, tiny
 
 import vtssl
-from vtssl.data.images.decoding import Resize
+from vtssl.network.towers.resize import Resize
 from vtssl.workflows.demo import demo
 
 

@@ -77,15 +77,15 @@ def test_a_folder_that_cannot_be_written_is_named_before_any_work(own_run, comma
 def test_of_two_embeds_to_one_file_the_later_is_told(trained, tmp_path, command, monkeypatch):
     (tmp_path / "a.txt").write_text("a star\n")
     (tmp_path / "b.txt").write_text("a circle\na square\n")
-    encode, inner = Model.encode_texts, []
+    project, inner = Model.project, []
 
-    def meanwhile(self, texts):
-        if texts == ["a star"]:
+    def meanwhile(self, z, side):
+        if len(z) == 1:
             inner.append(command("embed", trained, "--texts", "b.txt", "--out", "z.npz"))
-        return encode(self, texts)
+        return project(self, z, side)
 
-    monkeypatch.setattr(Model, "encode_texts", meanwhile)
-    outer = command("embed", trained, "--texts", "a.txt", "--out", "z.npz")
+    monkeypatch.setattr(Model, "project", meanwhile)
+    outer = command("embed", trained, "--texts", "a.txt", "--projected", "--out", "z.npz")
     assert (inner[0].code, outer.code, "Another command has written z.npz" in outer.err) == (0, 2, True)
     assert np.load("z.npz")["ids"].tolist() == ["a circle", "a square"]
     assert sorted(path.name for path in tmp_path.iterdir()) == ["a.txt", "b.txt", "z.npz"]
@@ -116,7 +116,7 @@ def test_a_full_disk_in_an_export_gives_one_line_and_leaves_nothing(kind, traine
 
 
 @pytest.mark.parametrize("allocate", [torch.empty, np.empty, bytearray])
-@pytest.mark.parametrize("where", ["encode_texts", "__init__"])
+@pytest.mark.parametrize("where", ["represent", "__init__"])
 def test_running_out_of_memory_gives_one_line_and_leaves_nothing(
     allocate, where, trained, tmp_path, command, monkeypatch
 ):

@@ -15,8 +15,8 @@ import vtssl
 from vtssl.data.images.decoding import decode
 from vtssl.data.sources.download import Archive
 from vtssl.data.sources.splits import Shots, Splits
+from vtssl.network.starting import starting_model
 from vtssl.settings.sections import Data
-from vtssl.tasks.base import task_of
 from vtssl.training.optimizer import learning_rate
 from vtssl.workflows import prepare
 
@@ -108,7 +108,7 @@ def shapes(module, kind, x):
 
 
 def test_the_omniglot_network_and_its_decoder_are_the_papers():
-    model = task_of(vtssl.Config.load("omniglot", {"objective.forward": 1})).build_model([])
+    model = starting_model(vtssl.Config.load("omniglot", {"objective.forward": 1}), [])
     pixels = model.preprocess([Image.new("1", (105, 105), paper) for paper in (1, 0)])
     assert (pixels.shape, pixels[0].max(), pixels[1].min()) == ((2, 1, 28, 28), 0, 1)
     z, seen = shapes(model.image_tower, torch.nn.Conv2d, pixels)
@@ -121,7 +121,7 @@ def test_the_omniglot_network_and_its_decoder_are_the_papers():
 
 def test_the_cifar10_recipe_is_the_papers():
     config = vtssl.Config.load("cifar10")
-    model, train, objective, views = task_of(config).build_model([]), config.train, config.objective, config.views
+    model, train, objective, views = starting_model(config, []), config.train, config.objective, config.views
     # The count that is known for ResNet-18 with this stem, without its classifier.
     assert sum(parameter.numel() for parameter in model.image_tower.parameters()) == 11_168_832
     z, seen = shapes(model.image_tower, torch.nn.Conv2d, model.image_tower.example())

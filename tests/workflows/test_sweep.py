@@ -10,8 +10,8 @@ from launching import finish, started, steps_logged, wait_until
 from support import TINY_VIEWS, assert_same_weights, tiny_views
 
 import vtssl
+from vtssl.formats import upgrade
 from vtssl.reporting.summary import Mean
-from vtssl.settings.layers import version_1_values
 from vtssl.settings.schema import presets
 from vtssl.settings.sweeps import read_sweep
 
@@ -154,4 +154,4 @@ def test_a_version_1_sweep_keeps_the_presets_of_panels_that_are_not_chosen(comma
     file = write(panels={"A": {}, "B": {"settings": {"preset": "cifar10"}}})
     assert command("sweep", file, "--out", out, "--only", "A").code == 0
     stored = json.loads((out / "sweep.json").read_text())["presets"]
-    assert all(stored[name] == version_1_values(name) for name in ("omniglot", "cifar10", "coco", "demo"))
+    assert all(stored[name] == upgrade.sweep_presets({})[name] for name in ("omniglot", "cifar10", "coco", "demo"))

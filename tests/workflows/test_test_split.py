@@ -11,9 +11,9 @@ from support import one_tower, tiny, tiny_views
 import vtssl
 from vtssl.data.sources.splits import Splits
 from vtssl.errors import InputError
-from vtssl.storage.runs import Run
-from vtssl.settings.sections import Data
 from vtssl.registry import Needs
+from vtssl.settings.sections import Data
+from vtssl.storage.runs import Run
 
 ROWS = {"train": range(32), "val": range(32, 44), "test": range(44, 54)}
 

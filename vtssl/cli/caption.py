@@ -14,7 +14,7 @@ def run(parser: ArgumentParser, argv: list[str]) -> None:
     arguments, given = settings.parse(parser, argv, for_reading)
     settings.refuse_others(given, for_reading, "caption")
     config = SCHEMA.build(given)
-    from vtssl.workflows.caption import caption
+    from vtssl.workflows.galleries import caption
 
     results = caption(arguments.run, arguments.images, config.data, config.device)
     lines = (printable(f"{result['image']}  {result['caption']}") for result in results)

@@ -24,7 +24,7 @@ def run(parser: ArgumentParser, argv: list[str]) -> None:
         raise InputError("probe.prompt has no effect without --classes.")
     if prompt is not None and "{}" not in prompt:
         raise InputError("probe.prompt needs {} where the name of a class goes.")
-    from vtssl.workflows.classify import classify
+    from vtssl.workflows.galleries import classify
 
     results = classify(arguments.run, arguments.images, config.data, arguments.classes, prompt, config.device)
     # Printed at the end, so that results do not break up the progress bar and an error leaves no half of a list.

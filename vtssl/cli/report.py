@@ -2,8 +2,8 @@ from argparse import ArgumentParser
 from pathlib import Path
 
 from vtssl.console import printable
-from vtssl.storage.runs import Run
 from vtssl.settings.sweeps import DESCRIPTION
+from vtssl.storage.runs import Run
 
 
 def run(parser: ArgumentParser, argv: list[str]) -> None:

@@ -32,7 +32,7 @@ def run(parser: ArgumentParser, argv: list[str]) -> None:
         raise InputError(f"--top is {arguments.top}, but must be at least 1.")
     config = SCHEMA.build(given)
     like, page = (path and path.expanduser() for path in (arguments.like, arguments.html))
-    from vtssl.workflows.search import search
+    from vtssl.workflows.galleries import search
 
     found = search(
         arguments.run, arguments.images, config.data, arguments.text, like, arguments.top, page, config.device

@@ -25,8 +25,8 @@ def run(parser: ArgumentParser, argv: list[str]) -> None:
         raise InputError("--vectors needs --analogies to score them on.")
     config = SCHEMA.instantiate(given).resolved()
     from vtssl.evaluation.analogies_file import read_analogies
-    from vtssl.reporting.tables import print_analogies
     from vtssl.network.towers.word_vectors import read_vectors
+    from vtssl.reporting.tables import print_analogies
     from vtssl.workflows.word2vec import Recipe, score_analogies, train_vectors
 
     questions = read_analogies(arguments.analogies, config.data.encoding) if arguments.analogies else None

@@ -5,8 +5,8 @@ from typing import ClassVar
 
 from vtssl.errors import InputError
 from vtssl.evaluation.context import Context
-from vtssl.storage.runs import Result
 from vtssl.registry import EVALUATIONS, resolve
+from vtssl.storage.runs import Result
 
 
 class Evaluation(ABC):

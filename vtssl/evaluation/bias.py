@@ -8,8 +8,8 @@ from vtssl.errors import InputError
 from vtssl.evaluation.base import Evaluation
 from vtssl.evaluation.context import Context
 from vtssl.network.model import Model
-from vtssl.storage.runs import Result
 from vtssl.settings.sections import Probe
+from vtssl.storage.runs import Result
 
 
 class BiasDirection(Evaluation):

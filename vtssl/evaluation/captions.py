@@ -10,12 +10,12 @@ from vtssl.errors import CannotScore, InputError, needs_extra
 from vtssl.evaluation import bootstrap
 from vtssl.evaluation.base import Evaluation
 from vtssl.evaluation.context import Context
+from vtssl.evaluation.features import readable
 from vtssl.evaluation.neighbours import nearest_rows
 from vtssl.evaluation.words import words_of
-from vtssl.evaluation.features import collect_features
-from vtssl.network.embedder import generate_readable
-from vtssl.storage.runs import Result
+from vtssl.network.embedder import captioner_of
 from vtssl.seeds import stable_hash
+from vtssl.storage.runs import Result
 
 _MOST_CIDER = 10
 
@@ -72,10 +72,10 @@ def generated(context: Context) -> Generated:
         model, processes, records = context.model, context.processes, context.val_features.records
         if not (records := records.select(records.caption_counts() > 0)):
             raise InputError(f"No image of {records.source} that has a caption could be read.")
-        decoder = model.needed_caption_decoder()
-        rows = generate_readable(model, map(records.image, processes.share(len(records))))
-        ids = collect_features(rows, decoder.targets.max_length, model, records, processes, 0, "Captioning").z
-        return Generated(records, list(map(decoder.text, ids)))
+        images = map(records.image, range(len(records)))
+        return Generated(
+            records, readable(captioner_of(model), images, records, processes, 0, "Captioning")[1].tolist()
+        )
 
     return context.once("generated", generate)
 

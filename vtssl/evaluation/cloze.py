@@ -16,8 +16,8 @@ from vtssl.evaluation.context import Context
 from vtssl.network.heads.language_model import LanguageModel
 from vtssl.network.heads.predictor import counted
 from vtssl.network.model import Model
-from vtssl.storage.runs import Result
 from vtssl.settings.config import Config
+from vtssl.storage.runs import Result
 
 _AMONG = (1, 5)
 

@@ -10,23 +10,25 @@ import torch
 from torch import Tensor
 
 from vtssl.console import log
-from vtssl.data.sampling.samplers import labelled_share
-from vtssl.tasks.augmentation.augment import is_random
 from vtssl.data.records import Records, distinct_classes
+from vtssl.data.sampling.samplers import labelled_share
 from vtssl.data.sources.splits import Scored, Shots, Splits
-from vtssl.runtime.distributed import Processes
 from vtssl.errors import InputError
-from vtssl.evaluation.gallery import Gallery
-from vtssl.network.cached import CachedTower, cached_part
 from vtssl.evaluation.features import Features, image_features, record_text_features
+from vtssl.evaluation.gallery import RetrievalSet
+from vtssl.network.cached import CachedTower, cacheable_trunk
 from vtssl.network.identity import weights_identity
+from vtssl.network.loading import load
+from vtssl.network.model import Model
+from vtssl.runtime.distributed import Processes
 from vtssl.runtime.kernels.precision import evaluation_precision
-from vtssl.network.model import Model, load
-from vtssl.storage.runs import Result, Run
 from vtssl.seeds import stable_hash
 from vtssl.settings.config import Config
+from vtssl.storage.runs import Result, Run
+from vtssl.tasks.augmentation.augment import is_random
 
 T = TypeVar("T")
+_NOT_TRAINING = {"train.micro_batch_size": None, "train.checkpoint_activations": False}
 
 
 class Labelled(NamedTuple):
@@ -99,11 +101,10 @@ class Context:
     def image_tower(self) -> CachedTower:
         """Where only the last blocks trained, the starting and the trained weights share the work of the others."""
         precision = evaluation_precision(self.config.train.precision, self.model.device)
-        settings, where = self.trained.image, (self._cache, self.config.data.cache_gigabytes, precision)
+        config = self.trained.changed({"data.cache_gigabytes": self.config.data.cache_gigabytes, **_NOT_TRAINING})
         # With augmentation, training has left no such cache, and filling one would take more room than it is worth.
-        if settings.pretrained and not settings.frozen and not is_random(self.trained.augment):
-            self.model.tower("image").train_only(settings.trainable_blocks)
-        return cached_part(self.model, "image", *where) or CachedTower(self.model, "image", *where)
+        trunk = None if is_random(config.augment) else cacheable_trunk(self.model, "image", config)
+        return CachedTower(self.model, "image", trunk, self._cache, config, precision)
 
     @cached_property
     def _scored(self) -> Scored:
@@ -149,8 +150,8 @@ class Context:
         return self.features(self.val)
 
     @cached_property
-    def gallery(self) -> Gallery:
-        return Gallery.of(self.model, self.val_features, self.processes)
+    def gallery(self) -> RetrievalSet:
+        return RetrievalSet.of(self.model, self.val_features, self.processes)
 
     @cached_property
     def classes(self) -> list[str]:

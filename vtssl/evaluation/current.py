@@ -8,9 +8,9 @@ from vtssl.data.sources.splits import Splits
 from vtssl.errors import InputError
 from vtssl.evaluation.stored import other_results, source_of
 from vtssl.formats.files import read_versioned
-from vtssl.storage.runs import Result, Run
-from vtssl.settings.sections import Source
 from vtssl.registry import EVALUATIONS, Needs
+from vtssl.settings.sections import Source
+from vtssl.storage.runs import Result, Run
 
 
 class Sources:

@@ -2,24 +2,26 @@
 
 import math
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from vtssl.data.images.decoding import BadImage
-from vtssl.tasks.augmentation.resized import ResizedImageCache
-from vtssl.tasks.augmentation.views import DRAWS, ViewAugmentation, ViewInputs
 from vtssl.data.records import Records
-from vtssl.runtime.distributed import Processes
+from vtssl.evaluation.features import Features, finite_tensor, image_features, readable
 from vtssl.evaluation.words import words_of
+from vtssl.inference.embedder import Encoder
 from vtssl.network.cached import CachedTower
-from vtssl.evaluation.features import Features, collect_features, encode_prepared, image_features
 from vtssl.network.model import Model
+from vtssl.network.towers.base import AT_ONCE
+from vtssl.runtime.distributed import Processes
 from vtssl.seeds import stable_hash
 from vtssl.settings.config import Config
+from vtssl.tasks.augmentation.resized import ResizedImageCache
+from vtssl.tasks.augmentation.views import DRAWS, ViewAugmentation, ViewInputs
 from vtssl.tasks.base import task_of
 
 _WORDS = 500
@@ -36,11 +38,10 @@ def encode_pairs(
         return features, word_counts(captions)
     tower = model.needed_image_tower()
     side = min(tower.resize.size, math.isqrt(_PIXEL_VALUES // len(tower.mean)))
-    widths = [tower.width, len(tower.mean) * side**2]
-    rows = _views(model, config, records, processes.share(len(records)), side)
-    both = collect_features(rows, sum(widths), model, records, processes, config.data.max_bad_share)
-    z, s = both.z.split(widths, dim=1)
-    return both._replace(z=z), s
+    encoder, rows = _views(model, config, records, side), range(len(records))
+    found, both = readable(encoder, rows, records, processes, config.data.max_bad_share)
+    z, s = finite_tensor(both, model).tensor_split([tower.width], dim=1)
+    return Features(found, z, len(records) - len(found)), s
 
 
 def word_counts(captions: Sequence[str]) -> Tensor:
@@ -50,8 +51,8 @@ def word_counts(captions: Sequence[str]) -> Tensor:
     return torch.tensor([[own[word] for word in words or [""]] for own in counted], dtype=torch.float32)
 
 
-def _views(model: Model, config: Config, records: Records, share: range, side: int) -> Iterator[Tensor | BadImage]:
-    """Yields Z_X joined with the downscaled pixels of S. Both are augmented as in training, or X would be S."""
+def _views(model: Model, config: Config, records: Records, side: int) -> Encoder:
+    """Gives Z_X joined with the downscaled pixels of S. Both are augmented as in training, or X would be S."""
     tower, seed = model.needed_image_tower(), stable_hash(config.seed, "information")
     views = ViewAugmentation(config.augment, config.views, tower.resize.size)
     resized = ResizedImageCache(tower.resize.squared(views.source_size), config.data.reduced_decoding)
@@ -62,10 +63,11 @@ def _views(model: Model, config: Config, records: Records, share: range, side: i
         x = resized(records.image(row))
         return torch.stack([x, x if partners[row] == row else resized(records.image(partners[row]))]), draws[row]
 
-    def encode(prepared: list[Any]) -> Tensor:
+    def encode(prepared: list[Any]) -> np.ndarray:
         pixels, numbers = map(torch.stack, zip(*prepared, strict=True))
         x, s = (views(ViewInputs(pixels[:, view].to(model.device), numbers[:, view])) for view in range(2))
         reduced = F.adaptive_avg_pool2d(tower.levels(s), side).flatten(1)
-        return torch.cat([model.encode("image", [x]), reduced.cpu()], dim=1)
+        with model.inferring():
+            return torch.cat([tower(x), reduced], dim=1).float().cpu().numpy()
 
-    return encode_prepared(prepare, encode, share)
+    return Encoder(prepare, encode, AT_ONCE["image"])

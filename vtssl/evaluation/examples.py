@@ -14,15 +14,15 @@ from scipy.spatial.distance import cdist
 from sklearn.manifold import TSNE
 from torch.nn import functional as F
 
-from vtssl.data.sampling.samplers import rarest_labels
 from vtssl.data.images.decoding import decode
 from vtssl.data.records import Records
+from vtssl.data.sampling.samplers import rarest_labels
 from vtssl.errors import CannotScore
 from vtssl.evaluation.base import evaluation
 from vtssl.evaluation.captions import Generated, generated
 from vtssl.evaluation.context import Context
-from vtssl.evaluation.gallery import Gallery
 from vtssl.evaluation.features import Features
+from vtssl.evaluation.gallery import RetrievalSet
 
 QUERIES, RETRIEVED, CAPTIONED = 5, 5, 30
 _REFERENCES = 5
@@ -71,7 +71,7 @@ def embedding_map(features: Features, seed: int) -> dict[str, Any] | None:
     return {"points": points, "mosaic": _mosaic(records, rows, places), "multi_label": records.multi_label}
 
 
-def searches(records: Records, gallery: Gallery, seed: int) -> dict[str, Any]:
+def searches(records: Records, gallery: RetrievalSet, seed: int) -> dict[str, Any]:
     """Captions drawn at random, and those whose image ranks lowest, each with the images that it retrieves."""
     ranks = gallery.ranks["text_to_image"]
     drawn = torch.randperm(len(ranks), generator=torch.Generator().manual_seed(seed))

@@ -6,15 +6,15 @@ from torch import Tensor
 
 from vtssl.console import track
 from vtssl.data.sampling.samplers import rarest_labels
-from vtssl.runtime.devices import with_float64
 from vtssl.evaluation import bootstrap
 from vtssl.evaluation.base import Evaluation
 from vtssl.evaluation.context import Context
 from vtssl.evaluation.logistic import Logistic
 from vtssl.evaluation.metrics import best_is_right, scorable
 from vtssl.evaluation.probe import MANY_CLASSES, probe_of
-from vtssl.storage.runs import Result
+from vtssl.runtime.devices import with_float64
 from vtssl.seeds import stable_hash
+from vtssl.storage.runs import Result
 
 LABELS, DRAWS = (1, 5, 20), 20
 # The time grows with the square of the classes, so many get fewer draws, and none of more labels than this.

@@ -6,16 +6,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from vtssl.runtime.distributed import Processes
 from vtssl.errors import InputError
-from vtssl.evaluation.pairing import Pairing
 from vtssl.evaluation.features import Features, text_features
+from vtssl.evaluation.pairing import Pairing
 from vtssl.network.model import Model
+from vtssl.runtime.distributed import Processes
 
 _SCORES_AT_ONCE = 2**24
 
 
-class Gallery(NamedTuple):
+class RetrievalSet(NamedTuple):
     """The distinct captioned images of a split and its distinct texts, both projected to unit length."""
 
     rows: list[int]
@@ -33,7 +33,7 @@ class Gallery(NamedTuple):
         rows, texts, pairs = Pairing.of(records, model.needed_text_tower().tokenizer)
         if len(texts) == 1 < len(rows):
             processes.warn(f"The text tower reads all captions of {records.source} alike, so recall says nothing.")
-        images, encoded = model.project(z[rows], "image"), text_features(model, texts, processes)
+        images, encoded = model.project(z[rows], "image"), model.project(text_features(model, texts, processes), "text")
         return cls(rows, images, texts, encoded, pairs, retrieval_ranks(images, encoded, pairs))
 
 

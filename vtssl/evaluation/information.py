@@ -11,20 +11,20 @@ from torch import Tensor
 
 from vtssl.console import track
 from vtssl.data.records import Records
-from vtssl.runtime.distributed import Processes
 from vtssl.errors import InputError
 from vtssl.evaluation.base import Evaluation
 from vtssl.evaluation.context import Context
 from vtssl.evaluation.encoded_pairs import encode_pairs
-from vtssl.network.cached import CachedTower
 from vtssl.information import Estimate, conditional_entropy, mutual_information
 from vtssl.information.collapse import Extent
 from vtssl.information.rows import FEWEST_ROWS
+from vtssl.network.cached import CachedTower
 from vtssl.network.model import Model
-from vtssl.storage.runs import Result
+from vtssl.registry import KNOWN_PARTS, resolve
+from vtssl.runtime.distributed import Processes
 from vtssl.seeds import stable_hash
 from vtssl.settings.config import Config
-from vtssl.registry import KNOWN_PARTS, resolve
+from vtssl.storage.runs import Result
 from vtssl.tasks.base import task_of
 
 _FEWEST_OF_A_CLASS = 5

@@ -4,11 +4,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from vtssl.runtime.devices import CPU
 from vtssl.evaluation import bootstrap
 from vtssl.evaluation.base import Evaluation
 from vtssl.evaluation.context import Context, Labelled
 from vtssl.evaluation.metrics import CLASSIFICATION
+from vtssl.runtime.devices import CPU
 from vtssl.storage.runs import Result
 
 _SCORES_AT_ONCE = 2**24

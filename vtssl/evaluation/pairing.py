@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from vtssl.data.records import Records
-from vtssl.threads import batched
 from vtssl.network.towers.tokenizer import Tokenizer, token_keys
+from vtssl.threads import batched
 
 
 class Pairing(NamedTuple):

@@ -11,11 +11,9 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from vtssl.console import log, track
-from vtssl.tasks.batch import Collator, Pair
-from vtssl.data.sampling.samplers import IndexSampler
 from vtssl.data.images.decoding import BadImage
 from vtssl.data.records import Records
-from vtssl.runtime.distributed import Processes
+from vtssl.data.sampling.samplers import IndexSampler
 from vtssl.errors import InputError
 from vtssl.evaluation import bootstrap
 from vtssl.evaluation.base import Evaluation
@@ -23,9 +21,11 @@ from vtssl.evaluation.context import Context
 from vtssl.network.heads.language_model import LanguageModel
 from vtssl.network.heads.predictor import Targets, counted
 from vtssl.network.model import Model
-from vtssl.storage.runs import Result
+from vtssl.runtime.distributed import Processes
 from vtssl.seeds import stable_hash
+from vtssl.storage.runs import Result
 from vtssl.tasks.base import Task, task_of
+from vtssl.tasks.batch import Collator, Pair
 from vtssl.threads import batched
 
 _AT_ONCE = 32

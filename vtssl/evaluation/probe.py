@@ -8,7 +8,6 @@ import torch
 from torch import Tensor
 
 from vtssl.console import Bar
-from vtssl.runtime.devices import with_float64
 from vtssl.errors import CannotScore
 from vtssl.evaluation.base import Evaluation
 from vtssl.evaluation.context import Context
@@ -16,8 +15,9 @@ from vtssl.evaluation.logistic import Logistic
 from vtssl.evaluation.metrics import CLASSIFICATION, scorable, score_logits
 from vtssl.inference.stored_probe import StoredProbe
 from vtssl.objectives.predictive import frequency_logits
-from vtssl.storage.runs import Result
+from vtssl.runtime.devices import with_float64
 from vtssl.settings.config import for_probes
+from vtssl.storage.runs import Result
 
 PENALTIES = [10 ** (exponent / 2) for exponent in range(2, -13, -1)]
 
@@ -54,7 +54,8 @@ def _store(probe: "FittedProbe", context: Context) -> None:
     if context.replaces_probe or not file.exists() or StoredProbe.read(file).weights not in (None, context.weights):
         settings = {key: value for key, value in context.config.flat().items() if for_probes(key) and key != "device"}
         bias, origin = probe.biases - probe.mean @ probe.weights, (context.weights, context.train.identity(), settings)
-        StoredProbe(probe.weights.T, bias, context.classes, context.exclusive, context.modality, *origin).write(file)
+        layer = probe.weights.T.numpy(), bias.numpy(), context.classes, context.exclusive, context.modality
+        StoredProbe(*layer, *origin).write(file)
 
 
 class FittedProbe(NamedTuple):

@@ -7,7 +7,7 @@ from vtssl.errors import CannotScore
 from vtssl.evaluation import bootstrap
 from vtssl.evaluation.base import Evaluation
 from vtssl.evaluation.context import Context
-from vtssl.evaluation.gallery import Gallery, standard_ranks
+from vtssl.evaluation.gallery import RetrievalSet, standard_ranks
 from vtssl.storage.runs import Result
 
 RECALL_AT = (1, 5, 10)
@@ -42,7 +42,7 @@ class Retrieval(Evaluation):
         return context.about(len(gallery.rows)) | {"captions": len(gallery.pairs)} | scores
 
 
-def score_retrieval(gallery: Gallery) -> Result:
+def score_retrieval(gallery: RetrievalSet) -> Result:
     """Recalls, chance levels and intervals. The bootstrap resamples the queries, and keeps the answers."""
     images, pairs = len(gallery.rows), gallery.pairs
     standard = standard_ranks(gallery.images, gallery.text_features, pairs)

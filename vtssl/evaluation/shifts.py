@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 
-import torch
 from PIL import Image, ImageFilter
 from torch import Tensor
 from torchvision.transforms.v2 import functional as tv
@@ -11,9 +10,10 @@ from vtssl.data.images.decoding import decode
 from vtssl.evaluation import bootstrap
 from vtssl.evaluation.base import Evaluation
 from vtssl.evaluation.context import Context
+from vtssl.evaluation.features import finite_tensor, readable
 from vtssl.evaluation.metrics import best_is_right, scorable
 from vtssl.evaluation.probe import probe_of
-from vtssl.evaluation.features import collect_features, encode_prepared
+from vtssl.network.embedder import encoder_of
 from vtssl.storage.runs import Result
 
 Shift = Callable[[Image.Image], Image.Image]
@@ -50,12 +50,7 @@ class Shifts(Evaluation):
 def _shifted(context: Context, shift: Shift) -> Tensor:
     """The features of the labelled validation images after a shift."""
     model, processes, records = context.model, context.processes, context.val_features.records
-    records, resize = records.select(records.answered(not context.exclusive)), model.needed_image_tower().resize
-    rows = encode_prepared(
-        lambda row: resize.whole(shift(decode(records.image(row)))),
-        lambda pixels: model.encode(
-            "image", [torch.stack(pixels).to(model.device)], False, context.image_tower.precision
-        ),
-        processes.share(len(records)),
-    )
-    return collect_features(rows, model.width, model, records, processes, max_bad_share=0).z
+    records = records.select(records.answered(not context.exclusive))
+    encoder = encoder_of(model, "image", context.image_tower.precision)
+    encoder = encoder._replace(prepare=lambda row: model.transform(shift(decode(records.image(row)))))
+    return finite_tensor(readable(encoder, range(len(records)), records, processes, max_bad_share=0)[1], model)

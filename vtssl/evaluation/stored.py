@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from vtssl.formats.files import FORMAT_VERSION, check_ours, read_versioned, write_json, write_versioned
-from vtssl.storage.runs import Result, Results, Run
 from vtssl.seeds import stable_hash
+from vtssl.storage.runs import Result, Results, Run
 
 # Two results that differ in one of these answer different questions, so neither replaces the other.
 _TEST = ("data", "rows", "images", "texts", "train_images", "train_texts", "targets", "prompt", "label_share", "shots")

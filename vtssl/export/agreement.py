@@ -16,10 +16,10 @@ TOLERANCE = 1e-4
 # The first is padded and has capitals, and the second is cut.
 _TEXTS = ["A Dog", "Two cats sit on a long, sunny beach. " * 80]
 
-Encoder = Callable[[list[Any]], Tensor]
+_Encode = Callable[[list[Any]], Tensor]
 
 
-def check_agrees(model: Model, kind: str, encode_images: Encoder, encode_texts: Encoder) -> None:
+def check_agrees(model: Model, kind: str, encode_images: _Encode, encode_texts: _Encode) -> None:
     """Refuses an export whose unit-length embeddings, or their scores, are not the model's."""
     # One wide and one tall, so that a crop and a squash differ.
     colours = Image.fromarray(np.random.default_rng(0).integers(256, size=(9, 9, 3), dtype=np.uint8))

@@ -11,8 +11,8 @@ from vtssl.console import printable
 from vtssl.data.sources.trained_on import TrainedOn
 from vtssl.export.original import lost_bias
 from vtssl.network.model import Model
-from vtssl.settings.config import Config
 from vtssl.network.towers.timm_model import TimmTower
+from vtssl.settings.config import Config
 
 _PROJECTIONS = {
     "identity": "features",

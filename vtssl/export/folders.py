@@ -1,4 +1,4 @@
-"""A tower as a folder that its own library loads, with the maps that follow it."""
+"""A tower or a caption decoder as a folder that its own library loads, with the maps that follow it."""
 
 from pathlib import Path
 from typing import Any
@@ -9,6 +9,7 @@ from torch import nn
 from vtssl.export.formats import ONE_TOWER
 from vtssl.network.heads.language_model import LanguageModel
 from vtssl.network.model import Model
+from vtssl.network.towers.networks import quiet
 
 
 def save_for_library(model: Model, folder: Path, library: str) -> None:
@@ -22,6 +23,16 @@ def save_for_library(model: Model, folder: Path, library: str) -> None:
     for name, layer in linear_layers(model.projection(side)).items():
         maps |= layer.state_dict(prefix=f"{name}.")
     safetensors.torch.save_file(maps, folder / "maps.safetensors")
+
+
+def save_as_captioner(model: Model, folder: Path) -> None:
+    decoder = model.needed_caption_decoder()
+    (folder / "image").mkdir()
+    model.needed_image_tower().export(folder / "image")
+    with quiet():
+        decoder.network.save_pretrained(folder / "decoder")
+        decoder.targets.tokenizer.save_pretrained(folder / "decoder")
+    safetensors.torch.save_file(decoder.image_map.state_dict(), folder / "image_map.safetensors")
 
 
 def linear_layers(head: Any) -> dict[str, nn.Linear]:

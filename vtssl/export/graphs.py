@@ -12,39 +12,37 @@ from torch.nn import functional as F
 
 from vtssl.errors import Error, first_line, needs_extra
 from vtssl.formats.files import write_json
-from vtssl.network.model import Model
+from vtssl.network.network import Network
 from vtssl.network.towers.text import TextTower
+from vtssl.network.trainable import traceable
 
 _FREE = torch.export.Dim.DYNAMIC
 
 
 class _Side(nn.Module):
-    def __init__(self, model: Model) -> None:
+    def __init__(self, model: Network) -> None:
         super().__init__()
         self.model = model
-
-    def outputs(self, side: str, z: Tensor) -> tuple[Tensor, Tensor]:
-        return z, F.normalize(self.model.projection(side)(z), dim=1)
 
 
 class _Images(_Side):
     def forward(self, pixels: Tensor) -> tuple[Tensor, Tensor]:
         tower = self.model.needed_image_tower()
-        return self.outputs("image", tower.pooled(tower.normalize(pixels)))
+        z = tower.pooled(tower.normalize(pixels))  # The tower's own layout would fix the batch size.
+        return z, F.normalize(self.model.projection("image")(z), dim=1)
 
 
 class _Texts(_Side):
     def forward(self, input_ids: Tensor, attention_mask: Tensor) -> tuple[Tensor, Tensor]:
-        tokens = {"input_ids": input_ids, "attention_mask": attention_mask}
-        return self.outputs("text", self.model.represent("text", tokens))
+        output = self.model(tokens={"input_ids": input_ids, "attention_mask": attention_mask})
+        return output.text_features, output.text_embeddings
 
 
-def save_as_onnx(model: Model, folder: Path) -> None:
+def save_as_onnx(model: Network, folder: Path) -> None:
     with needs_extra("onnx"):
         import onnxruntime  # noqa: F401
         import onnxscript  # noqa: F401
-    # A channels-last weight would fix the batch size in the traced strides.
-    model.to(memory_format=torch.contiguous_format)
+    model = traceable(model)
     preprocessing: dict[str, object] = {}
     if model.image_tower:
         resize, rng = model.image_tower.resize, torch.Generator().manual_seed(0)
@@ -63,8 +61,7 @@ def save_as_onnx(model: Model, folder: Path) -> None:
     write_json(folder / "preprocessing.json", preprocessing)
 
 
-def _save_text_side(model: Model, tower: TextTower, folder: Path) -> None:
-    tower.packs = False  # A graph cannot count tokens on the host.
+def _save_text_side(model: Network, tower: TextTower, folder: Path) -> None:
     tokenizer = tower.tokenizer
     longer = tokenizer(["a", "a dog and a cat that sit on a long, sunny beach", "two dogs"])
     _export(_Texts(model), tower.example(), longer, {0: _FREE, 1: _FREE}, folder / "text.onnx")

@@ -9,10 +9,10 @@ from sentence_transformers.base.modules import Dense, Normalize, Transformer
 from sentence_transformers.sentence_transformer.modules import Pooling
 from torch import nn
 
-from vtssl.network.published.from_transformers import save_siglip_text
 from vtssl.export.folders import linear_layers
 from vtssl.formats.files import write_json
 from vtssl.network.model import Model
+from vtssl.network.published.from_transformers import save_siglip_text
 from vtssl.network.towers.clip_text import ClipTextTower
 from vtssl.network.towers.image import ImageTower
 from vtssl.network.towers.naflex import NaFlexTower

@@ -4,7 +4,6 @@ All of it works on dictionaries in memory, since a run may be read-only and a ch
 """
 
 import json
-from collections.abc import Mapping
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -72,15 +71,21 @@ def progress(stored: Stored) -> Stored:
     return current
 
 
+def result(stored: Stored, start: Stored) -> Stored:
+    """A result with the figures of the starting weights, which format 1 kept only in the result `start` of those."""
+    return {f"start_{key}": value for key, value in start.items() if start.get("rows") == stored.get("rows")} | stored
+
+
 def sweep_presets(stored: Stored) -> dict[str, Stored]:
     """The values of the presets in sweep.json. Format 1 did not record which it used, so it gets all that it had."""
     presets = stored.get("presets", {name: _version_1_preset(name) for name in _version_1()["presets"]})
     return {name: settings(values) for name, values in presets.items()}
 
 
-def sweep_identity(deciding: Stored, evaluating: Stored, length: object, preset: Mapping[str, Any]) -> str:
+def sweep_identity(deciding: Stored, evaluating: Stored, length: object, sets_split_column: bool) -> str:
     """A hash of a cell's settings that every release agrees on: an added setting counts only once it is used."""
-    unused = _ADDED | {"data.split_column": preset["data.split_column"]}
+    # Unless the user set it, data.split_column is null only because `settings` made it so.
+    unused = _ADDED | ({} if sets_split_column else {"data.split_column": deciding["data.split_column"]})
     first = _version_1()["defaults"]
     used = {key: value for key, value in (deciding | evaluating).items() if key in first or value != unused[key]}
 

@@ -1,63 +1,42 @@
-"""Classifying images: by class names alone, by a fine-tuned layer, or by a run's linear probe."""
-
-from __future__ import annotations
+"""Classifying images. Each way of doing so is a function that returns a `Scorer`, and `_scorer` chooses among them."""
 
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
-from torch import Tensor
-from torch.nn import functional as F
+import numpy as np
+from scipy.special import softmax
 
 from vtssl.console import log
 from vtssl.data.records import as_captions
 from vtssl.errors import InputError
-from vtssl.network.identity import weights_identity
-from vtssl.network.heads.classifier import Classifier
-from vtssl.inference.stored_probe import OutdatedProbe, StoredProbe
-from vtssl.inference.encoding import encode_rows
+from vtssl.inference.embedder import Embedder
+from vtssl.inference.extraction import extract_texts, finite, in_order
 from vtssl.inference.gallery import Gallery
-from vtssl.storage.runs import Run
+from vtssl.inference.stored_probe import OutdatedProbe, StoredProbe
 from vtssl.settings.sections import Probe
-
-if TYPE_CHECKING:
-    from vtssl.network.model import Model
+from vtssl.storage.runs import Run
 
 _THRESHOLD = 0.5
 
 
-class _Scorer(NamedTuple):
+class Scorer(NamedTuple):
     classes: list[str]
     exclusive: bool
-    probabilities: Callable[[Tensor], Tensor]
-    """From features Z_X to (images, classes)."""
+    probabilities: Callable[[np.ndarray], np.ndarray]
+    """From the images' features to (images, classes)."""
 
 
 def classify_images(
-    model: Model, gallery: Gallery, classes: Iterable[str] | None, prompt: str | None = None
+    model: Embedder, gallery: Gallery, classes: Iterable[str] | None, prompt: str | None = None
 ) -> Iterator[dict[str, Any]]:
     """A result for each image that can be read, in order. `prompt` replaces the run's probe.prompt."""
-    model.needed_image_tower()
-    scorer = _trained(model) if classes is None else _by_names(model, class_names(classes), prompt or _prompt(model))
-    return _classified(model, gallery, scorer)
-
-
-def _classified(model: Model, gallery: Gallery, scorer: _Scorer) -> Iterator[dict[str, Any]]:
-    classified = 0
-    for rows, z in encode_rows(model, gallery, range(len(gallery.images))):
-        classified += len(rows)
-        for row, probabilities in zip(rows, scorer.probabilities(z).tolist(), strict=True):
-            scores = dict(zip(scorer.classes, probabilities, strict=True))
-            ranked = sorted(scores, key=scores.__getitem__, reverse=True)
-            labels = {} if scorer.exclusive else {"labels": [name for name in ranked if scores[name] > _THRESHOLD]}
-            yield {
-                "image": gallery.name(row),
-                "label": ranked[0],
-                "score": scores[ranked[0]],
-                "scores": scores,
-            } | labels
-    if gallery.images and not classified:
-        raise gallery.none_readable()
+    blocks, scorer = gallery.extract(model.encoder("image")), _scorer(model, classes, prompt)
+    return (
+        {"image": gallery.name(row)} | _result(scorer, probabilities)
+        for rows, z in blocks
+        for row, probabilities in zip(rows, scorer.probabilities(finite(z)).tolist(), strict=True)
+    )
 
 
 def class_names(classes: Iterable[str]) -> list[str]:
@@ -71,28 +50,21 @@ def class_names(classes: Iterable[str]) -> list[str]:
     return names
 
 
-def _prompt(model: Model) -> str:
-    """The prompt with which the model's run is evaluated."""
-    run = Run(model.probe_file.parents[1]) if model.probe_file else None
-    return run.read_config().probe.prompt if run and run.description.exists() and run.config.exists() else Probe.prompt
+def _result(scorer: Scorer, probabilities: list[float]) -> dict[str, Any]:
+    scores = dict(zip(scorer.classes, probabilities, strict=True))
+    ranked = sorted(scores, key=scores.__getitem__, reverse=True)
+    labels = {} if scorer.exclusive else {"labels": [name for name in ranked if scores[name] > _THRESHOLD]}
+    return {"label": ranked[0], "score": scores[ranked[0]], "scores": scores, **labels}
 
 
-def _by_names(model: Model, classes: list[str], prompt: str) -> _Scorer:
-    if model.text_tower is None:
-        raise InputError(
-            "This model has no text tower, so it cannot classify by names. "
-            "Leave the classes out to use its fine-tuned layer or its linear probe."
-        )
-    texts = model.encode_texts([prompt.replace("{}", name) for name in as_captions(classes)], projected=True)
-    return _Scorer(classes, True, lambda z: model.logits(model.project(z, "image") @ texts.T).softmax(dim=1))
-
-
-def _trained(model: Model) -> _Scorer:
-    if isinstance(model.task, Classifier):
-        return _Scorer(model.classes, model.classifier.exclusive, model.classify)
+def _scorer(model: Embedder, classes: Iterable[str] | None, prompt: str | None) -> Scorer:
+    if classes is not None:
+        return _by_names(model, class_names(classes), prompt or _prompt(model))
+    if layer := model.classifier():
+        return Scorer(layer.classes, layer.exclusive, layer.probabilities)
     if model.probe_file and model.probe_file.exists():
-        return _by_probe(model.probe_file, model)
-    by_names = "name them with --classes a,b (in Python, classes=), " if model.text_tower is not None else ""
+        return _by_probe(model, model.probe_file)
+    by_names = "name them with --classes a,b (in Python, classes=), " if "text" in model.sides else ""
     raise InputError(
         f"This model has no classes of its own. Either {by_names}fit a probe with `vtssl linear-eval RUN`, "
         "or fine-tune it with `vtssl pretrain --config finetune`."
@@ -100,17 +72,33 @@ def _trained(model: Model) -> _Scorer:
     )
 
 
-def _by_probe(file: Path, model: Model) -> _Scorer:
-    probe, width = StoredProbe.read(file), model.needed_image_tower().width
-    if probe.weights not in (None, weights_identity(model)):
-        raise OutdatedProbe(f"{file} was fitted to other weights. `vtssl linear-eval` fits it again.")
+def _prompt(model: Embedder) -> str:
+    """The prompt with which the model's run is evaluated."""
+    run = Run(model.probe_file.parents[1]) if model.probe_file else None
+    return run.read_config().probe.prompt if run and run.description.exists() and run.config.exists() else Probe.prompt
+
+
+def _by_names(model: Embedder, classes: list[str], prompt: str) -> Scorer:
+    if "text" not in model.sides:
+        raise InputError(
+            "This model has no text tower, so it cannot classify by names. "
+            "Leave the classes out to use its fine-tuned layer or its linear probe."
+        )
+    prompts = [prompt.replace("{}", name) for name in as_captions(classes)]
+    texts = model.project(in_order(extract_texts(model.encoder("text"), prompts), len(prompts)), "text")
+    return Scorer(classes, True, lambda z: softmax(model.logits(model.project(z, "image") @ texts.T), axis=1))
+
+
+def _by_probe(model: Embedder, file: Path) -> Scorer:
+    probe, again = StoredProbe.read(file), "`vtssl linear-eval` fits it again."
+    if probe.weights not in (None, model.identity()):
+        raise OutdatedProbe(f"{file} was fitted to other weights. {again}")
     if probe.weights is None and not Run(file.parents[1]).model.exists():
-        log.warning(f"Whether {file} is of today's weights cannot be known. `vtssl linear-eval` fits it again.")
-    if probe.modality != "image" or probe.weight.shape != (len(probe.classes), width):
-        raise InputError(f"{file} was not fitted to this model's image features. `vtssl linear-eval` fits it again.")
+        log.warning(f"Whether {file} is of today's weights cannot be known. {again}")
 
-    def probabilities(z: Tensor) -> Tensor:
-        logits = F.linear(z.to(probe.weight), probe.weight, probe.bias.to(probe.weight))
-        return logits.softmax(dim=1) if probe.exclusive else logits.sigmoid()
+    def probabilities(z: np.ndarray) -> np.ndarray:
+        if probe.modality != "image" or probe.weight.shape != (len(probe.classes), z.shape[1]):
+            raise InputError(f"{file} was not fitted to this model's image features. {again}")
+        return probe.probabilities(z)
 
-    return _Scorer(probe.classes, probe.exclusive, probabilities)
+    return Scorer(probe.classes, probe.exclusive, probabilities)

@@ -1,11 +1,12 @@
 """The images that a search or a classification is about, and what results call them."""
 
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
 from PIL import Image
 
 from vtssl.console import log
@@ -13,6 +14,8 @@ from vtssl.data.images.decoding import BadImage, StoredImage, decode
 from vtssl.data.sources.all_images import all_images
 from vtssl.data.sources.scratch import is_scratch
 from vtssl.errors import InputError
+from vtssl.inference.embedder import Encoder
+from vtssl.inference.extraction import Extracted, extract
 from vtssl.settings.sections import Source
 
 Images = str | os.PathLike[str] | Image.Image | Iterable[str | os.PathLike[str] | Image.Image]
@@ -40,9 +43,27 @@ class Gallery(NamedTuple):
     def results(self, hits: Iterable[Hit]) -> list[dict[str, Any]]:
         return [{"image": self.name(row), "score": score} for row, score in hits]
 
-    def warn_unreadable(self, row: int, error: BadImage) -> None:
-        name = self.name(row)
-        log.warning(f"{BadImage(name if isinstance(name, str) else f'at index {row}', error.reason)} It is left out.")
+    def extract(
+        self, encoder: Encoder, rows: list[int] | None = None, title: str = "Encoding images"
+    ) -> Iterator[Extracted]:
+        """Encodes `rows`, or else all images. One that cannot be read is named in a warning, and left out."""
+        chosen, readable = np.arange(len(self.images)) if rows is None else np.array(rows, int), 0
+
+        def warn(place: int, error: BadImage) -> None:
+            name = self.name(row := chosen[place])
+            log.warning(
+                f"{BadImage(name if isinstance(name, str) else f'at index {row}', error.reason)} It is left out."
+            )
+
+        for places, z in extract(encoder, map(self.images.__getitem__, chosen), warn, None, title, len(chosen)):
+            readable += len(places)
+            yield Extracted(chosen[places], z)
+        if rows is None and self.images and not readable:
+            raise self.none_readable()
+
+    def captions(self, captioner: Encoder) -> list[dict[str, Any]]:
+        written = (pair for block in self.extract(captioner, title="Captioning") for pair in zip(*block, strict=True))
+        return [{"image": self.name(row), "caption": caption} for row, caption in written]
 
     def none_readable(self) -> InputError:
         is_manifest = Path(self.source).is_file() and self.name(0) != str(Path(self.source))

@@ -1,31 +1,29 @@
 """Search: the images whose embeddings have the highest cosine with that of a text or of another image."""
 
-from __future__ import annotations
-
 from numbers import Integral
-from typing import TYPE_CHECKING
+from typing import Any
 
 import numpy as np
-from torch import Tensor
-from torch.nn import functional as F
 
 from vtssl.data.images.decoding import ImageInput
 from vtssl.data.sources.scratch import cache_folder
 from vtssl.errors import InputError
-from vtssl.inference.encoding import encode_rows, finite
+from vtssl.inference.embedder import Embedder
+from vtssl.inference.extraction import extract, finite
 from vtssl.inference.gallery import Gallery, Hit
-from vtssl.inference.index import Index, dot_products
-from vtssl.inference.keys import image_keys, model_key, unchecked_keys
+from vtssl.inference.keys import image_keys
+from vtssl.inference.unchecked_index import unchecked_embeddings
+from vtssl.storage.features import FeatureStore
+from vtssl.threads import batched
 
-if TYPE_CHECKING:
-    from vtssl.network.model import Model
+_ROWS_AT_ONCE = 4096
 
 
-def search_images(model: Model, gallery: Gallery, text: str | None, like: ImageInput | None, top: int) -> list[Hit]:
+def search_images(model: Embedder, gallery: Gallery, text: str | None, like: ImageInput | None, top: int) -> list[Hit]:
     """The `top` rows of the gallery, best first. Those with equal scores keep their order."""
     if not isinstance(top, Integral) or top < 1:
         raise InputError(f"top is {top!r}, but must be a whole number of at least 1.")
-    query = _query(model, text, like).numpy()
+    query = _query(model, text, like)
     if not gallery.images:
         return []
     scores = _scores(model, gallery, query).clip(-1, 1)
@@ -34,46 +32,63 @@ def search_images(model: Model, gallery: Gallery, text: str | None, like: ImageI
     return [Hit(int(row), float(scores[row])) for row in readable[(-scores[readable]).argsort(kind="stable")[:top]]]
 
 
-def open_index(model: Model, width: int) -> Index:
-    head = None if model.text_tower is None else model.projection("image")
-    return Index(cache_folder() / "search" / f"{model_key(model.needed_image_tower(), head)}.checked", width)
+def open_index(model: Embedder) -> FeatureStore:
+    folder = cache_folder() / "search" / f"{model.index_name()}.checked"
+    return FeatureStore(folder, "Make room, or set VTSSL_CACHE to another folder.")
 
 
-def _query(model: Model, text: str | None, like: ImageInput | None) -> Tensor:
-    model.needed_image_tower()
+def _query(model: Embedder, text: str | None, like: ImageInput | None) -> np.ndarray:
+    images = model.encoder("image")
     if (text is None) == (like is None):
         raise InputError("Search for either a text or, with like=, an image.")
     if like is not None:
-        return finite(_embeddings(model, model.encode_images([like])))[0]
+        ((_, z),) = extract(images, [like])
+        return _embeddings(model, finite(z))[0]
     if not isinstance(text, str):
         raise InputError(f"The query is a {type(text).__name__}, not a text. To search for an image, pass it as like=.")
     if not text.strip():
         raise InputError("The text to search for is empty.")
-    if model.text_tower is None:
+    if "text" not in model.sides:
         raise InputError(
             "This model has no text tower, so it cannot search for a text. "
             "Search for an image, with --like FILE or, in Python, like=."
         )
-    return finite(model.encode_texts([text], projected=True))[0]
+    ((_, z),) = extract(model.encoder("text"), [text])
+    return finite(model.project(z, "text"))[0]
 
 
-def _embeddings(model: Model, z: Tensor) -> Tensor:
+def _embeddings(model: Embedder, z: np.ndarray) -> np.ndarray:
+    if "text" in model.sides:
+        return finite(model.project(z, "image"))
     # With no text tower there is no shared space, and the head G may never have been trained.
-    return F.normalize(z, dim=1) if model.text_tower is None else model.project(z, "image")
+    return z / np.linalg.norm(z, axis=1, keepdims=True).clip(1e-12)
 
 
-def _scores(model: Model, gallery: Gallery, query: np.ndarray) -> np.ndarray:
+def _scores(model: Embedder, gallery: Gallery, query: np.ndarray) -> np.ndarray:
     """Each image's score, or NaN if it cannot be read. Encodes and adds those of which the index has no sound row."""
-    index, keys = open_index(model, len(query)), image_keys(gallery.images)
-    scores = index.scores(index.rows(keys), query)
-    if len(unchecked := index.unchecked()):
-        missing = np.flatnonzero(np.isnan(scores))
-        earlier = unchecked_keys([gallery.images[row] for row in missing], unchecked.written())
-        scores[missing] = unchecked.scores(unchecked.rows(earlier), query)
-    if len(missing := np.flatnonzero(np.isnan(scores))):
+    index, keys = open_index(model), image_keys(gallery.images)
+    scores = np.full(len(keys), np.nan, np.float32)
+
+    def missing() -> list[int]:
+        return np.flatnonzero(np.isnan(scores)).tolist()
+
+    def score(rows: Any, embeddings: np.ndarray) -> None:
+        # Not a matrix product, whose rounding depends on a row's place: equal embeddings should tie.
+        scores[rows] = np.einsum("ij,j->i", embeddings, query)
+
+    def look_up() -> None:
+        for rows in batched(missing(), _ROWS_AT_ONCE):
+            stored = zip(rows, index.read([keys[row] for row in rows]), strict=True)
+            if found := {row: z for row, z in stored if z is not None}:
+                score([*found], np.array([*found.values()]))
+
+    look_up()
+    for block in unchecked_embeddings(index.folder.with_suffix(""), gallery, missing(), len(query)):
+        score(*block)
+    if missing():
         with index.turn(keys):
-            scores[missing] = index.scores(index.rows(keys[missing]), query)
-            for rows, z in encode_rows(model, gallery, np.flatnonzero(np.isnan(scores)).tolist()):
-                index.append(keys[rows], embeddings := _embeddings(model, z).numpy())
-                scores[rows] = dot_products(embeddings, query)
+            look_up()
+            for rows, z in gallery.extract(model.encoder("image"), missing()):
+                index.append([keys[row] for row in rows], embeddings := _embeddings(model, finite(z)))
+                score(rows, embeddings)
     return scores

@@ -4,8 +4,9 @@ import json
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
-import safetensors.torch
-from torch import Tensor
+import numpy as np
+import safetensors.numpy
+from scipy.special import expit, softmax
 
 from vtssl.errors import InputError, first_line
 from vtssl.formats.files import FORMAT_VERSION, atomic, check_ours, parse_versioned
@@ -18,8 +19,8 @@ class OutdatedProbe(InputError):
 class StoredProbe(NamedTuple):
     """Its logits are `features @ weight.T + bias`. `exclusive` classes share a softmax, and others have a sigmoid."""
 
-    weight: Tensor
-    bias: Tensor
+    weight: np.ndarray
+    bias: np.ndarray
     classes: list[str]
     exclusive: bool
     modality: str
@@ -30,17 +31,21 @@ class StoredProbe(NamedTuple):
     settings: dict[str, Any] | None = None
     """What fits it again."""
 
+    def probabilities(self, z: np.ndarray) -> np.ndarray:
+        logits = z @ self.weight.T + self.bias
+        return softmax(logits, axis=1) if self.exclusive else expit(logits)
+
     def write(self, path: Path) -> None:
         check_ours(path, "format_version")
         about = {"format_version": FORMAT_VERSION} | {key: getattr(self, key) for key in self._fields[2:]}
         with atomic(path) as partial:
-            tensors = {"weight": self.weight.contiguous(), "bias": self.bias}
-            safetensors.torch.save_file(tensors, partial, {"probe": json.dumps(about)})
+            tensors = {"weight": np.ascontiguousarray(self.weight), "bias": self.bias}
+            safetensors.numpy.save_file(tensors, partial, {"probe": json.dumps(about)})
 
     @classmethod
     def read(cls, path: Path) -> Self:
         try:
-            with safetensors.safe_open(path, "pt") as file:
+            with safetensors.safe_open(path, "numpy") as file:
                 about = parse_versioned(file.metadata()["probe"].encode(), path)
                 known = {key: about[key] for key in cls._fields if key in about}
                 return cls(file.get_tensor("weight"), file.get_tensor("bias"), **known)

@@ -1,132 +1,160 @@
 """A tower, or its trunk, whose weights no longer change, and which therefore sees each input once."""
 
-from __future__ import annotations
-
 import hashlib
 import time
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import cached_property
 from importlib.metadata import version
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from vtssl.storage.features import Entry, FeatureCache
+from vtssl.data.images.decoding import HeldImage, StoredImage, held
+from vtssl.data.sources.digests import digest_of
+from vtssl.inference.embedder import Encoder
+from vtssl.network.identity import fingerprint
+from vtssl.network.network import Network
+from vtssl.network.towers.base import at_once
+from vtssl.network.towers.trunk import STATES, Cached, Trunk
+from vtssl.runtime.devices import send
+from vtssl.settings.config import Config
+from vtssl.storage.features import KEY_BYTES, FeatureStore
 from vtssl.threads import batched
-from vtssl.network.towers.base import Tower, at_once
-from vtssl.network.towers.trunk import STATES, Trunk
 
-if TYPE_CHECKING:
-    from vtssl.network.model import Model
-
-# Raise it when vtssl's decoding or pooling changes, or the layout of the file.
-_CACHE_VERSION = 4
+# Raise it when vtssl's decoding or pooling changes.
+_CACHE_VERSION = 5
 _LIBRARIES = ("pillow", "timm", "tokenizers", "torch", "transformers")
 
 
+class Entry(NamedTuple):
+    """An input's features, or else what the tower needs to compute them. Arrays pass cheaply between processes."""
+
+    key: bytes
+    features: np.ndarray | None
+    needs: Any = None
+
+
+class CachedRows(NamedTuple):
+    """One side of a batch, for the `CachedTower` of `modality`. `tokens` are those of its texts, if they are known."""
+
+    modality: str
+    entries: list[Entry]
+    tokens: Any = None
+
+
+class Lookup(NamedTuple):
+    """Finds inputs in a tower's cache by their content, so that none can go stale. It holds no weights."""
+
+    store: FeatureStore
+
+    def image(
+        self, image: StoredImage | HeldImage, digest: int, pixels: Callable[[HeldImage], Tensor], way: str = ""
+    ) -> Entry:
+        """Opens the image only if its `digest` is new. `way` names any preprocessing but the tower's own."""
+        if (known := self._entry(f"{digest} {way}")).features is not None:
+            return known
+        # By the bytes that are decoded, since the file may have changed since its digest was taken.
+        entry = self._entry(f"{digest_of((file := held(image)).data)} {way}")
+        return entry if entry.features is not None else entry._replace(needs=pixels(file).numpy())
+
+    def text(self, text: str) -> Entry:
+        return self._entry(text)._replace(needs=text)
+
+    def _entry(self, name: str) -> Entry:
+        key = hashlib.sha256(name.encode(errors="surrogatepass")).digest()[:KEY_BYTES]
+        return Entry(key, *self.store.read([key]))
+
+
 class CachedTower:
-    """A frozen tower behind its feature cache. The features stop before the text map and G, which always train."""
+    """A whole tower behind its cache, or only its `trunk`. The text map and G always train, and come after it."""
 
     def __init__(
-        self,
-        model: Model,
-        modality: str,
-        folder: Path,
-        gigabytes: float,
-        precision: str = "fp32",
-        most: int | None = None,
+        self, network: Network, side: str, trunk: Trunk | None, folder: Path, config: Config, precision: str = "fp32"
     ) -> None:
-        """`most` limits how many inputs pass through the tower at once."""
-        self._model = model
-        self._modality = modality
+        self._network, self._side, self._tower, self._trunk = network, side, network.tower(side), trunk
         self.precision = precision
-        self.at_once = min(at_once(modality, model.device), most or 2**31)
-        self._tower = model.tower(modality)
+        self._at_once = min(at_once(side, network.device), config.train.micro_batch_size or 2**31)
         self.computed, self.seconds = 0, 0.0
         """How many inputs were not in the cache, and how long they took."""
-        name = _fingerprint(self._tower, self._weights(), precision, model.device.type)
-        self.cache = FeatureCache(folder / f"{modality}-{name}.sqlite", gigabytes)
+        # With the depth, since a trunk of all blocks can have the weights of the whole tower.
+        about = [_CACHE_VERSION, *map(version, _LIBRARIES), precision, network.device.type, trunk and trunk.depth]
+        weights = trunk.weights() if trunk else self._tower.state_dict()
+        name = f"{side}-{fingerprint([*about, self._tower.identity()], weights.items())}"
+        remedy = "Raise data.cache_gigabytes, or make room."
+        self.cache = Lookup(FeatureStore(folder / name, remedy, config.data.cache_gigabytes * 1e9))
 
-    def __call__(self, entries: Sequence[Entry]) -> Any:
+    def __call__(self, entries: Sequence[Entry], tokens: Any = None) -> Cached:
         """What `Tower.features` takes in the place of these inputs."""
-        return self.cache.complete(entries, self._encode)
+        rows = self._rows(entries)
+        if not self._trunk:
+            return Cached({STATES: send(torch.from_numpy(np.array(rows)), self._network.device)})
+        shape, finish = self._trunk.row_shape, self._trunk.finish
+        if self._side == "image":
+            return Cached({STATES: torch.from_numpy(np.array(rows)).unflatten(1, shape)}, finish)
+        states = pad_sequence([torch.tensor(row).view(-1, shape[-1]) for row in rows], batch_first=True)
+        return Cached((tokens or self._tower.collate([entry.needs for entry in entries])) | {STATES: states}, finish)
 
-    def _encode(self, needs: list[Any]) -> list[Tensor]:
-        started = time.perf_counter()
-        with self._model.inferring(self.precision):
-            rows = [row for batch in batched(needs, self.at_once) for row in self._vectors(self._collate(batch))]
-        self.computed, self.seconds = self.computed + len(needs), self.seconds + time.perf_counter() - started
-        return rows
+    def encoder(self, precision: str = "fp32") -> Encoder:
+        """Gives the tower's features for texts, or for pairs of an image and its digest."""
 
-    def _weights(self) -> Mapping[str, Tensor]:
-        return self._tower.state_dict()
+        def prepare(item: tuple[StoredImage, int]) -> Entry:
+            return self.cache.image(*item, self._network.needed_image_tower().resize.whole)
 
-    def _vectors(self, inputs: Any) -> Iterable[Tensor]:
-        return self._tower(inputs).float().cpu()
+        def encode(items: list[Any]) -> np.ndarray:
+            entries = items if self._side == "image" else [*map(self.cache.text, items)]
+            if not self._trunk:
+                return np.array(self._rows(entries))
+            inputs = self(entries)
+            with self._network.inferring(precision):
+                return self._tower.features(inputs).float().cpu().numpy()
 
-    def _collate(self, needs: list[Any]) -> Any:
-        if self._modality == "text":
-            return self._model.needed_text_tower().tokenizer(needs)
-        return torch.from_numpy(np.stack(needs)).to(self._model.device)
+        return Encoder(prepare if self._side == "image" else None, encode, self._at_once)
 
+    def _rows(self, entries: Sequence[Entry]) -> list[Any]:
+        known = {key: features for key, features, _ in entries if features is not None}
+        # Looked up again: a worker runs ahead, and the batch before this one may have brought them.
+        asked = {key: needs for key, _, needs in entries if key not in known}
+        known |= {key: z for key, z in zip(asked, self.cache.store.read([*asked]), strict=True) if z is not None}
+        if new := {key: needs for key, needs in asked.items() if key not in known}:
+            started = time.perf_counter()
+            with self._network.inferring(self.precision):
+                vectors = [z.numpy() for batch in batched(new.values(), self._at_once) for z in self._vectors(batch)]
+            self.computed, self.seconds = self.computed + len(new), self.seconds + time.perf_counter() - started
+            self.cache.store.append([*new], vectors)
+            known.update(zip(new, vectors, strict=True))
+        return [known[entry.key] for entry in entries]
 
-class CachedImageTrunk(CachedTower):
-    """The same for the frozen trunk of a tower whose last blocks train."""
-
-    @property
-    def _trunk(self) -> Trunk:
-        assert self._tower.trunk is not None
-        return self._tower.trunk
-
-    def __call__(self, entries: Sequence[Entry]) -> dict[str, Tensor]:
-        return {STATES: self.cache.complete(entries, self._encode).unflatten(1, self._trunk.row_shape)}
-
-    def _weights(self) -> Mapping[str, Tensor]:
-        # With its depth, since a trunk of all blocks can have the weights of the whole tower.
-        return self._trunk.weights() | {STATES: torch.tensor([self._trunk.depth])}
-
-    def _vectors(self, inputs: Any) -> Iterable[Tensor]:
-        return self._trunk.states(inputs).float().flatten(1).cpu()
-
-
-class CachedTextTrunk(CachedImageTrunk):
-    """It stores the state of each token. Padding is left out, unless every text is padded to one length."""
-
-    def __call__(self, entries: Sequence[Entry]) -> dict[str, Tensor]:
-        tokens, width = self._collate([entry.needs for entry in entries]), self._trunk.row_shape[-1]
-        rows = [torch.tensor(row).view(-1, width) for row in self.cache.rows(entries, self._encode)]
-        return tokens | {STATES: pad_sequence(rows, batch_first=True)}
-
-    def _vectors(self, inputs: Any) -> Iterable[Tensor]:
-        states = self._trunk.states(inputs).float().cpu()
-        if self._is_padded_alike:
+    def _vectors(self, needs: list[Any]) -> Iterable[Tensor]:
+        inputs = self._tower.collate(needs)
+        states = (self._trunk.states if self._trunk else self._tower)(inputs).float().cpu()
+        if not self._has_padding:
             return states.flatten(1)
         return [row[:length].flatten() for row, length in zip(states, inputs["attention_mask"].sum(dim=1), strict=True)]
 
     @cached_property
-    def _is_padded_alike(self) -> bool:
-        return self._collate(["a"])["input_ids"].shape[1] == self._tower.other_example()["input_ids"].shape[1]
+    def _has_padding(self) -> bool:
+        """A text trunk's padding is not stored, unless every text is padded to one length."""
+        if self._side == "image" or not self._trunk:
+            return False
+        return self._tower.collate(["a"])["input_ids"].shape[1] != self._tower.other_example()["input_ids"].shape[1]
 
 
-def cached_part(model: Model, modality: str, folder: Path, gigabytes: float, *options: Any) -> CachedTower | None:
-    """All of a tower that is frozen, behind its cache, or None. The `options` are those of `CachedTower`."""
-    tower = model.tower(modality)
-    if tower.frozen:
-        return CachedTower(model, modality, folder, gigabytes, *options)
-    if gigabytes and tower.trunk and tower.trunk.is_separable:
-        kind = CachedTextTrunk if modality == "text" else CachedImageTrunk
-        return kind(model, modality, folder, gigabytes, *options)
-    return None
+def frozen_parts(network: Network, config: Config, folder: Path, precision: str) -> dict[str, CachedTower]:
+    """For each side, all that `config` freezes of its tower, if that can be cached."""
+    trunks = {side: cacheable_trunk(network, side, config) for side in config.towers}
+    sides = [side for side, settings in config.towers.items() if settings.frozen or trunks[side]]
+    return {side: CachedTower(network, side, trunks[side], folder, config, precision) for side in sides}
 
 
-def _fingerprint(tower: Tower, weights: Mapping[str, Tensor], *arithmetic: str) -> str:
-    libraries = [version(name) for name in _LIBRARIES]
-    digest = hashlib.sha256(ascii([_CACHE_VERSION, libraries, arithmetic, tower.identity()]).encode())
-    for name, values in weights.items():
-        digest.update(name.encode())
-        digest.update(values.cpu().contiguous().numpy().data)
-    return digest.hexdigest()[:32]
+def cacheable_trunk(network: Network, side: str, config: Config) -> Trunk | None:
+    tower, settings = network.tower(side), config.towers[side]
+    # Some timm models recompute a whole stage of activations, with the trunk's blocks in it.
+    recomputes = side == "image" and config.train.checkpoint_activations
+    if settings.frozen or not settings.pretrained or recomputes or not config.data.cache_gigabytes:
+        return None
+    trunk = tower.trunk or tower.split(settings.trainable_blocks)
+    return trunk if trunk and trunk.is_separable else None

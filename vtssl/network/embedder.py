@@ -1,27 +1,66 @@
-"""Captions for a stream of images, as rows of tokens, so that processes can gather them as they do features."""
+"""A network as inference takes it: with NumPy arrays in place of tensors."""
 
-from __future__ import annotations
+from collections.abc import Collection
+from pathlib import Path
+from typing import Any
 
-from collections.abc import Iterable, Iterator
-from typing import TYPE_CHECKING, Any
-
+import numpy as np
 import torch
-from torch import Tensor
 
-from vtssl.data.images.decoding import BadImage
-from vtssl.evaluation.features import encode_prepared
+from vtssl.inference.embedder import Encoder
+from vtssl.inference.stored_probe import StoredProbe
+from vtssl.network.heads.classifier import Classifier
+from vtssl.network.identity import index_name, weights_identity
+from vtssl.network.network import Network
 from vtssl.network.towers.base import at_once
 
-if TYPE_CHECKING:
-    from vtssl.network.model import Model
+
+class TorchEmbedder:
+    """The `Embedder` of a `Network`."""
+
+    def __init__(self, network: Network, probe_file: Path | None = None) -> None:
+        self._network, self.probe_file = network, probe_file
+        self.sides: Collection[str] = tuple(network.towers())
+        self.logits = network.logits
+
+    def identity(self) -> str:
+        return weights_identity(self._network)
+
+    def index_name(self) -> str:
+        return index_name(self._network)
+
+    def encoder(self, side: str) -> Encoder:
+        return encoder_of(self._network, side)
+
+    def project(self, z: np.ndarray, side: str) -> np.ndarray:
+        return self._network.project(torch.from_numpy(z), side).numpy()
+
+    def classifier(self) -> StoredProbe | None:
+        if not isinstance(head := self._network.task, Classifier):
+            return None
+        weight, bias = (part.detach().float().cpu().numpy() for part in (head.linear.weight, head.linear.bias))
+        return StoredProbe(weight, bias, head.classes, head.exclusive, next(iter(self.sides)))
 
 
-def generate_readable(model: Model, images: Iterable[Any]) -> Iterator[Tensor | BadImage]:
-    """Yields the tokens of each image's caption, or the reason that the image cannot be read."""
-    decoder, resize = model.needed_caption_decoder(), model.needed_image_tower().resize
+def encoder_of(network: Network, side: str, precision: str = "fp32", mapped: bool = True) -> Encoder:
+    """Gives the features Z of one side. Those that are not `mapped` stop before the text map."""
+    tower = network.tower(side)
 
-    def generate(pixels: list[Tensor]) -> Tensor:
-        with model.inferring():
-            return decoder.generate(decoder.see(model.represent("image", torch.stack(pixels).to(model.device))))
+    def encode(prepared: list[Any]) -> np.ndarray:
+        with network.inferring(precision):
+            inputs = tower.collate(prepared)
+            return (network.represent(side, inputs) if mapped else tower(inputs)).float().cpu().numpy()
 
-    return encode_prepared(resize.whole, generate, images, at_once("image", model.device))
+    prepare = network.needed_image_tower().resize.whole if side == "image" else None
+    return Encoder(prepare, encode, at_once(side, network.device))
+
+
+def captioner_of(network: Network) -> Encoder:
+    """Gives a caption for each image, in place of its features."""
+    decoder, tower = network.needed_caption_decoder(), network.needed_image_tower()
+
+    def write(pixels: list[Any]) -> np.ndarray:
+        with network.inferring():
+            return np.array([*map(decoder.text, decoder.generate(decoder.see(tower(tower.collate(pixels)))))], object)
+
+    return Encoder(tower.resize.whole, write, at_once("image", network.device))

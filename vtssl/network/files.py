@@ -1,11 +1,9 @@
 """A model's folder: model.json, which says how to build the model, and its weights."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from types import SimpleNamespace
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any
 
 import safetensors.torch
 import torch
@@ -13,25 +11,23 @@ from torch import Tensor
 
 from vtssl.data.sources.trained_on import NOTHING, TrainedOn
 from vtssl.errors import InputError, first_line
+from vtssl.formats import upgrade
 from vtssl.formats.files import RUN_FORMAT, read_versioned, write_versioned
 from vtssl.network.heads.caption_decoder import CaptionDecoder
-from vtssl.network.heads.classifier import Classifier
-from vtssl.storage.runs import MODEL_DESCRIPTION
-from vtssl.settings.sections import Head
-from vtssl.registry import TASKS, TOWERS, resolve
+from vtssl.network.heads.predictor import predictor_of
+from vtssl.network.model import Model
+from vtssl.network.network import Description, Network
 from vtssl.network.towers.adapters import merged
 from vtssl.network.towers.base import restore_tower
-
-if TYPE_CHECKING:
-    from vtssl.network.model import Model
-
-M = TypeVar("M", bound="Model")
+from vtssl.registry import TOWERS
+from vtssl.settings.sections import Head
+from vtssl.storage.runs import MODEL_DESCRIPTION
 
 WEIGHTS = "model.safetensors"
 _CAPTION_DECODER = "decoder"
 
 
-def begin_saving(model: Model, folder: Path, step: int) -> Callable[[], None]:
+def begin_saving(model: Network, folder: Path, step: int, trained_on: TrainedOn = NOTHING) -> Callable[[], None]:
     """Copies the weights to the host. Returns the function that writes them, which may run while the model trains."""
     folder.mkdir(parents=True, exist_ok=True)
     with merged(model):
@@ -46,8 +42,6 @@ def begin_saving(model: Model, folder: Path, step: int) -> Callable[[], None]:
         "origin": model.origin,
         "logit_bias": model.logit_bias is not None,
     }
-
-    trained_on = model.trained_on
 
     def finish() -> None:
         trained_on.write(folder)
@@ -66,28 +60,29 @@ def host_copy(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
     return {name: copies[id(tensor)] for name, tensor in tensors.items()}
 
 
-def restore_model(kind: type[M], folder: Path) -> M:
-    description = read_versioned(folder / MODEL_DESCRIPTION)
+def restore_model(folder: Path) -> Model:
+    stored = upgrade.model(read_versioned(folder / MODEL_DESCRIPTION))
     try:
         # Building draws weights that are then replaced, which should not move the caller's generator.
         with torch.random.fork_rng(devices=[]):
-            sides = [side for side in TOWERS if side in description]
-            towers = {side: restore_tower(side, description[side], folder / side) for side in sides}
-            model = kind(towers, Head(**description["head"]), origin=description.get("origin"))
-            if description.get("logit_bias"):
-                model.add_logit_bias(0.0)
-            if description["decoder"]:
-                model.add_decoder()
-            if stored := description.get("caption_decoder"):
-                model.caption_decoder = CaptionDecoder.restore(towers["image"], stored, folder / _CAPTION_DECODER)
-            if stored := description.get("task"):
-                task = resolve(TASKS["image_label" if stored["name"] == Classifier.name else stored["name"]].code)
-                model.task = task.predictor_type(model.first_tower, **stored["arguments"])
-                model.task.name = stored["name"]
+            model = Model(_description(stored, folder))
         safetensors.torch.load_model(model, folder / WEIGHTS)
     except (InputError, MemoryError):
         raise
     except Exception as error:  # tokenizers raises a bare Exception.
         raise InputError(f"The model in {folder} is damaged ({first_line(error)}). Copy it again.") from None
-    model.step, model.trained_on = description["step"], TrainedOn.read(folder) or NOTHING
+    model.step, model.trained_on = stored["step"], TrainedOn.read(folder) or NOTHING
     return model
+
+
+def _description(stored: dict[str, Any], folder: Path) -> Description:
+    captions, task = stored["caption_decoder"], stored["task"]
+    return Description(
+        {side: restore_tower(side, stored[side], folder / side) for side in TOWERS if side in stored},
+        Head(**stored["head"]),
+        logit_bias=0.0 if stored["logit_bias"] else None,
+        origin=stored["origin"],
+        decoder=stored["decoder"],
+        caption_decoder=captions and (lambda tower: CaptionDecoder.restore(tower, captions, folder / _CAPTION_DECODER)),
+        predictor=task and predictor_of(task["name"], lambda kind, tower: kind(tower, **task["arguments"])),
+    )

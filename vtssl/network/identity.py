@@ -1,40 +1,53 @@
-"""The identity of a model's weights, which results, probes, indexes and model cards carry."""
-
-from __future__ import annotations
+"""Fingerprints of weights, which tie results, probes, indexes, caches and model cards to the model they came from."""
 
 import hashlib
 from collections.abc import Iterable
-from typing import TYPE_CHECKING
+from importlib.metadata import version
 
 import numpy as np
 import torch
 from torch import Tensor
 
-if TYPE_CHECKING:
-    from vtssl.network.model import Model
+from vtssl.network.network import Network
 
 # A prime, so that the rows of the checksum do not line up with those of a weight matrix.
 _WORDS_IN_A_ROW = 1021
 _SAMPLE = "Two Dogs, a café and 3 red buses."
+# Raise it when vtssl's decoding or pooling changes.
+_INDEX_VERSION = 2
 
 
-def weights_identity(model: Model) -> str:
+def weights_identity(network: Network) -> str:
     """Changes with any weight and with the preprocessing, but not with the device or the libraries' versions."""
     about: list[object] = []
-    if image := model.image_tower:
+    if image := network.image_tower:
         about += [tuple(image.resize), image.description["mean"], image.description["std"], image.pooling]
-    if text := model.text_tower:
+    if text := network.text_tower:
         tokens = text.tokenizer([_SAMPLE])["input_ids"].tolist()
         about += [tokens, text.tokenizer.max_length, getattr(text, "pooling", "")]
+    weights = sorted(network.state_dict().items())
+    return fingerprint(about, ((name, own.float() if own.is_floating_point() else own) for name, own in weights))
+
+
+def index_name(network: Network) -> str:
+    """Stored indexes are found by it, so it must not change while their embeddings hold."""
+    tower, head = network.needed_image_tower(), network.projection("image") if network.text_tower else None
+    libraries = map(version, ("pillow", "timm", "transformers"))
+    parts = [tower] if head is None else [tower, head]
+    weights = (named for part in parts for named in (*part.named_parameters(), *part.named_buffers()))
+    return fingerprint([_INDEX_VERSION, *libraries, tower.identity(), tuple(tower.resize), repr(head)], weights)
+
+
+def fingerprint(about: list[object], weights: Iterable[tuple[str, Tensor]]) -> str:
     digest = hashlib.sha256(ascii(about).encode())
-    for name, weights in sorted(model.state_dict().items()):
-        digest.update(f"{name} {tuple(weights.shape)}".encode())
-        for sums in checksums(weights.float() if weights.is_floating_point() else weights):
+    for name, values in weights:
+        digest.update(f"{name} {values.dtype} {tuple(values.shape)}".encode())
+        for sums in _checksums(values):
             digest.update(sums)
     return digest.hexdigest()[:32]
 
 
-def checksums(weights: Tensor) -> Iterable[bytes]:
+def _checksums(weights: Tensor) -> Iterable[bytes]:
     """Lays the bytes out as a table of integers, and sums each row and column. What does not fill a row is kept whole.
 
     It reads every bit at the speed of memory, several times faster than a hash. Integer sums lose nothing to rounding,

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from vtssl.runtime.distributed import ALONE, Processes
 from vtssl.objectives.inputs import check_pairs, widen
 from vtssl.objectives.tiles import logsumexp_of_scores, softplus_of_negatives
+from vtssl.runtime.distributed import ALONE, Processes
 
 
 def cpc(

@@ -5,8 +5,8 @@ from collections.abc import Callable
 from torch import Tensor
 from torch.nn import functional as F
 
-from vtssl.runtime.devices import send
 from vtssl.objectives.inputs import check_pairs, widen
+from vtssl.runtime.devices import send
 from vtssl.settings.sections import Reconstruction
 
 # Keeps the logarithm of a black or a white pixel finite.

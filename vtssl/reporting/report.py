@@ -8,9 +8,11 @@ from typing import Any
 from vtssl.evaluation.base import evaluation
 from vtssl.evaluation.current import CurrentResults, Sources, is_unchecked
 from vtssl.evaluation.stored import same_test
-from vtssl.network.identity import weights_identity
+from vtssl.formats import upgrade
 from vtssl.formats.files import read_rows
-from vtssl.network.model import load
+from vtssl.network.identity import weights_identity
+from vtssl.network.loading import load
+from vtssl.registry import EVALUATIONS, TERMS
 from vtssl.reporting import estimates
 from vtssl.reporting.figures import (
     UNCHECKED,
@@ -26,7 +28,6 @@ from vtssl.reporting.figures import (
 from vtssl.reporting.pages import write_page
 from vtssl.reporting.plots import COLOURS, information_curve, labels_curve, loss_curve, recall_curve
 from vtssl.storage.runs import EXAMPLES, INFORMATION, SPLITS, Run, is_term
-from vtssl.registry import EVALUATIONS, TERMS
 from vtssl.training.selection import verdict
 
 _WHAT_WAS_MEASURED = ("data", "images", "labelled_images", "estimator")
@@ -42,10 +43,9 @@ def write_report(run: Run, weights: str | None = None, sources: Sources | None =
     current = CurrentResults(run, weights, sources)
     results, examples = dict(current.latest), current.read(EXAMPLES)
     shown = [result for name in EVALUATIONS for result in current.of_kind(name)]
-    # Version 1 kept the starting weights' results in their own folder alone.
     for name, start in run.untrained.read_results().items():
-        if name in results and same_test(start, results[name]) and start.get("rows") == results[name].get("rows"):
-            results[name] = {f"start_{key}": value for key, value in start.items()} | results[name]
+        if name in results and same_test(start, results[name]):
+            results[name] = upgrade.result(results[name], start)
     return write_page(
         run.report,
         "report.html.jinja",

@@ -5,7 +5,6 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
-import joblib
 import torch
 import torch.distributed as dist
 from torch import Tensor

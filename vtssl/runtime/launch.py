@@ -10,9 +10,10 @@ import torch.distributed as dist
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
-from vtssl.runtime.devices import choose_device
-from vtssl.runtime.distributed import ALONE, Processes, cores_per_process, has_launcher
 from vtssl.errors import InputError, first_line
+from vtssl.runtime.devices import choose_device
+from vtssl.runtime.distributed import ALONE, Processes, has_launcher
+from vtssl.threads import cores_per_process
 
 _START_THEM = "Start them with `accelerate launch --multi_gpu` or torchrun, or unset WORLD_SIZE."
 # The variables from which Accelerate reads the number of processes.

@@ -2,11 +2,12 @@
 
 import os
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
-from typing import Any, ClassVar, Literal, Self
+from typing import Any, Literal, Self
 
 from vtssl.errors import InputError, checks_arguments
+from vtssl.registry import TASKS, TERMS, TaskEntry
 from vtssl.settings.rules import Section, setting
 from vtssl.settings.schema import DEFAULT_PRESET, Schema, leaves
 from vtssl.settings.sections import (
@@ -23,7 +24,6 @@ from vtssl.settings.sections import (
     Train,
     Views,
 )
-from vtssl.registry import TASKS, TERMS, TaskEntry
 
 # A run or a file of vectors brings its weights, its architecture and its vocabulary, whatever the preset says.
 _BROUGHT: dict[str, dict[str, Any]] = {

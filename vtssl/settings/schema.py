@@ -4,7 +4,7 @@ import ast
 import inspect
 import itertools
 import sys
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import fields, is_dataclass, replace
 from functools import cached_property
@@ -18,9 +18,9 @@ import yaml
 
 from vtssl.errors import InputError, did_you_mean
 from vtssl.formats import upgrade
+from vtssl.registry import TERMS
 from vtssl.settings.rules import Rule
 from vtssl.settings.yaml_files import load_yaml
-from vtssl.registry import TERMS
 
 Layer = dict[str, Any]
 

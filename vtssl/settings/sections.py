@@ -4,8 +4,8 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, Literal
 
-from vtssl.settings.rules import Section, setting
 from vtssl.registry import TASKS
+from vtssl.settings.rules import Section, setting
 
 MIN_TEMPERATURE = 0.01
 

@@ -8,11 +8,11 @@ from pathlib import Path
 from typing import Any
 
 from vtssl.errors import InputError, did_you_mean
+from vtssl.registry import EVALUATIONS
 from vtssl.seeds import stable_hash
 from vtssl.settings.config import SCHEMA, Config
 from vtssl.settings.schema import Layer, leaves, presets, reading
 from vtssl.settings.sections import Train
-from vtssl.registry import EVALUATIONS
 
 DESCRIPTION = "sweep.json"
 

@@ -1,150 +1,114 @@
-"""A tower's features on disk, each under a hash of its input's own bytes, so that none can go stale."""
+"""Vectors on disk, each under a key. Training's feature cache and the search index are both such a store."""
 
-import hashlib
-import math
-import os
-import sqlite3
+import mmap
+import struct
 import threading
 import zlib
-from collections.abc import Callable, Iterable, Sequence
-from contextlib import suppress
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
-import torch
-from torch import Tensor
+from filelock import FileLock, Timeout
 
 from vtssl.console import log
-from vtssl.data.images.decoding import BadImage, HeldImage, StoredImage, held, or_why_not
-from vtssl.errors import first_line
-from vtssl.threads import batched
 
-_PAGE = 16384  # Each page is a call to the system, and one of SQLite's default size holds half a row.
-_CREATE = "CREATE TABLE IF NOT EXISTS features (key BLOB PRIMARY KEY, z BLOB NOT NULL, crc INTEGER NOT NULL)"
-_INSERT = "INSERT OR REPLACE INTO features VALUES (?, ?, ?)"
-_SELECT = "SELECT key, CAST(z AS BLOB), crc FROM features WHERE key IN ({})"
-_KEYS_AT_ONCE = 500
+KEY_BYTES = 16
+_FLOAT = np.dtype("<f4")
+# A vector's key, its place and size in bytes, and a checksum that covers the key too.
+_ROW = struct.Struct(f"<{KEY_BYTES}sQII")
+_TURNS = 64
 
 
-class Entry(NamedTuple):
-    """An input's features, or else what the tower needs to compute them. Arrays pass cheaply between processes."""
+class FeatureStore:
+    """The float32 vectors are in embeddings.f32, and may differ in length. `rows` says where each is.
 
-    key: bytes
-    features: np.ndarray | None
-    needs: Any = None
+    Both files only grow, and a vector counts once its row is written. So a process may be killed at any point, and
+    one that only reads needs no lock. A store that is damaged, full or read-only gives what it can.
+    """
 
-
-class CachedRows(NamedTuple):
-    """One side of a batch, for the frozen tower of `modality`."""
-
-    modality: str
-    entries: list[Entry]
-
-
-class _Connection(sqlite3.Connection):
-    def __del__(self) -> None:
-        self.close()
-
-
-class _Connections(threading.local):
-    """A connection for each thread of each process, since one must pass to neither another thread nor a worker."""
-
-    def __init__(self, file: Path, most_pages: int) -> None:
-        self._file, self._most_pages, self._by_process = file, most_pages, dict[int, _Connection]()
+    def __init__(self, folder: Path, remedy: str, most_bytes: float = float("inf")) -> None:
+        """`remedy` ends the warning that the store takes no more. With `most_bytes` 0, the disk is never used."""
+        self.folder, self.takes_more = folder, most_bytes > 0
+        self._remedy, self._most_bytes = remedy, most_bytes
+        self._vectors, self._rows = folder / "embeddings.f32", folder / "rows"
+        self._table, self._places = bytearray(), dict[bytes, int]()
+        self._catching_up = threading.Lock()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _Connections, (self._file, self._most_pages)
+        return type(self), (self.folder, self._remedy, self._most_bytes)
 
-    def own(self) -> sqlite3.Connection:
-        if os.getpid() not in self._by_process:
-            database = sqlite3.connect(self._file, timeout=60, factory=_Connection, check_same_thread=False)
-            # A crash may then damage the file, which the checksums notice.
-            database.executescript(f"PRAGMA synchronous = OFF; PRAGMA page_size = {_PAGE}")
-            database.execute(f"PRAGMA max_page_count = {self._most_pages}")
-            self._by_process[os.getpid()] = database
-        return self._by_process[os.getpid()]
+    def read(self, keys: Sequence[bytes]) -> list[np.ndarray | None]:
+        """The vector of each key, or None if it has none that is sound."""
+        if self._most_bytes and keys:
+            with suppress(OSError, ValueError):  # An empty file cannot be mapped.
+                self._catch_up()
+                # Mapped anew, so that pages that have been read stop counting as memory.
+                with self._vectors.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as vectors:
+                    return [self._vector(key, vectors) for key in keys]
+        return [None] * len(keys)
 
+    def append(self, keys: Sequence[bytes], vectors: Iterable[np.ndarray]) -> None:
+        """A later vector takes the place of its key's earlier one. One that is not finite is left out."""
+        new = [(k, z.astype(_FLOAT).tobytes()) for k, z in zip(keys, vectors, strict=True) if np.isfinite(z).all()]
+        if not (self.takes_more and new):
+            return
+        with self._if_possible(), FileLock(self.folder / "append.lock"):
+            rows = []
+            with self._vectors.open("ab") as file:
+                for key, content in new:
+                    if file.tell() + len(content) > self._most_bytes:
+                        self._refuse_more("it is full")
+                        break
+                    rows.append(_ROW.pack(key, file.tell(), len(content), zlib.crc32(content, zlib.crc32(key))))
+                    file.write(content)
+            with self._rows.open("ab") as file:
+                file.truncate(file.tell() - file.tell() % _ROW.size)  # What a killed process left half written.
+                file.write(b"".join(rows))
 
-class FeatureCache:
-    """One tower's features in an SQLite file, which processes share. If it fails, features are computed again."""
+    @contextmanager
+    def turn(self, keys: Sequence[bytes]) -> Iterator[None]:
+        """Waits for any process that is adding these same keys, so that two do not both encode them."""
+        lock = FileLock(self.folder / f"turn-{zlib.crc32(b''.join(keys)) % _TURNS}.lock")
+        with ExitStack() as held:
+            with self._if_possible():
+                try:
+                    held.enter_context(lock.acquire(timeout=0))
+                except Timeout:
+                    log.info("Waiting for another command to finish encoding.")
+                    held.enter_context(lock)
+            yield
 
-    def __init__(self, file: Path, gigabytes: float) -> None:
-        self._file = file
-        self._connections = _Connections(file, math.ceil(gigabytes * 1e9 / _PAGE))
-        self._usable = {_CREATE, _INSERT, _SELECT} if gigabytes else set()
-        if gigabytes:
-            with suppress(OSError):
-                file.parent.mkdir(parents=True, exist_ok=True)
-        self._execute(_CREATE, [()])
+    def _catch_up(self) -> None:
+        """Reads the rows that any process has added."""
+        if (size := self._rows.stat().st_size) // _ROW.size == len(self._table) // _ROW.size:
+            return
+        with self._catching_up, self._rows.open("rb") as file:
+            if size < len(self._table):  # It was deleted, and has begun again.
+                self._table, self._places = bytearray(), {}
+            start = file.seek(len(self._table))
+            added = file.read()
+            self._table += added[: len(added) - len(added) % _ROW.size]
+            places = range(start, len(self._table), _ROW.size)
+            self._places.update((added[place - start : place - start + KEY_BYTES], place) for place in places)
 
-    def image(self, image: StoredImage | HeldImage, pixels: Callable[[HeldImage], Tensor], way: str = "") -> Entry:
-        """Calls `pixels` only if the image is new. `way` names any preprocessing but the tower's own."""
-        (entry,) = self.images([image], pixels, way)
-        if isinstance(entry, BadImage):
-            raise entry
-        return entry
+    def _vector(self, key: bytes, vectors: mmap.mmap) -> np.ndarray | None:
+        if (place := self._places.get(key)) is None:
+            return None
+        _, start, size, checksum = _ROW.unpack(self._table[place : place + _ROW.size])
+        content = vectors[start : start + size] if start + size <= len(vectors) else b""
+        is_sound = content and zlib.crc32(content, zlib.crc32(key)) == checksum
+        return np.frombuffer(content, _FLOAT) if is_sound else None
 
-    def images(
-        self, images: Sequence[StoredImage | HeldImage], pixels: Callable[[HeldImage], Tensor], way: str = ""
-    ) -> list[Entry | BadImage]:
-        """The same for several, with one query, and with the reason in the place of an unreadable image."""
-        files = [or_why_not(held, image) for image in images]
-        keys = [b"" if isinstance(file, BadImage) else _key(way.encode(), file.data) for file in files]
-        stored = self._stored(keys)
+    @contextmanager
+    def _if_possible(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            self._refuse_more(error.strerror)
 
-        def entry(file: HeldImage, key: bytes) -> Entry:
-            return Entry(key, stored[key]) if key in stored else Entry(key, None, pixels(file).numpy())
-
-        return [f if isinstance(f, BadImage) else or_why_not(entry, f, key) for f, key in zip(files, keys, strict=True)]
-
-    def text(self, text: str) -> Entry:
-        key = _key(text.encode(errors="surrogatepass"))
-        return Entry(key, self._stored([key]).get(key), text)
-
-    @property
-    def takes_more(self) -> bool:
-        return _INSERT in self._usable
-
-    def complete(self, entries: Sequence[Entry], encode: Callable[[list[Any]], Iterable[Tensor]]) -> Tensor:
-        """The features of all `entries`, as float32 on the CPU. The new ones come from `encode`, and are stored."""
-        return torch.from_numpy(np.array(self.rows(entries, encode)))
-
-    def rows(self, entries: Sequence[Entry], encode: Callable[[list[Any]], Iterable[Tensor]]) -> list[Any]:
-        """The same as a vector for each entry. They may differ in length."""
-        # Looked up again: a worker runs ahead, and the batch before this one may have brought them.
-        known = {key: features for key, features, _ in entries if features is not None}
-        known |= self._stored([entry.key for entry in entries if entry.key not in known])
-        if new := {key: needs for key, _, needs in entries if key not in known}:
-            computed = {key: z.numpy() for key, z in zip(new, encode(list(new.values())), strict=True)}
-            finite = [(key, np.asarray(z, "<f4").tobytes()) for key, z in computed.items() if np.isfinite(z).all()]
-            self._execute(_INSERT, [(key, z, _checksum(key, z)) for key, z in finite])
-            known |= computed
-        return [known[entry.key] for entry in entries]
-
-    def _stored(self, keys: Sequence[bytes]) -> dict[bytes, np.ndarray]:
-        rows = self._execute(_SELECT, list(batched(keys, _KEYS_AT_ONCE))) if keys else ()
-        return {key: np.frombuffer(z, "<f4") for key, z, crc in rows if z and _checksum(key, z) == crc}
-
-    def _execute(self, statement: str, rows: Sequence[Sequence[Any]]) -> list[Any]:
-        if statement in self._usable:
-            try:
-                with self._connections.own() as database:
-                    if statement == _INSERT:
-                        return database.executemany(statement, rows).fetchall()
-                    queries = ((statement.format(",".join("?" * len(row))), row) for row in rows)
-                    return [found for query in queries for found in database.execute(*query).fetchall()]
-            except sqlite3.Error as error:
-                # One that is full or read-only still gives what it has.
-                self._usable -= {_INSERT} if statement == _INSERT else {_INSERT, _SELECT}
-                remedy = "Raise data.cache_gigabytes, or make room" if "full" in str(error) else "Delete it"
-                log.warning(f"The cache {self._file} takes no more features ({first_line(error)}). {remedy}.")
-        return []
-
-
-def _key(*parts: bytes) -> bytes:
-    return hashlib.sha256(b"".join(filter(None, parts))).digest()
-
-
-def _checksum(key: bytes, features: bytes) -> int:
-    return zlib.crc32(features, zlib.crc32(key))
+    def _refuse_more(self, reason: str | None) -> None:
+        if self.takes_more:
+            log.warning(f"{self.folder} takes no more features ({reason}), so new ones are not kept. {self._remedy}")
+        self.takes_more = False

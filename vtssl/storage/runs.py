@@ -4,17 +4,18 @@ import os
 import re
 import shutil
 from collections.abc import Iterable
-from dataclasses import asdict, field
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
 import yaml
 
 from vtssl.errors import InputError, unknown
-from vtssl.formats.files import atomic, check_ours, not_ours, read_rows, read_versioned, write_versioned
-from vtssl.settings.config import SCHEMA, Config
 from vtssl.formats import upgrade
+from vtssl.formats.files import RUN_FORMAT, atomic, check_ours, not_ours, read_rows, read_versioned, write_versioned
 from vtssl.registry import EVALUATIONS
+from vtssl.settings.config import SCHEMA, Config
+from vtssl.settings.schema import Layer, reading
 
 Result = dict[str, Any]
 

@@ -1,31 +1,28 @@
 """What every task provides. To add one, subclass `Task` or `PredictionTask`, and add a line to `registry.TASKS`."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from typing import ClassVar
 
 import numpy as np
 import torch
 
-from vtssl.tasks.batch import Batch, Collator
+from vtssl.data.records import Records, Warn
 from vtssl.data.sampling.samplers import IndexSampler, Sampler
 from vtssl.data.sampling.stream import StreamSampler
-from vtssl.storage.features import FeatureCache
-from vtssl.tasks.augmentation.transform import Transform
-from vtssl.data.records import Records, Warn
 from vtssl.data.sources.hints import hint_for
 from vtssl.data.sources.shards.catalogue import Catalogue
 from vtssl.errors import InputError
-from vtssl.network.heads.predictor import Predictor
-from vtssl.network.model import Model, load
-from vtssl.settings.config import Config, is_run
+from vtssl.network.cached import Lookup
+from vtssl.network.model import Model
 from vtssl.registry import TERMS, resolve
-from vtssl.tasks.initial import check_fits, keeps_heads
+from vtssl.settings.config import Config
+from vtssl.tasks.augmentation.transform import Transform
+from vtssl.tasks.batch import Batch, Collator
 from vtssl.tasks.terms.base import BaseTerm
-from vtssl.network.towers.base import Tower, tower_type
 
 # The feature cache of each frozen tower, under "image" or "text".
-Caches = Mapping[str, FeatureCache]
+Caches = Mapping[str, Lookup]
 
 _TEXTS_TRIED = 2000
 
@@ -34,7 +31,6 @@ class Task(ABC):
     """A task holds settings but no weights. Unless it is a `PredictionTask`, a tower encodes both X and S."""
 
     sampler_type: ClassVar[type[IndexSampler]] = IndexSampler
-    predictor_type: ClassVar[type[Predictor] | None] = None
     term_types: ClassVar[dict[str, type[BaseTerm]]] = {}
     """The terms that take another form with this task's signal than `registry.TERMS` gives."""
     is_pretext = False
@@ -78,35 +74,10 @@ class Task(ABC):
         """For each record, the one that its signal comes from when information is estimated."""
         return np.arange(len(records))
 
-    def build_model(
-        self, captions: Iterable[str] = (), records: Records | None = None, start: Model | None = None
-    ) -> Model:
-        """The starting weights. `captions` are read only to train a tokenizer, and `records` for their classes.
-
-        `start` is the model that `init` names, if it is loaded already.
-        """
-        config, origin = self.config, None
-        if config.init:
-            start = start or load(config.init)
-            check_fits(start, config)
-            runs, origin = dict.fromkeys(config.towers, start), start.origin if keeps_heads(start, config) else None
-        else:
-            runs = {side: load(settings.name) for side, settings in config.towers.items() if is_run(settings.name)}
-        torch.manual_seed(config.seed)
-        towers = {side: _starting_tower(side, config, runs.get(side), captions) for side in config.towers}
-        model = Model(towers, config.head, config.objective.temperature, origin)
-        self.add_heads(model, records, next((run.task for run in runs.values()), None))
-        if start:
-            model.take_heads(start)
-        return model
-
-    def add_heads(self, model: Model, records: Records | None, earlier: Predictor | None) -> None:  # noqa: B027
-        """Gives a new model what this task needs beside its towers and G."""
-
-    def terms(self, model: Model) -> dict[str, BaseTerm]:
+    def terms(self) -> dict[str, BaseTerm]:
         """The built-in terms that are on, under the names that they are logged by."""
         kinds = {name: resolve(term.code) for name, term in TERMS.items()} | self.term_types
-        return {name: kinds[name](weight, self.config.objective, model) for name, weight in self.config.weights.items()}
+        return {name: kinds[name](weight, self.config.objective) for name, weight in self.config.weights.items()}
 
     def example(self, model: Model) -> Batch:
         """A batch of two rows, which shows the weights that the loss depends on."""
@@ -115,15 +86,6 @@ class Task(ABC):
 
     def _stream(self, catalogue: Catalogue, texts: str | None) -> StreamSampler:
         return StreamSampler(catalogue, self.config.data, self.config.train.batch_size, self.config.seed, texts)
-
-
-def _starting_tower(side: str, config: Config, run: Model | None, captions: Iterable[str]) -> Tower:
-    name = config.towers[side].name
-    if run is None:
-        return tower_type(side, config).build(config, captions)
-    if side not in run.towers():
-        raise InputError(f"{side}.name is {name}, a run that has no {side} tower.")
-    return run.tower(side).restarted(config)
 
 
 def task_of(config: Config, transform: Transform | None = None) -> Task:

@@ -9,13 +9,14 @@ import torch
 from torch import Tensor
 
 from vtssl.data.sampling.samplers import Sample
-from vtssl.storage.features import CachedRows
+from vtssl.network.cached import CachedRows
+from vtssl.network.towers.trunk import Cached
+from vtssl.runtime.devices import send
 from vtssl.tasks.augmentation.resized import ResizedImageCache
 from vtssl.tasks.augmentation.views import ViewInputs
-from vtssl.runtime.devices import send
 
 # Pixels, or named tensors of tokens or targets, with rows first. Before the step, the batch pipeline turns
-# CachedRows into features and ViewInputs into pixels.
+# CachedRows into `Cached` and ViewInputs into pixels.
 Inputs = Tensor | dict[str, Tensor] | CachedRows | ViewInputs
 
 
@@ -39,7 +40,7 @@ class Batch(NamedTuple):
 
     def map(self, change: Callable[[Tensor], Tensor]) -> "Batch":
         def apply(part: Any) -> Any:
-            return {name: change(rows) for name, rows in part.items()} if isinstance(part, dict) else change(part)
+            return _each(part, change) if isinstance(part, dict) else change(part)
 
         return Batch(*map(apply, self))
 
@@ -49,11 +50,11 @@ class Batch(NamedTuple):
 
     def encode_signal(self, encode: Callable[[Any], Tensor]) -> Tensor:
         """`encode(s)`. Among several captions of an image some are often the same, and those are encoded once."""
-        if self.pairs_per_x == 1 or not isinstance(self.s, dict):
+        if self.pairs_per_x == 1 or not isinstance(self.s, dict) or "input_ids" not in self.s:
             return encode(self.s)
         texts = torch.cat([self.s[name] for name in ("input_ids", "attention_mask") if name in self.s], dim=1)
         _, first, text_of = map(torch.from_numpy, np.unique(texts.cpu(), True, True, axis=0))
-        z = encode({name: rows[first] for name, rows in self.s.items()})
+        z = encode(_each(self.s, lambda rows: rows[first]))
         return z.index_select(0, send(text_of.flatten(), z.device))
 
     def chunk(self, index: int, count: int) -> "Batch":
@@ -73,3 +74,8 @@ class Collator(ABC):
 
     @abstractmethod
     def collate(self, pairs: Sequence[Pair]) -> Batch: ...
+
+
+def _each(tensors: dict[str, Tensor], change: Callable[[Tensor], Tensor]) -> dict[str, Tensor]:
+    changed = {name: change(rows) for name, rows in tensors.items()}
+    return tensors.like(changed) if isinstance(tensors, Cached) else changed

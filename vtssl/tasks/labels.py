@@ -6,22 +6,21 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from vtssl.tasks.batch import Batch, Collator, Pair
-from vtssl.data.sampling.samplers import IndexSampler, LabelSampler, Sample, labelled_share
-from vtssl.storage.features import CachedRows, FeatureCache
 from vtssl.data.records import Records, Warn, class_key
+from vtssl.data.sampling.samplers import IndexSampler, LabelSampler, Sample, labelled_share
 from vtssl.errors import InputError
+from vtssl.network.cached import CachedRows, Lookup
 from vtssl.network.heads.classifier import Classifier
 from vtssl.network.heads.predictor import IGNORED
 from vtssl.network.model import Model
-from vtssl.tasks.base import Caches
-from vtssl.tasks.prediction import ImageCollator, PredictionTask, batch_of, stacked
 from vtssl.network.towers.tokenizer import Tokenizer
+from vtssl.tasks.base import Caches
+from vtssl.tasks.batch import Batch, Collator, Pair
+from vtssl.tasks.prediction import ImageCollator, PredictionTask, batch_of, stacked
 
 
 class ImageLabels(PredictionTask):
     sampler_type = LabelSampler
-    predictor_type = Classifier
     is_pretext = False
 
     def select(self, records: Records, warn: Warn) -> Records:
@@ -64,7 +63,7 @@ def _target(columns: dict[str, int], exclusive: bool, sample: Sample) -> Tensor:
 
 
 class _TextCollator(Collator):
-    def __init__(self, tokenizer: Tokenizer, target: Callable[[Sample], Tensor], cache: FeatureCache | None) -> None:
+    def __init__(self, tokenizer: Tokenizer, target: Callable[[Sample], Tensor], cache: Lookup | None) -> None:
         self._tokenizer, self._target, self._cache = tokenizer, target, cache
 
     def make(self, sample: Sample) -> Pair:

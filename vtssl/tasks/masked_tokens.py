@@ -1,48 +1,23 @@
 """The masked language model (Devlin et al., 2018): X is a sentence with some tokens hidden, and S is those tokens."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import torch
-from torch import Tensor
-from transformers import AutoModelForMaskedLM
 
-from vtssl.tasks.batch import Batch, Collator, Pair
 from vtssl.data.sampling.samplers import Sample
-from vtssl.network.heads.language_model import LanguageModel
-from vtssl.network.heads.predictor import IGNORED, Targets
+from vtssl.network.heads.language_model import MaskedLanguageModel
+from vtssl.network.heads.predictor import IGNORED
 from vtssl.network.model import Model
-from vtssl.tasks.base import Caches
-from vtssl.tasks.prediction import TextTask, batch_of
-from vtssl.network.towers.text import TextTower
 from vtssl.network.towers.tokenizer import Tokenizer, inputs
+from vtssl.tasks.base import Caches
+from vtssl.tasks.batch import Batch, Collator, Pair
+from vtssl.tasks.prediction import TextTask, batch_of
 
 # The shares of the chosen tokens that are masked, and replaced at random. The rest stay as they are.
 _MASKED, _REPLACED = 0.8, 0.1
 
 
-class MaskedLanguageModel(LanguageModel):
-    family = AutoModelForMaskedLM
-    suits = "an encoder with a mask token, such as BERT"
-
-    @staticmethod
-    def can_learn(tower: TextTower) -> bool:
-        return tower.tokenizer.inner.mask_token_id is not None and tower.looks_ahead()
-
-    @staticmethod
-    def eligible(tokens: Any) -> Tensor:
-        return tokens["special_tokens_mask"] == 0
-
-    @staticmethod
-    def with_targets(tower: TextTower, tokens: Any, asked: Tensor) -> tuple[dict[str, Tensor], Targets]:
-        ids = tokens["input_ids"]
-        hidden = ids.masked_fill(asked, tower.tokenizer.inner.mask_token_id)
-        return inputs(tokens) | {"input_ids": hidden}, {"forward": ids.where(asked, IGNORED)}
-
-
 class MaskedTokens(TextTask):
-    predictor_type = MaskedLanguageModel
-
     def collator(self, model: Model, training: bool, caches: Caches) -> Collator:
         return MaskingCollator(model.needed_text_tower().tokenizer, self.config.objective.mask_share)
 

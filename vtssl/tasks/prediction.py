@@ -6,17 +6,18 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
-from vtssl.tasks.batch import Batch, Collator, Pair
+from vtssl.data.images.decoding import HeldImage
+from vtssl.data.records import Records, Warn
 from vtssl.data.sampling.samplers import IndexSampler, Sample
 from vtssl.data.sampling.sentences import SentenceSampler
-from vtssl.storage.features import CachedRows, FeatureCache
-from vtssl.data.images.decoding import HeldImage
+from vtssl.network.cached import CachedRows, Lookup
+from vtssl.network.heads.predictor import Targets
+from vtssl.network.model import Model
+from vtssl.registry import PREDICTORS, resolve
 from vtssl.tasks.augmentation.resized import ResizedImageCache
 from vtssl.tasks.augmentation.views import DRAWS, ViewAugmentation, ViewInputs
-from vtssl.data.records import Records, Warn
-from vtssl.network.heads.predictor import Predictor, Targets
-from vtssl.network.model import Model
 from vtssl.tasks.base import Task
+from vtssl.tasks.batch import Batch, Collator, Pair
 from vtssl.tasks.terms.base import BaseTerm
 from vtssl.tasks.terms.forward import TargetPrediction
 
@@ -24,15 +25,11 @@ from vtssl.tasks.terms.forward import TargetPrediction
 class PredictionTask(Task):
     """Its loss is the forward-predictive term, once for each kind of target that its predictor has."""
 
-    predictor_type: ClassVar[type[Predictor]]
     is_pretext = True
 
-    def add_heads(self, model: Model, records: Records | None, earlier: Predictor | None) -> None:
-        model.task = self.predictor_type.build(model.first_tower, self.config, records, earlier)
-        model.task.name = model.task.name or self.config.data.pairs
-
-    def terms(self, model: Model) -> dict[str, BaseTerm]:
-        return {name: TargetPrediction(self.config.objective.forward, name) for name in self.predictor_type.terms}
+    def terms(self) -> dict[str, BaseTerm]:
+        names = resolve(PREDICTORS[str(self.config.predictor)]).terms
+        return {name: TargetPrediction(self.config.objective.forward, name) for name in names}
 
     def example(self, model: Model) -> Batch:
         return batch_of(*model.predictor.example(model.first_tower))
@@ -60,7 +57,7 @@ class ImageCollator(Collator):
     """Images with a target each. X is a random view in training, and otherwise the whole image."""
 
     def __init__(
-        self, task: Task, model: Model, training: bool, target: Callable[[Sample], Tensor], cache: FeatureCache | None
+        self, task: Task, model: Model, training: bool, target: Callable[[Sample], Tensor], cache: Lookup | None
     ) -> None:
         config, resize = task.config, model.needed_image_tower().resize
         self._views = views = ViewAugmentation(config.augment, config.views, resize.size)
@@ -72,7 +69,7 @@ class ImageCollator(Collator):
 
     def make(self, sample: Sample) -> Pair:
         if self._cache:
-            return Pair(self._cache.image(sample.image, self._pixels, self._way), self._target(sample))
+            return Pair(self._cache.image(sample.image, sample.content, self._pixels, self._way), self._target(sample))
         return Pair((self._decode(sample.image), torch.rand(DRAWS)), self._target(sample))
 
     def collate(self, pairs: Sequence[Pair]) -> Batch:

@@ -5,49 +5,24 @@ from typing import cast
 
 import numpy as np
 import torch
-from torch import Tensor
-from transformers import AutoModelForPreTraining
 
-from vtssl.tasks.batch import Batch, Collator, Pair
+from vtssl.data.records import Records, Warn
 from vtssl.data.sampling.samplers import Sample
 from vtssl.data.sampling.sentences import SentencePairSampler
-from vtssl.data.records import Records, Warn
 from vtssl.errors import InputError
-from vtssl.network.heads.predictor import Targets, at_targets
+from vtssl.network.heads.predictor import Targets
 from vtssl.network.model import Model
-from vtssl.tasks.base import Caches
-from vtssl.tasks.masked_tokens import MaskedLanguageModel, MaskingCollator
-from vtssl.tasks.prediction import PredictionTask, stacked
-from vtssl.network.towers.text import TextTower
 from vtssl.network.towers.tokenizer import Tokenizer
-
-
-class SentencePairModel(MaskedLanguageModel):
-    family = AutoModelForPreTraining
-    suits = "a BERT or an ALBERT, which have a head for pairs of sentences"
-    terms = ("forward", "sentences")
-
-    @staticmethod
-    def can_learn(tower: TextTower) -> bool:
-        return tower.network_config.model_type in ("bert", "albert") and MaskedLanguageModel.can_learn(tower)
-
-    def example(self, tower: TextTower) -> tuple[dict[str, Tensor], Targets]:
-        x, s = super().example(tower)
-        return x, s | {"sentences": torch.arange(2)}
-
-    def forward(self, tower: TextTower, x: dict[str, Tensor], s: Targets) -> dict[str, Tensor]:
-        states, network = tower.states(x), tower.backbone
-        # The network's own call of its pooler saw the packed row.
-        is_bert = network.config.model_type == "bert"
-        pooled = network.pooler(states) if is_bert else network.pooler_activation(network.pooler(states[:, 0]))
-        return dict(zip(self.terms, self.head(at_targets(states, s["forward"]), pooled), strict=True))
+from vtssl.tasks.base import Caches
+from vtssl.tasks.batch import Batch, Collator, Pair
+from vtssl.tasks.masked_tokens import MaskingCollator
+from vtssl.tasks.prediction import PredictionTask, stacked
 
 
 class NextSentence(PredictionTask):
     """Next-sentence prediction (Devlin et al., 2018)."""
 
     sampler_type = SentencePairSampler
-    predictor_type = SentencePairModel
     wrong = (0, 2)
     """The wrong pair, among a sentence (0), the one after it (1), and one of another document (2)."""
 

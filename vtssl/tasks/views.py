@@ -5,26 +5,21 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 
-from vtssl.tasks.batch import Batch, Collator, Pair
-from vtssl.data.sampling.samplers import ClassSampler, Sample
-from vtssl.tasks.augmentation.resized import ResizedImageCache
-from vtssl.tasks.augmentation.views import DRAWS, ViewAugmentation, ViewInputs
 from vtssl.data.records import Records, Warn
+from vtssl.data.sampling.samplers import ClassSampler, Sample
 from vtssl.errors import InputError
-from vtssl.network.heads.predictor import Predictor
 from vtssl.network.model import Model
 from vtssl.seeds import stable_hash
+from vtssl.tasks.augmentation.resized import ResizedImageCache
+from vtssl.tasks.augmentation.views import DRAWS, ViewAugmentation, ViewInputs
 from vtssl.tasks.base import Caches, Task
+from vtssl.tasks.batch import Batch, Collator, Pair
 
 
 class TwoViews(Task):
     """Two views of one image, as in SimCLR."""
 
     two_images = False
-
-    def add_heads(self, model: Model, records: Records | None, earlier: Predictor | None) -> None:
-        if self.config.objective.forward:
-            model.add_decoder()
 
     def collator(self, model: Model, training: bool, caches: Caches) -> Collator:
         """Validation is augmented too, the same way each time. Otherwise X would equal S."""

@@ -2,8 +2,8 @@
 
 import torch
 
-from vtssl.runtime.distributed import Processes
 from vtssl.errors import InputError
+from vtssl.runtime.distributed import Processes
 from vtssl.settings.config import Config
 
 # A step launches thousands of kernels whatever its batch, so with fewer pairs than this a GPU waits for the host.
@@ -14,6 +14,8 @@ _FEWEST_STEPS, _LARGE_BATCH, _FEWEST_LARGE_STEPS = 20, 1024, 1000
 
 def check_device(config: Config, device: torch.device, processes: Processes) -> None:
     train, share = config.train, config.train.batch_size // processes.count
+    if not share:
+        raise InputError(f"train.batch_size is the batch of all {processes.count} processes together. Raise it.")
     if device.type != "cpu" and processes.count > 1 and share < _SMALLEST_SHARE:
         processes.warn(
             f"Each of the {processes.count} GPUs gets only {share} pairs of a batch, so they will hardly be faster "

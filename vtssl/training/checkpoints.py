@@ -4,10 +4,9 @@ import re
 import shutil
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
-from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from copy import deepcopy
-from dataclasses import asdict, dataclass
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -15,51 +14,20 @@ import safetensors.torch
 from torch import Tensor
 
 from vtssl.console import log
+from vtssl.data.sources.trained_on import NOTHING, TrainedOn
 from vtssl.errors import Error, InputError, first_line, is_write_failure
+from vtssl.formats import upgrade
 from vtssl.formats.files import NewerFormat, checksum, read_versioned, sync, write_versioned
-from vtssl.network.model import Model
 from vtssl.network.files import begin_saving, host_copy
+from vtssl.network.model import Model
 from vtssl.storage.runs import MODEL_DESCRIPTION, Run
+from vtssl.training.progress import Progress
 
 _STATE = "state.json"
 
 
-@dataclass
-class Progress:
-    """Where training stands. Order, augmentation and dropout follow from the step, so they are not here."""
-
-    step: int = 0
-    bad_images: int = 0
-    skipped_in_a_row: int = 0
-
-
-class Writer:
-    """Writes in a thread of its own, one thing at a time, so that training stops only for a copy in memory."""
-
-    def __init__(self) -> None:
-        self._thread = ThreadPoolExecutor(1, "checkpoint")
-        self._pending: list[Future[None]] = []
-
-    def submit(self, finish: Callable[[], None]) -> None:
-        """After a failure nothing more is written, since a run with a model but no checkpoint could not resume."""
-        self._pending.append(self._thread.submit(lambda: None if self.has_failed else finish()))
-
-    @property
-    def has_failed(self) -> bool:
-        return any(write.done() and write.exception() for write in list(self._pending))
-
-    def wait(self) -> None:
-        """Returns when all is on the disk, or raises the error of a write."""
-        for write in self._pending:
-            write.result()
-        self._pending.clear()
-
-    def close(self) -> None:
-        self._thread.shutdown()
-
-
 def begin_checkpoint(
-    run: Run, model: Model, stateful: Mapping[str, Any], progress: Progress, keep: int
+    run: Run, model: Model, stateful: Mapping[str, Any], progress: Progress, keep: int, trained_on: TrainedOn = NOTHING
 ) -> Callable[[], None]:
     """Copies the state to the host, and returns the function that writes it.
 
@@ -68,7 +36,7 @@ def begin_checkpoint(
     partial, plain, tensors = run.checkpoints / ".partial", asdict(progress), {}
     shutil.rmtree(partial, ignore_errors=True)
     with _cleared_on_failure(partial):
-        write_model = begin_saving(model, partial, progress.step)
+        write_model = begin_saving(model, partial, progress.step, trained_on)
         for name, owner in stateful.items():
             state = owner.state_dict()
             plain[name] = deepcopy({key: value for key, value in state.items() if not isinstance(value, Tensor)})
@@ -89,11 +57,11 @@ def begin_checkpoint(
     return finish
 
 
-def begin_model(run: Run, model: Model, step: int) -> Callable[[], None]:
+def begin_model(run: Run, model: Model, step: int, trained_on: TrainedOn) -> Callable[[], None]:
     """The same for model/. Its files are replaced one by one, and last model.json, which marks it as complete."""
     shutil.rmtree(partial := run.path / ".partial", ignore_errors=True)
     with _cleared_on_failure(partial):
-        write_model = begin_saving(model, partial, step)
+        write_model = begin_saving(model, partial, step, trained_on)
 
     def finish() -> None:
         with _cleared_on_failure(partial):
@@ -108,10 +76,6 @@ def begin_model(run: Run, model: Model, step: int) -> Callable[[], None]:
         shutil.rmtree(partial, ignore_errors=True)
 
     return finish
-
-
-def save_model(run: Run, model: Model, step: int) -> None:
-    begin_model(run, model, step)()
 
 
 def list_checkpoints(run: Run) -> list[Path]:
@@ -142,9 +106,13 @@ def newest_whole_checkpoint(run: Run) -> Path | None:
     return None
 
 
+def read_progress(folder: Path) -> dict[str, Any]:
+    return upgrade.progress(read_versioned(folder / _STATE)["progress"])
+
+
 def restore(folder: Path, stateful: Mapping[str, Any]) -> Progress:
     """Loads what a checkpoint holds beside the model."""
-    plain = read_versioned(folder / _STATE)["progress"]
+    plain = read_progress(folder)
     for name, owner in stateful.items():
         file = folder / f"{name}.safetensors"
         if state := plain.pop(name, {}) | (safetensors.torch.load_file(file) if file.exists() else {}):

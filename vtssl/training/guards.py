@@ -8,11 +8,11 @@ from contextlib import contextmanager
 import torch
 
 from vtssl.console import log
-from vtssl.training.workers import dead_worker
-from vtssl.runtime.distributed import Processes
 from vtssl.errors import Error, InputError, first_line, is_out_of_memory
-from vtssl.training.checkpoints import Progress
+from vtssl.runtime.distributed import Processes
+from vtssl.training.progress import Progress
 from vtssl.training.step import Outcome
+from vtssl.training.workers import dead_worker
 
 MAX_SKIPPED_IN_A_ROW = 8
 WAIT_WORTH_A_WARNING = 10  # seconds

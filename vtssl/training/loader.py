@@ -7,12 +7,12 @@ from typing import Any, NamedTuple
 
 import torch
 
-from vtssl.tasks.batch import Batch, Collator, Pair
-from vtssl.data.sampling.samplers import Sampler
-from vtssl.training.workers import in_workers
 from vtssl.data.images.decoding import BadImage
+from vtssl.data.sampling.samplers import Sampler
 from vtssl.errors import InputError
 from vtssl.seeds import stable_hash
+from vtssl.tasks.batch import Batch, Collator, Pair
+from vtssl.training.workers import in_workers
 
 # A worker counts as stuck after so many seconds, and so many more for each row of its batch.
 STUCK_AFTER, SECONDS_FOR_A_ROW = 120, 1

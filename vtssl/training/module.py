@@ -3,24 +3,23 @@
 import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
 from vtssl.console import is_main_process, log
-from vtssl.tasks.batch import Batch
+from vtssl.errors import InputError
+from vtssl.network import trainable
+from vtssl.network.model import Model
+from vtssl.network.towers.patch_dropout import PatchDropout
 from vtssl.runtime.devices import send
 from vtssl.runtime.distributed import ALONE
-from vtssl.errors import InputError
-from vtssl.runtime.kernels.onednn import use_fastest_kernel
-from vtssl.network.model import Model
-from vtssl.seeds import stable_hash
 from vtssl.settings.config import Config
 from vtssl.tasks.base import task_of
+from vtssl.tasks.batch import Batch
 from vtssl.tasks.terms.base import BaseTerm, Encoded, Share
-from vtssl.network.towers.patch_dropout import PatchDropout
 
 
 class Outputs(NamedTuple):
@@ -40,7 +39,7 @@ class TrainingModule(nn.Module):
     ) -> None:
         super().__init__()
         self.model, self.precision, self._config = model, precision, config
-        self.terms = task_of(config).terms(model) | dict(own_terms)
+        self.terms = task_of(config).terms() | dict(own_terms)
         # With a prefix, since a ModuleDict refuses names such as "forward".
         self.term_modules = nn.ModuleDict({f"term:{name}": term for name, term in self.terms.items()}).to(model.device)
         self.weights = {name: term.weight for name, term in self.terms.items()}
@@ -53,24 +52,10 @@ class TrainingModule(nn.Module):
         self._sometimes_used = [*experts, *self.term_modules.parameters()]
 
     def prepare(self) -> Self:
-        """Freezes, compiles and checkpoints the towers as the settings ask. This changes the model."""
-        for name, tower in self.model.towers().items():
-            settings = self._config.towers[name]
-            if settings.frozen:
-                tower.freeze()
-            elif settings.pretrained and (settings.trainable_blocks is not None or settings.lora_rank):
-                torch.manual_seed(stable_hash(self._config.seed, "adapters", name))
-                tower.train_only(settings.trainable_blocks, settings.lora_rank)
-        share, images = self._config.image.patch_dropout, self.model.image_tower
-        if share and images and not images.frozen and not self.patch_dropout.attach(images) and is_main_process():
-            log.info("image.patch_dropout has no effect, since this tower's blocks need all of the patches in order.")
-        use_fastest_kernel(self.model)
+        """Has the towers frozen, compiled and checkpointed as the settings ask."""
+        trainable.set_trainable(self.model, self._config, self.patch_dropout)
         self._freeze_unused()
-        for tower in (tower for tower in self.model.towers().values() if not tower.frozen):
-            if self._config.train.checkpoint_activations:
-                tower.checkpoint_activations()
-            if self._config.train.compile:
-                tower.compile_trained_part()
+        trainable.save_time_or_memory(self.model, self._config)
         return self
 
     def train(self, mode: bool = True) -> Self:
@@ -135,16 +120,37 @@ class TrainingModule(nn.Module):
             self._build_lazy_layers(rows, Share(len(example.keys), example.keys, ALONE))
         self.precision = precision
         outputs = [part.sum() for part in (*rows.values(), *sums.values()) if part.requires_grad]
-        trainable = {name: weight for name, weight in self.model.named_parameters() if weight.requires_grad}
-        gradients = torch.autograd.grad(outputs, [*trainable.values()], allow_unused=True) if outputs else ()
-        used = {weight for weight, found in zip(trainable.values(), gradients, strict=False) if found is not None}
+        weights = {name: weight for name, weight in self.model.named_parameters() if weight.requires_grad}
+        gradients = torch.autograd.grad(outputs, [*weights.values()], allow_unused=True) if outputs else ()
+        used = {weight for weight, found in zip(weights.values(), gradients, strict=False) if found is not None}
         used.update(self._sometimes_used)
-        unused = [name for name, weight in trainable.items() if weight not in used]
-        for name in unused:
-            trainable[name].requires_grad_(False)
+        unused = [name for name, weight in weights.items() if weight not in used]
+        trainable.freeze(self.model, unused)
         if not any(weight.requires_grad for weight in self.parameters()):
             raise InputError("No weight is left to train. Unfreeze a tower, or choose another head.kind.")
         backbones = tuple(f"{side}_tower.backbone." for side in self._sides)
         odd = [name for name in unused if name.startswith(backbones) and not re.search("pooler|mask_token", name)]
         if odd and is_main_process():
             log.warning(f"The loss does not depend on {len(odd)} weights, such as {odd[0]}. They are not trained.")
+
+
+class TermsState:
+    """The terms' `state_dict`, and the buffers that it leaves out, such as the memory bank of a lightly loss."""
+
+    def __init__(self, terms: nn.Module, device: torch.device) -> None:
+        self._terms, self._device = terms, device
+
+    def state_dict(self) -> dict[str, Any]:
+        return dict(self._terms.named_buffers(remove_duplicate=False)) | self._terms.state_dict()
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        for prefix, module in self._terms.named_modules(remove_duplicate=False):
+            for name in module._non_persistent_buffers_set:
+                # Older checkpoints lack these buffers.
+                if (saved := state.pop(f"{prefix}.{name}", None)) is not None:
+                    own = getattr(module, name)
+                    # One that starts as None or empty gets its shape in the first step.
+                    if own is not None and own.numel() and own.shape != saved.shape:
+                        raise RuntimeError(f"{prefix}.{name} is {list(saved.shape)} there, {list(own.shape)} now.")
+                    setattr(module, name, saved.to(self._device))
+        self._terms.load_state_dict(state)

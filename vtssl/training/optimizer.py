@@ -9,9 +9,9 @@ from timm.optim import Lars
 from torch import Tensor, nn
 
 from vtssl.network.model import Model
+from vtssl.network.towers.adapters import adapter_weights
 from vtssl.settings.config import Config
 from vtssl.settings.sections import Train
-from vtssl.network.towers.adapters import adapter_weights
 
 OPTIMIZERS: dict[str, Callable[..., torch.optim.Optimizer]] = {
     "adamw": partial(torch.optim.AdamW, fused=True),
@@ -51,7 +51,9 @@ def build_optimizer(model: Model, config: Config, terms: nn.Module | None = None
 class OptimizerState:
     """An optimiser's state as tensors named "<parameter>:<moment>", which safetensors can hold."""
 
-    def __init__(self, optimizer: torch.optim.Optimizer) -> None:
+    def __init__(self, optimizer: torch.optim.Optimizer, untrained: tuple[str, ...] = ()) -> None:
+        """Stored moments whose names start as one of `untrained` are dropped. Any other must have its weight."""
+        self._untrained = untrained
         self._state, groups = optimizer.state, optimizer.param_groups
         self._parameters = {
             n: p for group in groups for n, p in zip(group["param_names"], group["params"], strict=True)
@@ -64,8 +66,10 @@ class OptimizerState:
     def load_state_dict(self, tensors: dict[str, Tensor]) -> None:
         for entry, value in tensors.items():
             name, _, key = entry.rpartition(":")
+            if name.startswith(self._untrained):
+                continue
             if (parameter := self._parameters.get(name)) is None:
-                continue  # Older checkpoints hold moments for the terms of weight 0.
+                raise RuntimeError(f"{name} trained there, and is not a weight that trains now.")
             # The fused kernel takes for granted that a moment is laid out as its channels-last weight is.
             like = parameter if value.shape == parameter.shape and key != "step" else value
             self._state[parameter][key] = torch.empty_like(like, device=parameter.device).copy_(value)

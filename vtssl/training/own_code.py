@@ -4,11 +4,11 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from vtssl.tasks.augmentation.transform import Transform
 from vtssl.errors import InputError
-from vtssl.storage.runs import is_term
-from vtssl.settings.config import Config
 from vtssl.registry import TERMS
+from vtssl.settings.config import Config
+from vtssl.storage.runs import is_term
+from vtssl.tasks.augmentation.transform import Transform
 from vtssl.tasks.terms.user import Term
 
 Callback = Callable[[dict[str, Any]], object]

@@ -10,17 +10,17 @@ import torch
 from torch import Tensor
 
 from vtssl.console import log
-from vtssl.tasks.batch import Batch
-from vtssl.training.loader import Loader
 from vtssl.data.sampling.samplers import Sampler
-from vtssl.training.workers import start_method
-from vtssl.storage.features import CachedRows
-from vtssl.tasks.augmentation.views import ViewAugmentation, ViewInputs
-from vtssl.runtime.devices import send
-from vtssl.runtime.distributed import Processes, cores_per_process
-from vtssl.network.cached import CachedTower
+from vtssl.network.cached import CachedRows, CachedTower
 from vtssl.network.model import Model
+from vtssl.runtime.devices import send
+from vtssl.runtime.distributed import Processes
+from vtssl.tasks.augmentation.views import ViewAugmentation, ViewInputs
 from vtssl.tasks.base import Task
+from vtssl.tasks.batch import Batch
+from vtssl.threads import cores_per_process
+from vtssl.training.loader import Loader
+from vtssl.training.workers import start_method
 
 Batches = Generator[tuple[Batch, int], None, None]
 
@@ -93,7 +93,7 @@ class BatchPipeline:
             return side
         tower = self.frozen[side.modality]
         computed, seconds = tower.computed, tower.seconds
-        inputs = tower(side.entries)
+        inputs = tower(side.entries, side.tokens)
         self.new_inputs[side.modality] = tower.computed - computed, tower.seconds - seconds
         return inputs
 

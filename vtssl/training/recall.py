@@ -1,25 +1,24 @@
 """Retrieval on the validation set during training, through the caches of whatever is frozen."""
 
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable, Mapping
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from vtssl.data.images.decoding import BadImage
 from vtssl.data.records import Records
-from vtssl.runtime.distributed import Processes
+from vtssl.evaluation.features import image_encoder, images_of
 from vtssl.evaluation.gallery import standard_ranks
 from vtssl.evaluation.pairing import Pairing
 from vtssl.evaluation.retrieval import RECALL_AT
+from vtssl.inference.extraction import Extracted, extract, extract_texts, in_order, joined
 from vtssl.network.cached import CachedTower
-from vtssl.evaluation.features import encode_readable
+from vtssl.network.embedder import encoder_of
 from vtssl.network.model import Model
+from vtssl.runtime.distributed import Processes
 from vtssl.seeds import stable_hash
-from vtssl.threads import batched
-from vtssl.network.towers.base import AT_ONCE
 
 
 class Scores(NamedTuple):
@@ -31,7 +30,7 @@ class Scores(NamedTuple):
     metrics: dict[str, float]
 
 
-class Features(NamedTuple):
+class PairFeatures(NamedTuple):
     """The towers' outputs for the distinct readable images and the distinct captions, and the two rows of each pair."""
 
     images: Tensor
@@ -77,38 +76,27 @@ class Recall:
             x, s = model.projection("image")(images), model.projection("text")(model.text_map(texts))
         return features.scored(x.cpu(), s.cpu())
 
-    def features(self, stopping: Callable[[], bool] = bool) -> Features | None:
-        images = self._encoded("image", self._images, range(len(self._records)), stopping)
-        if images is None:
+    def features(self, stopping: Callable[[], bool] = bool) -> PairFeatures | None:
+        model, cached, processes = self._model, self._frozen, self._processes
+
+        def whole(blocks: Iterable[Extracted]) -> list[Extracted] | None:
+            taken = []
+            for block in blocks:
+                if stopping():
+                    return None
+                taken.append(block)
+            return taken
+
+        encoder = image_encoder(model, cached.get("image"))
+        if (blocks := whole(extract(encoder, images_of(self._records), lambda *_: None, processes))) is None:
             return None
-        readable = images[:, -1] > 0
-        rows, texts, pairs = Pairing.of(
-            self._records.select(readable.numpy()), self._model.needed_text_tower().tokenizer
+        readable, images = joined(blocks, len(self._records))
+        records = self._records.select(np.isin(np.arange(len(self._records)), readable))
+        rows, texts, pairs = Pairing.of(records, model.needed_text_tower().tokenizer)
+        encoder = cached["text"].encoder() if "text" in cached else encoder_of(model, "text", mapped=False)
+        if (blocks := whole(extract_texts(encoder, texts, processes))) is None:
+            return None
+        x = torch.from_numpy(images[rows]).view(-1, model.tower("image").width)
+        return PairFeatures(
+            x, torch.from_numpy(in_order(blocks, len(texts))).view(-1, model.tower("text").width), pairs
         )
-        encoded = self._encoded("text", self._captions, texts, stopping)
-        return None if encoded is None else Features(images[readable][rows, :-1], encoded[:, :-1], pairs)
-
-    def _encoded(
-        self, side: str, encode: Callable[[Any], list[Tensor | BadImage]], items: Sequence[Any], stopping: Any
-    ) -> Tensor | None:
-        """A row for each item, whose last column says whether it could be read."""
-        processes, parts, width = self._processes, [], self._model.tower(side).width
-        for block in batched(items, 2 * AT_ONCE[side] * processes.count):
-            if stopping():
-                return None
-            share = processes.share(len(block))
-            mine = torch.zeros(len(share), width + 1)
-            for row, z in zip(mine, encode(block[share.start : share.stop]) if share else (), strict=True):
-                if not isinstance(z, BadImage):
-                    row[:-1], row[-1] = z, 1
-            parts.append(processes.gather(mine.to(self._model.device), len(block)).cpu())
-        return torch.cat(parts) if parts else torch.zeros(0, width + 1)
-
-    def _images(self, rows: list[int]) -> list[Tensor | BadImage]:
-        return list(encode_readable(self._model, map(self._records.image, rows), self._frozen.get("image")))
-
-    def _captions(self, texts: list[str]) -> list[Tensor | BadImage]:
-        tower, cached = self._model.needed_text_tower(), self._frozen.get("text")
-        inputs = cached([cached.cache.text(text) for text in texts]) if cached else tower.tokenizer(texts)
-        with self._model.inferring():
-            return list(tower.features(inputs).float().cpu())

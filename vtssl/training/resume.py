@@ -1,87 +1,64 @@
 """Whether a command starts a new run in a folder, continues the run that is there, or is refused."""
 
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
 
 from vtssl.console import log
+from vtssl.data.records import Records, Warn
+from vtssl.data.sources.earlier_splits import sampled_digests
 from vtssl.errors import InputError
-from vtssl.formats.files import RUN_FORMAT, read_versioned, write_versioned
-from vtssl.storage.runs import Run
-from vtssl.settings.config import SCHEMA, Config
-from vtssl.settings.layers import deciding_settings, preset_values, version_1_values
-from vtssl.settings.schema import Layer
-from vtssl.registry import TASKS, TOWERS
 from vtssl.network.towers.hub import pinned
+from vtssl.registry import TASKS, TOWERS
+from vtssl.settings.config import SCHEMA, Config
+from vtssl.settings.layers import preset_values
+from vtssl.storage.runs import Launch, Run
 from vtssl.training.checkpoints import list_checkpoints, newest_whole_checkpoint
 
 
-@dataclass(frozen=True)
-class Launch:
-    """What a run records beside its settings, in run.json."""
-
-    steps: int
-    processes: int
-    precision: str
-    data_fingerprint: str
-    own_code: dict[str, Any] = field(default_factory=dict)
-    preset: Layer | None = None
-    """Every setting as the preset had it when the run started."""
-    revisions: dict[str, str] = field(default_factory=dict)
-    """NAME@COMMIT for each model that it took from the hub."""
-
-    @classmethod
-    def of(cls, run: Run) -> "Launch":
-        return cls(**{key: value for key, value in read_versioned(run.description).items() if key != "format_version"})
-
-
-@dataclass(frozen=True)
-class Start:
+class Start(NamedTuple):
     finished: bool = False
     checkpoint: Path | None = None
 
 
-def check_folder(run: Run, config: Config, own_code: Mapping[str, Any]) -> Layer | None:
-    """Refuses what can be told before any data is read. Returns the preset's values if the run has its own already."""
+class Earlier(NamedTuple):
+    """What a run that has started had when it was last launched."""
+
+    config: Config
+    launch: Launch
+
+    def steps_for(self, config: Config) -> int | None:
+        """The same length means the same steps, even if the data now reads differently."""
+        lengths = {(own.train.epochs, own.train.steps) for own in (config, self.config)}
+        return self.launch.steps if len(lengths) == 1 else None
+
+
+def check_folder(run: Run, config: Config, own_code: Mapping[str, Any]) -> Earlier | None:
+    """Refuses what can be told before any data is read."""
     run.check_free(config)
-    if not _has_started(run):
+    if (earlier := _earlier(run)) is None:
         _refuse_unused_towers(config)
-        return None
-    earlier = Launch.of(run)
-    _refuse(run, _differences(earlier.own_code, own_code), "Pass vtssl.pretrain what that run had")
-    stored = earlier.preset or version_1_values(run.read_config().preset)
-    return stored if stored["preset"] == config.preset else None
-
-
-def stored_launch(run: Run) -> Launch | None:
-    return Launch.of(run) if _has_started(run) else None
+    else:
+        _refuse(run, _differences(earlier.launch.own_code, own_code), "Pass vtssl.pretrain what that run had")
+    return earlier
 
 
 def find_start(run: Run, config: Config, launch: Launch) -> Start:
-    if not _has_started(run):
+    """Once the folder is locked."""
+    if (earlier := _earlier(run)) is None:
         return Start()
-    before, earlier, saved_step = run.read_config(), Launch.of(run), run.model_step()
-    differences = _differences(deciding_settings(before), deciding_settings(config))
-    if not differences and launch.data_fingerprint != earlier.data_fingerprint:
-        differences.append("the training data: its images, texts or labels have changed, or the share that is used")
-    if not differences and launch.steps < earlier.steps:
-        differences.append(f"train.epochs or train.steps: {earlier.steps} steps there, only {launch.steps} now")
-    how = f"--config {run.config} --out {run.path}"
-    if earlier.own_code:
-        how = f"vtssl.Config.load({str(run.config)!r}, {{'out': {str(run.path)!r}}}) and the data that it had"
-    _refuse(run, differences, f"Continue that run with {how}")
-    if saved_step == launch.steps or is_out_of_patience(run, config):
+    _refuse_changes(run, earlier, config, launch)
+    if (saved_step := run.model_step()) == launch.steps or is_out_of_patience(run, config):
         return Start(finished=True)
     checkpoint = newest_whole_checkpoint(run)
     if checkpoint is None and saved_step:
         raise InputError(f"The run in {run.path} has no checkpoint left to continue from. Use another --out.")
     if checkpoint is not None:
-        old, new = _rounding(before, earlier), _rounding(config, launch)
-        for what in (what for what in old if old[what] != new[what]):
-            log.warning(f"{what} was {old[what]} and is now {new[what]}. The batches stay; rounding may differ.")
-        if launch.steps > earlier.steps:
-            log.info(f"Extending the run from {earlier.steps} to {launch.steps} steps, on the longer run's schedule.")
+        _announce_changes(earlier, config, launch)
     return Start(checkpoint=checkpoint)
 
 
@@ -92,20 +69,74 @@ def loaded_revisions(config: Config) -> dict[str, str]:
     return {name: pinned(name) for name in names if pinned(name) != name}
 
 
-def record_launch(run: Run, config: Config, launch: Launch) -> None:
-    write_versioned(run.description, asdict(launch), RUN_FORMAT)
-    run.write_config(config)
-
-
 def is_out_of_patience(run: Run, config: Config) -> bool:
     return config.train.patience is not None and run.read_kept().get("since_best", 0) >= config.train.patience
 
 
-def _has_started(run: Run) -> bool:
+class SameImages:
+    """A checkpoint holds the digest of each training image. Names and captions are checked before it is opened."""
+
+    def __init__(self, records: Records | None) -> None:
+        self._records = records
+        self._digests = self._before = records.digests if records else np.zeros(0, dtype=np.int64)
+
+    def state_dict(self) -> dict[str, Tensor]:
+        # An image that is missing for a while keeps its digest.
+        digests = np.where(self._digests == 0, self._before, self._digests)
+        return {"contents": torch.from_numpy(digests)} if digests.any() else {}
+
+    def load_state_dict(self, state: dict[str, Tensor]) -> None:
+        if "contents" in state:
+            self._before = state["contents"].numpy()
+        elif self._records and len(state["digests"]) == len(self._records):  # They are of a few pieces of each file.
+            stored = state["digests"].numpy()
+            self._before = np.where(stored == sampled_digests(self._records), self._digests, stored)
+
+    def check(self, had_bad_images: bool, warn: Warn) -> None:
+        """A run that met unreadable images was told to have them mended, so it is only warned."""
+        changed = np.flatnonzero((self._before != self._digests) & (self._before != 0) & (self._digests != 0))
+        if self._records is None or not len(changed):
+            return
+        what = f"{len(changed)} images of the training data, such as {self._records.image(changed[0])}, have changed"
+        if not had_bad_images:
+            raise InputError(f"{what} since the run's checkpoint. Restore them, or choose another --out.")
+        warn(f"{what}. Training goes on, since some were unreadable before.")
+
+
+def _earlier(run: Run) -> Earlier | None:
     # Starting weights that only stand in for the model do not count, so a first step that failed can be tried anew.
-    return run.description.exists() and bool(
+    if run.description.exists() and (
         run.model_step() or run.is_finished or list_checkpoints(run) or run.read_metrics()
-    )
+    ):
+        return Earlier(run.read_config(), run.read_launch())
+    return None
+
+
+def _refuse_changes(run: Run, earlier: Earlier, config: Config, launch: Launch) -> None:
+    differences, before = _differences(earlier.config.deciding(), config.deciding()), earlier.launch
+    if not (differences or launch.data_fingerprint == before.data_fingerprint or before.reading_may_differ):
+        differences.append("the training data: its images, texts or labels have changed, or the share that is used")
+    if not differences and launch.steps < before.steps:
+        differences.append(f"train.epochs or train.steps: {before.steps} steps there, only {launch.steps} now")
+    how = f"--config {run.config} --out {run.path}"
+    if before.own_code:
+        how = f"vtssl.Config.load({str(run.config)!r}, {{'out': {str(run.path)!r}}}) and the data that it had"
+    _refuse(run, differences, f"Continue that run with {how}")
+
+
+def _announce_changes(earlier: Earlier, config: Config, launch: Launch) -> None:
+    old, new, before = _rounding(*earlier), _rounding(config, launch), earlier.launch
+    for what in (what for what in old if old[what] != new[what]):
+        log.warning(f"{what} was {old[what]} and is now {new[what]}. The batches stay; rounding may differ.")
+    if launch.steps > before.steps:
+        log.info(f"Extending the run from {before.steps} to {launch.steps} steps, on the longer run's schedule.")
+    if launch.data_fingerprint != before.data_fingerprint:
+        log.warning(
+            "This run began with other rules for reading data, and goes on with the training set that today's give. "
+            "It may have trained on images that are now held out, so train it anew for scores that you can trust."
+        )
+    elif before.reading_may_differ:
+        log.info("This run goes on with the same batches, but with today's crops and rule for equal captions.")
 
 
 def _refuse_unused_towers(config: Config) -> None:

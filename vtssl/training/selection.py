@@ -110,10 +110,10 @@ class Selection:
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._validations, self._since_best, self.is_owed = state["validations"], state["since_best"], state["owed"]
-        self._scored_on = state.get("scored_on", "")
+        self._scored_on = state["scored_on"]
         for name in state.keys() & {"start", "best", "kept"}:
-            (step, score, *share), weights = state[name], {key: state[f"{name}:{key}"] for key in self._live}
-            setattr(self, name, Candidate(step, Scores(score, state[f"{name}_by_image"], {}), weights, *share))
+            (step, score, share), weights = state[name], {key: state[f"{name}:{key}"] for key in self._live}
+            setattr(self, name, Candidate(step, Scores(score, state[f"{name}_by_image"], {}), weights, share))
 
     def _held(self) -> dict[str, Candidate]:
         candidates = {"start": self.start, "best": self.best, "kept": self.kept}

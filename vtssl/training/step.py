@@ -9,17 +9,16 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from vtssl.tasks.batch import Batch
-from vtssl.runtime.distributed import ALONE, Processes
+from vtssl.network.towers.adapters import AdaptersState
 from vtssl.objectives.total import ssl_loss
+from vtssl.runtime.distributed import ALONE, Processes
 from vtssl.seeds import stable_hash
 from vtssl.settings.config import Config
+from vtssl.tasks.batch import Batch
 from vtssl.tasks.terms.base import Share
-from vtssl.network.towers.adapters import AdaptersState
 from vtssl.training.batch_norm import BatchNormBuffers
-from vtssl.training.module import Outputs, TrainingModule
+from vtssl.training.module import Outputs, TermsState, TrainingModule
 from vtssl.training.optimizer import OptimizerState, build_optimizer
-from vtssl.training.terms_state import TermsState
 
 
 class Outcome(NamedTuple):
@@ -48,7 +47,9 @@ class Step:
         self.scaler = torch.amp.GradScaler(module.model.device.type, enabled=module.precision == "fp16")
         # All that a checkpoint holds beside the model. Each has state_dict and load_state_dict.
         self.stateful: dict[str, Any] = {
-            "optimizer": OptimizerState(self.optimizer),
+            "optimizer": OptimizerState(
+                self.optimizer, tuple(f"{n}." for n in module.term_modules if n not in trained)
+            ),
             "scaler": self.scaler,
             "terms": TermsState(module.term_modules, module.model.device),
             "adapters": AdaptersState(module.model),

@@ -10,8 +10,8 @@ from typing import Any
 from accelerate import PartialState, tracking
 
 from vtssl.errors import InputError, first_line, needs_extra
-from vtssl.storage.runs import Run
 from vtssl.settings.config import Config
+from vtssl.storage.runs import Run
 
 
 def check_installed(config: Config) -> None:

@@ -1,16 +1,22 @@
-"""A validation: the loss on held-out batches, and the recalls if the task has captions."""
+"""Validation during training: the loss on held-out batches, the recalls if the task has captions, and when."""
 
 import itertools
 import math
+import time
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 
+from vtssl.console import log
 from vtssl.errors import Interrupted
+from vtssl.settings.sections import Train
 from vtssl.training.pipeline import Batches, BatchPipeline
+from vtssl.training.progress import Clock, Next
 from vtssl.training.recall import Recall, Scores
+from vtssl.training.selection import Selection
 from vtssl.training.step import Step
 from vtssl.training.stopping import NoDataInTime
 
@@ -68,11 +74,69 @@ class Validation:
         assert found is not None
         return found
 
-    def mean_recall(self, scores: Scores) -> float:
-        return scores.score if self.by_recall else scores.metrics["mean_recall"]
 
-    def describe(self, scores: Scores) -> str:
-        parts = [f"loss {scores.metrics['loss']:.3f}"] if "loss" in scores.metrics else []
-        return "validation " + ", ".join(
-            [*parts, f"mean recall {self.mean_recall(scores):.4f}"] if self.recall else parts
+class Validator:
+    """Validates when that is due, and tells the `selection`, which may end the run. Every process must call it."""
+
+    def __init__(self, validation: Validation | None, selection: Selection, clock: Clock, settings: Train) -> None:
+        self._validation, self._selection, self._clock, self._every = (
+            validation,
+            selection,
+            clock,
+            settings.validate_every,
         )
+        self.pipelines = [validation.data] if validation else []
+        self.status, self.seconds = "", 0.0
+        """The latest validation's words for the progress bar, and its time apart from filling caches."""
+        self.found_best = False
+        """Whether the weights of this step are the ones to keep so far."""
+
+    def resume(self, chosen: dict[str, Any]) -> bool:
+        """Whether the weights that the run had `chosen`, or better ones, can still be chosen."""
+        return not self._validation or self._selection.resume(self._clock.step, chosen, self._validation.score)
+
+    def begin(self) -> Next:
+        """Scores the start, or makes up for a validation that a signal cut off."""
+        clock, selection = self._clock, self._selection
+        if self._validation and selection.keeps_best and clock.steps and not clock.step:
+            selection.begin(self._announced(self._validation, self._validation.score()))
+        if self._validation and selection.is_owed:
+            self._validate(self._validation, bool)
+        return Next.GO_ON if clock.step < clock.steps and not selection.is_out_of_patience else Next.FINISH
+
+    def after_step(self, then: Next, stop_requested: Callable[[], bool]) -> tuple[dict[str, float], Next]:
+        """Returns its part of the step's row, and what follows now."""
+        self.found_best, selection = False, self._selection
+        if not (self._validation and self._clock.is_due(self._every)):
+            return {}, then
+        selection.is_owed = selection.steers  # Until it has been made.
+        row = {} if then is Next.PAUSE else self._validate(self._validation, stop_requested)
+        return row, Next.PAUSE if selection.is_owed else Next.FINISH if selection.is_out_of_patience else then
+
+    def choose(self) -> dict[str, Any]:
+        return self._selection.choose(self._clock.step, self._validation.score) if self._validation else {}
+
+    def close(self) -> None:
+        if self._validation:
+            self._validation.close()
+
+    def _validate(self, validation: Validation, stop_requested: Callable[[], bool]) -> dict[str, float]:
+        def seconds() -> float:
+            return time.perf_counter() - sum(tower.seconds for tower in validation.data.frozen.values())
+
+        started = seconds()
+        if (scores := validation(stop_requested)) is None:
+            return {}
+        self.seconds = seconds() - started
+        self.found_best = self._selection.note(self._clock.step, self._announced(validation, scores))
+        return {f"val_{name}": value for name, value in scores.metrics.items()}
+
+    def _announced(self, validation: Validation, scores: Scores) -> Scores:
+        parts = [f"loss {scores.metrics['loss']:.3f}"] if "loss" in scores.metrics else []
+        if validation.recall:
+            recall = scores.score if validation.by_recall else scores.metrics["mean_recall"]
+            self.status = f"  mean recall {recall:.3f}"
+            parts.append(f"mean recall {recall:.4f}")
+        if validation.step.processes.is_main:
+            log.info(f"Step {self._clock.step} of {self._clock.steps}: validation {', '.join(parts)}")
+        return scores

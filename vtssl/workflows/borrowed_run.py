@@ -6,14 +6,13 @@ from typing import Any
 
 from vtssl.console import log
 from vtssl.errors import InputError
+from vtssl.network.loading import load
+from vtssl.network.starting import implied_settings
 from vtssl.runtime.launch import join_launch
-from vtssl.network.model import load
-from vtssl.storage.runs import MODEL_DESCRIPTION, Run
 from vtssl.seeds import stable_hash
 from vtssl.settings.config import Config, device_of
-from vtssl.settings.layers import changed
-from vtssl.tasks.initial import implied_settings
-from vtssl.training.resume import Launch, loaded_revisions, record_launch
+from vtssl.storage.runs import MODEL_DESCRIPTION, Launch, Run
+from vtssl.training.resume import loaded_revisions
 
 _PRESETS = {("image", "text"): "coco-paper", ("image",): "finetune", ("text",): "finetune-text"}
 
@@ -43,9 +42,9 @@ def run_for(given: Run, overrides: Mapping[str, Any]) -> Run:
                 raise InputError(f"{run.path} holds another run. Choose another --out.")
         elif run.path.exists() and (run.model.exists() or not is_of_it(run)):
             run = Run(run.path.with_name(f"{run.path.name}-{stable_hash(name) % 16**6:06x}"))
-        config = changed(config, implied_settings(model, config) | {"out": str(run.path)}).for_evaluation(overrides)
+        config = config.changed(implied_settings(model, config) | {"out": str(run.path)}).for_evaluation(overrides)
         run.check_free(config)
-        record_launch(run, config, Launch(0, 1, "fp32", "", revisions=loaded_revisions(config)))
+        run.record(config, Launch(0, 1, "fp32", "", revisions=loaded_revisions(config)))
         log.info(f"The results of {config.init} go to {run.path}.")
         return Run(run.path, given.split)
 

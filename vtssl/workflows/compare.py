@@ -6,17 +6,17 @@ from typing import Any
 
 from vtssl.console import log
 from vtssl.data.sources.trained_on import NOTHING
-from vtssl.runtime.devices import choose_device
 from vtssl.errors import InputError
 from vtssl.evaluation.bootstrap import difference
 from vtssl.evaluation.current import CurrentResults, Sources, is_unchecked
 from vtssl.evaluation.stored import same_test, with_resamples
 from vtssl.network.identity import weights_identity
-from vtssl.network.model import load
-from vtssl.reporting.figures import UNCHECKED, figures, overlap_notes
-from vtssl.storage.runs import SPLITS, Result, Run
-from vtssl.settings.config import device_of, for_probes
+from vtssl.network.loading import load
 from vtssl.registry import EVALUATIONS
+from vtssl.reporting.figures import UNCHECKED, figures, overlap_notes
+from vtssl.runtime.devices import choose_device
+from vtssl.settings.config import device_of, for_probes
+from vtssl.storage.runs import SPLITS, Result, Run
 from vtssl.workflows.borrowed_run import needs_run, run_for
 from vtssl.workflows.evaluate import evaluate_run
 from vtssl.workflows.history import trained_on_of

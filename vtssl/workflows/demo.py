@@ -4,9 +4,8 @@ from pathlib import Path
 
 from vtssl.data.scenes import draw_scenes
 from vtssl.runtime.launch import join_launch
-from vtssl.storage.runs import Result, Run
 from vtssl.settings.config import Config
-from vtssl.settings.layers import changed
+from vtssl.storage.runs import Result, Run
 from vtssl.workflows.evaluate import evaluate
 from vtssl.workflows.pretrain import pretrain
 
@@ -18,7 +17,7 @@ def demo(config: Config, train: int = 4000, val: int = 1000) -> dict[str, dict[s
     processes = join_launch(config.device, training=True).processes
     processes.on_main(lambda: Run(out).check_free(config))
     processes.on_main(lambda: None if scenes.exists() else draw_scenes(scenes, train, val))
-    trained = pretrain(changed(config, {"data.root": str(scenes)}))
+    trained = pretrain(config.changed({"data.root": str(scenes)}))
     results = evaluate(trained, {"device": config.device})
     start = Run(trained).untrained.read_results()
     return ({"untrained": start} if start else {}) | {"trained": results}

@@ -4,32 +4,30 @@ import json
 import shutil
 import tempfile
 import zipfile
-from collections.abc import Callable, Iterable, Iterator
-from functools import partial
+from collections.abc import Callable, Iterable
 from itertools import tee
 from pathlib import Path
 from typing import IO
 
 import numpy as np
-import torch
-from torch import Tensor
 
 from vtssl.console import log, track
 from vtssl.data.images.decoding import BadImage
 from vtssl.data.sources.readers.folders import image_files
 from vtssl.data.sources.readers.text import read_lines
-from vtssl.runtime.devices import choose_device
 from vtssl.errors import InputError
-from vtssl.evaluation.features import encode_readable
 from vtssl.formats.files import sync, writing
-from vtssl.network.model import Model, load
+from vtssl.inference.embedder import Embedder
+from vtssl.inference.extraction import extract, extract_texts, in_order
+from vtssl.network.loading import load
+from vtssl.runtime.devices import choose_device
 from vtssl.threads import batched
 
 _ROWS_AT_ONCE = 1024
 # An array of texts may have this many characters, or else so many times as many as the texts themselves.
 _ALWAYS_FITS, _MOST_PADDING = 2**22, 8
 
-Rows = Iterable[tuple[str, Tensor | BadImage]]
+Blocks = Iterable[tuple[list[str], np.ndarray]]
 
 
 def embed_images(run: str, images: Path, out: Path, projected: bool, device: str) -> None:
@@ -41,46 +39,53 @@ def embed_images(run: str, images: Path, out: Path, projected: bool, device: str
         return (str(images / name) for name, _ in image_files(images, warn)) if images.is_dir() else [str(images)]
 
     model, (ids, files) = _model(run, out, device), tee(paths(warn=True))
-    model.needed_image_tower()
-    rows = track(
-        zip(ids, encode_readable(model, files), strict=True), "Encoding images", sum(1 for _ in paths(warn=False))
-    )
-    _write(
-        rows,
-        partial(model.project, modality="image") if projected else None,
-        out,
-        f"{images} holds no image that can be read.",
-    )
+    encoder, total = model.encoder("image"), sum(1 for _ in paths(warn=False))
+
+    waiting, listed = dict[int, str](), enumerate(ids)
+
+    def name_of(row: int) -> str:
+        while row not in waiting:
+            waiting.update([next(listed)])
+        return waiting.pop(row)
+
+    def blocks(unreadable: _Texts) -> Blocks:
+        def note(row: int, error: BadImage) -> None:
+            log.warning(str(error))
+            unreadable.extend([name_of(row)])
+
+        for rows, z in extract(encoder, files, note, title="Encoding images", total=total):
+            yield [*map(name_of, rows)], model.project(z, "image") if projected else z
+
+    _write(blocks, out, f"{images} holds no image that can be read.")
 
 
 def embed_texts(run: str, texts: Path, encoding: str, out: Path, projected: bool, device: str) -> None:
     """Writes the features of each line of `texts` that is not empty."""
-    model = _model(run, out, device)
-    lines = filter(None, map(str.strip, read_lines(texts, encoding)))
-    rows = (
-        row for batch in batched(lines, _ROWS_AT_ONCE) for row in zip(batch, model.encode_texts(batch), strict=True)
-    )
-    project = partial(model.project, modality="text") if projected else None
-    _write(track(rows, "Encoding texts", None), project, out, f"{texts} holds no text.")
+    model, lines = _model(run, out, device), filter(None, map(str.strip, read_lines(texts, encoding)))
+
+    def blocks(_: _Texts) -> Blocks:
+        for batch in batched(track(lines, "Encoding texts", None), _ROWS_AT_ONCE):
+            z = in_order(extract_texts(model.encoder("text"), batch), len(batch))
+            yield batch, model.project(z, "text") if projected else z
+
+    _write(blocks, out, f"{texts} holds no text.")
 
 
-def _model(run: str, out: Path, device: str) -> Model:
+def _model(run: str, out: Path, device: str) -> Embedder:
     if out.exists():
         raise InputError(f"{out} exists. Delete it, or choose another --out.")
-    return load(run, choose_device(device))
+    return load(run, choose_device(device)).embedder()
 
 
-def _write(rows: Rows, project: Callable[[Tensor], Tensor] | None, out: Path, if_empty: str) -> None:
+def _write(blocks: Callable[["_Texts"], Blocks], out: Path, if_empty: str) -> None:
     """Writes the .npz file. An array's header needs its shape, so the rows first go to temporary files."""
     out.parent.mkdir(parents=True, exist_ok=True)
     with writing(out), tempfile.TemporaryDirectory(dir=out.parent, prefix=".vtssl-") as folder:
         ids, unreadable, features = _Texts(Path(folder, "ids")), _Texts(Path(folder, "unreadable")), Path(folder, "z")
-        for batch in batched(_readable(rows, unreadable), _ROWS_AT_ONCE):
-            z = torch.stack([row for _, row in batch])
-            z = project(z) if project else z
-            ids.extend([name for name, _ in batch])
+        for names, z in blocks(unreadable):
+            ids.extend(names)
             with features.open("ab") as file:
-                file.write(z.numpy().astype("<f4").tobytes())
+                file.write(z.astype("<f4").tobytes())
         if not ids.count:
             raise InputError(if_empty)
         with zipfile.ZipFile(unfinished := Path(folder, "npz"), "w") as archive:
@@ -120,15 +125,6 @@ class _Texts:
         with _array(archive, self._path.name, kind, (self.count,)) as member, self._path.open() as lines:
             for line in lines:
                 member.write(np.array(json.loads(line), kind).tobytes())
-
-
-def _readable(rows: Rows, unreadable: _Texts) -> Iterator[tuple[str, Tensor]]:
-    for name, row in rows:
-        if isinstance(row, BadImage):
-            log.warning(str(row))
-            unreadable.extend([name])
-        else:
-            yield name, row
 
 
 def _array(archive: zipfile.ZipFile, name: str, kind: str, shape: tuple[int, ...]) -> IO[bytes]:

@@ -17,15 +17,14 @@ from vtssl.evaluation.current import Sources
 from vtssl.evaluation.examples import examples
 from vtssl.evaluation.stored import keep_as_other, without_resamples, write_result
 from vtssl.formats.files import locked, not_ours
-from vtssl.runtime.launch import join_launch
-from vtssl.network.model import load
+from vtssl.network.loading import load
+from vtssl.registry import EVALUATIONS, Needs
 from vtssl.reporting.pages import check_page
 from vtssl.reporting.report import write_report
-from vtssl.storage.runs import EXAMPLES, INFORMATION, Result, Results, Run
+from vtssl.runtime.launch import join_launch
 from vtssl.settings.config import SCHEMA, device_of
-from vtssl.registry import EVALUATIONS, Needs
+from vtssl.storage.runs import EXAMPLES, INFORMATION, Result, Results, Run
 from vtssl.training.own_code import given_datasets
-from vtssl.training.resume import Launch
 from vtssl.workflows.borrowed_run import run_for
 from vtssl.workflows.history import trained_on_of
 
@@ -72,11 +71,25 @@ def evaluate(
 ) -> dict[str, Result]:
     """Runs every evaluation that the data allows, and writes report.html. Returns the results by their names.
 
-    `run` may also be anything that `init` takes, and its results then go to runs/<its name>. `overrides` may set
-    data.* and probe.*. A run that was trained on `dataset` or `val_dataset` needs them again. Each metric has
-    `start_<metric>` beside it, for the run's starting weights. `split="test"` scores data.test, or else the source's
-    own test split, and writes the results and their report to eval/test/. With `out`, nothing is written to the
-    run's folder, and all goes there.
+    Each metric has `start_<metric>` beside it, for the run's starting weights.
+
+    Args:
+        run: A run's folder, or anything else that `init` takes, whose results then go to `runs/<its name>`.
+        overrides: Other `data.*` and `probe.*` settings, or the `device`.
+        split: With "test" it scores `data.test`, or else the source's own test split, and writes to `eval/test/`.
+        report: Whether to write the report.
+        dataset: The rows that the run was given in Python, which it needs again, or other training rows.
+        val_dataset: The same for validation.
+        out: A folder for all that is written, which leaves the run's own as it is.
+
+    Raises:
+        Error: The data allows no evaluation, or the model has trained on nearly all of it.
+
+    Example:
+        ```python
+        results = vtssl.evaluate("runs/mine", {"data.test": "test.csv"}, split="test")
+        print(results["retrieval"]["mean_recall"])
+        ```
     """
     folder = run_for(Run.at(run, split, out), overrides or {})
     if folder.results.exists() and not folder.results.is_dir():
@@ -143,7 +156,7 @@ def _context(
     others: TrainedOn = NOTHING,
 ) -> Iterator[Context]:
     """Holds the folder of the results, so that one which is busy or cannot be written is known before any work."""
-    trained, launch = run.read_config(), Launch.of(run)
+    trained, launch = run.read_config(), run.read_launch()
     config = trained.for_evaluation(overrides or {})
     if dataset is not None and "dataset" not in launch.own_code:
         config = trained.for_evaluation({"data.root": None, "data.train": None, **(overrides or {})})
@@ -167,7 +180,6 @@ def _context(
         processes.on_main(lambda: held.enter_context(locked(run.out, busy, ".evaluation.lock")))
         model = load(run.path, device)
         splits = Splits(config.data, needs, True, datasets, trained_on_of(run.path, model, datasets) | others)
-        splits.warn_if_outdated(processes.warn)
         as_trained = replace(config, device=trained.device, train=trained.train) == trained
         yield Context(run, model, config, trained, splits, processes, as_trained)
         if run.model_step() not in (None, model.step):

@@ -5,18 +5,17 @@ from functools import partial
 from pathlib import Path
 
 from vtssl.console import log
-from vtssl.export.captioner import save_as_captioner
 from vtssl.export.card import Training, write_card
-from vtssl.export.folders import save_for_library
+from vtssl.export.folders import save_as_captioner, save_for_library
 from vtssl.export.formats import check_holds
 from vtssl.export.graphs import save_as_onnx
 from vtssl.export.original import save_as_original
 from vtssl.export.router import save_as_router
-from vtssl.network.identity import weights_identity
 from vtssl.formats.files import new_folder
-from vtssl.network.model import Model, load
+from vtssl.network.identity import weights_identity
+from vtssl.network.loading import load
+from vtssl.network.model import Model
 from vtssl.storage.runs import Run, read_kept
-from vtssl.training.resume import Launch
 from vtssl.workflows.history import trained_on_of
 
 _WRITERS: dict[str, Callable[[Model, Path], None]] = {
@@ -48,7 +47,7 @@ def export(run: Path, kind: str, out: Path) -> None:
 
 
 def _training(model: Model, given: Run) -> Training:
-    revisions = Launch.of(given).revisions if given.description.exists() else {}
+    revisions = given.read_launch().revisions if given.description.exists() else {}
     kept = read_kept(given.model if given.description.exists() else given.path, model.step)
     step, share = kept.get("step", model.step), kept.get("share", 1.0)
     return Training(step, share, weights_identity(model), trained_on_of(given.path, model), revisions)

@@ -14,11 +14,10 @@ from vtssl.data.sources.splits import Splits
 from vtssl.data.sources.trained_on import NOTHING, TrainedOn
 from vtssl.errors import InputError
 from vtssl.network.model import Model
-from vtssl.storage.runs import MODEL_DESCRIPTION, Run
 from vtssl.settings.config import Config
+from vtssl.storage.runs import MODEL_DESCRIPTION, Run
 from vtssl.tasks.base import Task, task_of
 from vtssl.training.checkpoints import list_checkpoints
-from vtssl.training.resume import Launch
 
 
 def trained_on_of(
@@ -68,10 +67,12 @@ def _inherited(config: Config, heirs: tuple[Path, ...]) -> TrainedOn:
 
 
 def _of_earlier_run(run: Run, datasets: Mapping[str, Any], heirs: tuple[Path, ...]) -> TrainedOn:
-    config, launch = run.read_config(), Launch.of(run)
+    config, launch = run.read_config(), run.read_launch()
     inherited = _inherited(config, (*heirs, run.path.resolve()))
     if not (launch.steps or config.fits_heads):
         return inherited
+    if launch.data_changed:
+        return inherited | _unknown(run, "its data was read by other rules")
     sampled, sampler = _stored_digests(run), None
     with suppress(InputError):
         if not (splits := Splits(config.data, config.task.needs, datasets=datasets)).stream:
@@ -85,7 +86,7 @@ def _of_earlier_run(run: Run, datasets: Mapping[str, Any], heirs: tuple[Path, ..
         return inherited | same | TrainedOn(sampled=np.setdiff1d(sampled, now))
     if len(sampled):
         return inherited | TrainedOn(sampled=sampled)
-    return inherited | _unknown(run, "its data is gone, streamed or changed")
+    return inherited | _unknown(run, "its data is gone or streamed, or reads differently now")
 
 
 def _stored_digests(run: Run) -> np.ndarray:

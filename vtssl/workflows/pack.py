@@ -11,8 +11,8 @@ from vtssl.data.sources.shards.writing import pack
 from vtssl.data.sources.splits import Splits
 from vtssl.errors import InputError
 from vtssl.formats.files import new_folder, write_versioned
-from vtssl.settings.sections import Data
 from vtssl.registry import Needs
+from vtssl.settings.sections import Data
 
 
 def pack_shards(

@@ -1,6 +1,5 @@
 """`vtssl sweep`. Each cell runs in a process of its own, so that even one that is killed takes no other with it."""
 
-import json
 import multiprocessing
 import os
 import signal
@@ -12,19 +11,18 @@ from pathlib import Path
 from typing import Any
 
 from vtssl.console import log, printing_messages
-from vtssl.training.workers import start_method
-from vtssl.runtime.devices import choose_device
 from vtssl.errors import Error, InputError, Interrupted, did_you_mean, first_line
 from vtssl.evaluation.current import Sources
 from vtssl.evaluation.stored import source_of
+from vtssl.formats import upgrade
 from vtssl.formats.files import check_ours, locked, read_versioned, write_versioned
 from vtssl.reporting.sweep_report import write_sweep_report
-from vtssl.storage.runs import Run
-from vtssl.seeds import stable_hash
+from vtssl.runtime.devices import choose_device
 from vtssl.settings.config import Config
-from vtssl.settings.layers import changed, deciding_settings, on_preset, preset_values, version_1_values
-from vtssl.settings.schema import presets as shipped_presets
+from vtssl.settings.layers import Layers, preset_values
 from vtssl.settings.sweeps import DESCRIPTION, Cell, Sweep
+from vtssl.storage.runs import Run
+from vtssl.training.workers import start_method
 from vtssl.workflows.evaluate import measure
 from vtssl.workflows.pretrain import pretrain
 
@@ -56,7 +54,9 @@ def sweep(plan: Sweep, out: Path) -> list[dict[str, Any]]:
 
     with locked(out, f"Another sweep is running in {out}. Stop it, or choose another --out."):
         presets = _presets(plan, out)
-        cells = [replace(cell, config=on_preset(cell.config, presets[cell.config.preset])) for cell in plan.cells]
+        cells = [
+            replace(cell, config=Layers.of(cell.config, presets[cell.config.preset]).config()) for cell in plan.cells
+        ]
         plan = replace(plan, cells=cells)
         _set_outdated_aside(plan, out)
         record()
@@ -73,13 +73,8 @@ def sweep(plan: Sweep, out: Path) -> list[dict[str, Any]]:
 
 def _presets(plan: Sweep, out: Path) -> dict[str, Any]:
     """The values of each preset when the sweep first used it, so that seeds added later are comparable."""
-    stored = read_versioned(out / DESCRIPTION) if (out / DESCRIPTION).exists() else {"presets": {}}
-    if "presets" not in stored:
-        # All of version 1's, since the cells that are not chosen this time may have used any of them.
-        stored["presets"] = {
-            name: old for name in shipped_presets() if (old := version_1_values(name))["preset"] == name
-        }
-    return {name: preset_values(name) for name in {cell.config.preset for cell in plan.cells}} | stored["presets"]
+    stored = upgrade.sweep_presets(read_versioned(out / DESCRIPTION)) if (out / DESCRIPTION).exists() else {}
+    return {name: preset_values(name) for name in {cell.config.preset for cell in plan.cells}} | stored
 
 
 def _set_outdated_aside(plan: Sweep, out: Path) -> None:
@@ -133,13 +128,11 @@ def _lacking(cell: Cell, out: Path) -> list[int]:
 
 
 def _identity(cell: Cell) -> str:
-    """A hash of what decides a cell's figures. Settings added since version 1 count only if they are set."""
-    old, defaults, values = version_1_values(""), Config().flat(), deciding_settings(cell.config.resolved())
-    values = {key: value for key, value in values.items() if key in old or value != defaults[key]}
-    del values["data.version"]  # A sweep keeps the one that it started with.
-    settings = json.dumps(values | {"seed": None}, sort_keys=True)
-    information = replace(cell.config.information, every=None)
-    return f"{stable_hash(settings, cell.config.probe, information, _deciding_length(cell.config)):x}"
+    """A hash of what decides a cell's figures."""
+    config = cell.config.resolved()
+    evaluating = {key: value for key, value in cell.config.flat().items() if key.startswith(("probe.", "information."))}
+    deciding, evaluating = config.deciding() | {"seed": None}, evaluating | {"information.every": None}
+    return upgrade.sweep_identity(deciding, evaluating, _deciding_length(config), "data.split_column" in config.typed)
 
 
 def _deciding_length(config: Config) -> tuple[int | None, int | None]:
@@ -196,7 +189,7 @@ def _run(cell: Cell, out: Path) -> None:
         raise InputError(f"{run.path} has another length, and so another schedule. Choose another --out.")
     for epochs in _lacking(cell, out):
         if not before or epochs >= min(before.train.epochs, cell.epochs[-1]):  # It cannot go back on its curve.
-            config = changed(cell.config, {"out": str(run.path), "train.epochs": epochs})
+            config = cell.config.changed({"out": str(run.path), "train.epochs": epochs})
             pretrain(config)
             how = {k: v for k, v in config.flat().items() if k.startswith(("probe.", "information.", "device"))}
             how |= {"data.test": config.data.test} if config.data.test else {}

@@ -10,10 +10,10 @@ from vtssl.data.sources.splits import Splits
 from vtssl.errors import InputError, needs_extra
 from vtssl.evaluation.analogies_file import Questions
 from vtssl.formats.files import atomic
-from vtssl.settings.config import Config
-from vtssl.registry import Needs
 from vtssl.network.towers.tokenizer import encodable
 from vtssl.network.towers.word_vectors import is_binary, word_splitter
+from vtssl.registry import Needs
+from vtssl.settings.config import Config
 
 
 class Recipe(NamedTuple):

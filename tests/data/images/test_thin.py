@@ -10,9 +10,9 @@ import torch
 from PIL import Image
 from torchvision.transforms import v2
 
-from vtssl.tasks.augmentation.augment import Augmentation
-from vtssl.data.images.decoding import Resize
+from vtssl.network.towers.resize import Resize
 from vtssl.settings.sections import Augment
+from vtssl.tasks.augmentation.augment import Augmentation
 
 
 @contextmanager

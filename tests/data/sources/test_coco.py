@@ -6,8 +6,8 @@ from support import edit_json
 
 import vtssl
 from vtssl.data.images.decoding import decode
-from vtssl.data.sources.splits import Splits
 from vtssl.data.scenes import COLOURS, SHAPES
+from vtssl.data.sources.splits import Splits
 from vtssl.settings.sections import Data
 
 

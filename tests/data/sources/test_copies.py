@@ -12,8 +12,8 @@ from PIL import Image, ImageDraw
 from vtssl.data.images.decoding import decode
 from vtssl.data.sources import copies, digests
 from vtssl.data.sources.splits import Splits
-from vtssl.settings.sections import Data
 from vtssl.registry import Needs
+from vtssl.settings.sections import Data
 
 SAVED_AGAIN = {
     "png": lambda image, path: image.save(f"{path}.png", compress_level=1),

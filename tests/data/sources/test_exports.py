@@ -11,8 +11,8 @@ import vtssl
 from vtssl.data.sources.readers.cells import captions_in, label_names
 from vtssl.data.sources.splits import Splits
 from vtssl.errors import InputError
-from vtssl.settings.sections import Data
 from vtssl.registry import Needs
+from vtssl.settings.sections import Data
 
 
 @pytest.fixture

@@ -9,8 +9,8 @@ from support import serving
 from vtssl.data.sources.all_images import all_images
 from vtssl.data.sources.splits import Splits
 from vtssl.errors import InputError
-from vtssl.settings.sections import Data
 from vtssl.registry import Needs
+from vtssl.settings.sections import Data
 
 
 def source(folder, cells, name="m.csv", caption="a thing"):

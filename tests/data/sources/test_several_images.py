@@ -7,8 +7,8 @@ import pytest
 from manifests import as_csv, as_parquet, captions_of, dump, json_lines, png, splits
 
 from vtssl.data.sources.splits import Splits
-from vtssl.settings.sections import Data
 from vtssl.registry import Needs
+from vtssl.settings.sections import Data
 
 NAMES = ["a.png", "b c.PNG", "Smith, John.png"]
 LISTINGS = [*(mark.join for mark in (",", ", ", ";", " ; ", "|", " | ", "\n", ",\n", " ")), str, json.dumps]

@@ -14,9 +14,9 @@ from stepping import EXACT
 from support import ROOT, assert_same_weights, column, python, serving, settings_file, tiny
 
 import vtssl
+from vtssl.data.images.decoding import decode
 from vtssl.data.sampling import stream
 from vtssl.data.sampling.stream import StreamSampler
-from vtssl.data.images.decoding import decode
 from vtssl.data.sources.shards import remote
 from vtssl.data.sources.splits import Splits
 from vtssl.settings.sections import Data

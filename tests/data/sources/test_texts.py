@@ -9,8 +9,8 @@ from support import stories
 
 from vtssl.data.sources.splits import Splits
 from vtssl.errors import InputError
-from vtssl.settings.sections import Data
 from vtssl.registry import TASKS, Needs
+from vtssl.settings.sections import Data
 
 
 def read(path, pairs="masked_tokens", **settings):

@@ -14,10 +14,10 @@ from text_models import BERT, CAPTIONS, save_text_model
 
 import vtssl
 from vtssl.network.published import from_transformers
-from vtssl.settings.sections import Data, Image, Text
-from vtssl.tasks.base import task_of
+from vtssl.network.starting import starting_model
 from vtssl.network.towers.base import tower_type
 from vtssl.network.towers.hub import pinned
+from vtssl.settings.sections import Data, Image, Text
 
 
 @pytest.fixture
@@ -47,13 +47,13 @@ def text_tower(name):
 
 def decoder(name):
     changes = {"objective.forward": 1.0, "decoder.name": str(name)}
-    network = task_of(tiny(None, "unused", changes).resolved()).build_model(CAPTIONS).caption_decoder.network
+    network = starting_model(tiny(None, "unused", changes).resolved(), CAPTIONS).caption_decoder.network
     return network.transformer.wte
 
 
 def language_model(name):
     own = {"text.pretrained": True, "text.vocabulary_size": None, "text.options": dict.fromkeys(BERT)}
-    return task_of(one_tower("mlm", None, "unused", own | {"text.name": str(name)}).resolved()).build_model(CAPTIONS)
+    return starting_model(one_tower("mlm", None, "unused", own | {"text.name": str(name)}).resolved(), CAPTIONS)
 
 
 def same(first, second):

@@ -8,8 +8,8 @@ from support import tiny
 from text_models import ARCHITECTURES, CAPTIONS, save_text_model
 
 import vtssl
-from vtssl.network.model import Model
-from vtssl.tasks.base import task_of
+from vtssl.network.files import begin_saving, restore_model
+from vtssl.network.starting import starting_model
 from vtssl.network.towers.tokenizer import learn_tokenizer
 
 
@@ -22,8 +22,8 @@ def tower(side, name, tmp_path, changes=None):
     own = {"name": name, "pretrained": True, "options": dict.fromkeys(tiny(None, "x").towers[side].options)}
     own |= {"vocabulary_size": None, "dropout": None} if side == "text" else {"small_stem": False}
     config = tiny(None, "unused", {f"{side}.{key}": value for key, value in own.items()} | (changes or {}))
-    task_of(config.resolved()).build_model(CAPTIONS).save(tmp_path / "saved", 0)
-    return Model.restore(tmp_path / "saved").eval()
+    begin_saving(starting_model(config.resolved(), CAPTIONS), tmp_path / "saved", 0)()
+    return restore_model(tmp_path / "saved").eval()
 
 
 @torch.no_grad()

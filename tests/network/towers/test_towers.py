@@ -6,11 +6,11 @@ from support import tiny
 from text_models import ARCHITECTURES, BERT, CAPTIONS, save_text_model
 
 import vtssl
-from vtssl.settings.sections import Data, Text
-from vtssl.settings.sections import Image as ImageSettings
 from vtssl.network.towers.text import TextTower
 from vtssl.network.towers.timm_model import TimmTower
 from vtssl.network.towers.tokenizer import learn_tokenizer
+from vtssl.settings.sections import Data, Text
+from vtssl.settings.sections import Image as ImageSettings
 
 
 @pytest.mark.parametrize("architecture", ARCHITECTURES)

@@ -8,8 +8,8 @@ from text_models import ARCHITECTURES, CAPTIONS
 
 import vtssl
 from vtssl.data.images.decoding import StoredImage
-from vtssl.network.cached import cached_part
-from vtssl.tasks.base import task_of
+from vtssl.network.cached import CachedTower, cacheable_trunk
+from vtssl.network.starting import starting_model
 from vtssl.network.towers.adapters import adapter_weights, merged
 from vtssl.network.towers.patch_dropout import PatchDropout
 from vtssl.training.module import TrainingModule
@@ -30,7 +30,12 @@ def built(image="resnet10t", text="bert", changes=None):
     settings = {"image.name": image, "image.pretrained": False, "image.options": IMAGE[image][0], "data.image_size": 32}
     settings |= {"text.name": text, "text.pretrained": False, "text.options": TEXT[text], "text.vocabulary_size": 400}
     config = vtssl.Config.load("coco-paper", settings | {"text.dropout": 0.0} | (changes or {}))
-    return shaken(task_of(config).build_model(CAPTIONS))
+    return shaken(starting_model(config, CAPTIONS))
+
+
+def cached_part(model, side, folder, gigabytes):
+    config = vtssl.Config.load("coco-paper", {"data.cache_gigabytes": gigabytes})
+    return (trunk := cacheable_trunk(model, side, config)) and CachedTower(model, side, trunk, folder, config)
 
 
 def both_inputs(model, side, cached, tmp_path):
@@ -40,7 +45,7 @@ def both_inputs(model, side, cached, tmp_path):
     for number, picture in enumerate(pictures()):
         picture.save(file := tmp_path / f"{number}.png")
         held.append(StoredImage(file.name, str(tmp_path)))
-    entries = [cached.cache.image(image, resize.whole) for image in held]
+    entries = [cached.cache.image(image, 0, resize.whole) for image in held]
     return torch.stack([resize.whole(image) for image in held]), cached(entries)
 
 
@@ -84,11 +89,25 @@ def test_the_trunks_of_published_models_do(kind, side, aligned, tmp_path):
         assert_cache_changes_nothing(model, side, 0, tmp_path)
 
 
-def test_blocks_that_share_more_than_their_states_are_recomputed(tmp_path):
+def test_blocks_that_share_more_than_their_states_are_recomputed(tmp_path, caplog):
+    caplog.set_level("INFO")
     model = built(text="t5")
     model.text_tower.train_only(1)
     assert model.text_tower.trunk.depth == 2
     assert cached_part(model, "text", tmp_path, 1) is None
+    assert "are not cached" in caplog.text
+
+
+def test_splitting_a_tower_and_running_its_top_leave_the_tower_as_it_is():
+    tower, ran = built().eval().image_tower, []
+    first, pixels = tower.blocks.modules[0], tower.other_example()
+    trunk, whole = tower.split(1), tower(pixels)
+    inputs = {"trunk": trunk.states(pixels)}
+    trunk.finish(inputs)
+    # While the top runs, the first block is still its old self.
+    tower.blocks.modules[-1].register_forward_pre_hook(lambda *_: ran.append("forward" in vars(first)))
+    torch.testing.assert_close(trunk.finish(inputs), whole)
+    assert (ran, tower.trunk, all(weight.requires_grad for weight in tower.parameters())) == ([False], None, True)
 
 
 def test_a_trunk_has_another_cache_for_other_weights_or_another_depth_but_not_for_other_last_blocks(tmp_path):

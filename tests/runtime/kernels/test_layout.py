@@ -1,8 +1,9 @@
 import pytest
 import torch
+from support import tiny
 from torch import nn
 
-import vtssl
+from vtssl.network.starting import starting_model
 from vtssl.runtime.kernels.layout import image_layout
 
 
@@ -12,9 +13,8 @@ def test_apples_gpu_alone_gets_the_contiguous_layout():
 
 
 @pytest.mark.parametrize("like_apples", [True, False])
-def test_batch_norm_sees_the_layout_of_the_device_that_a_model_moved_to(like_apples, trained, monkeypatch):
-    model, contiguous = vtssl.load(trained), []
-    model.add_decoder()
+def test_batch_norm_sees_the_layout_of_the_device_that_a_model_moved_to(like_apples, monkeypatch):
+    model, contiguous = starting_model(tiny(None, "x", {"data.pairs": "two_views", "objective.forward": 1})), []
     monkeypatch.setattr("vtssl.runtime.kernels.layout.CONTIGUOUS_ON", ("cpu",) if like_apples else ())
     for module in model.to("cpu").modules():
         if isinstance(module, nn.BatchNorm2d):

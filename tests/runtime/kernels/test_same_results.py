@@ -18,14 +18,15 @@ from torch._dynamo.testing import CompileCounter
 
 import vtssl
 from vtssl.cli.allocator import TUNABLES
-from vtssl.tasks.augmentation.augment import Augmentation
-from vtssl.data.images.decoding import HeldImage, MinimumSize, Resize, decode
+from vtssl.data.images.decoding import HeldImage, MinimumSize, decode
+from vtssl.network.towers.resize import Resize
+from vtssl.network.towers.text import TextTower
 from vtssl.runtime.distributed import ALONE
 from vtssl.runtime.kernels.onednn import SMALLEST_PRODUCT, OneDnnLinear
 from vtssl.runtime.kernels.precision import choose_precision
 from vtssl.runtime.kernels.unpadded import PACKABLE
 from vtssl.settings.sections import Augment, Text
-from vtssl.network.towers.text import TextTower
+from vtssl.tasks.augmentation.augment import Augmentation
 from vtssl.training.guards import DataStallMonitor
 
 
@@ -150,7 +151,7 @@ def test_tf32_is_refused_where_there_is_none():
 def test_a_callers_choice_of_tf32_is_suspended_and_comes_back(choice):
     done = python(
         "-c",
-        f"""import torch; from vtssl.kernels.precision import gpu_kernels
+        f"""import torch; from vtssl.runtime.kernels.precision import gpu_kernels
 torch.backends.{choice}
 with gpu_kernels("fp32"): print(torch.backends.cuda.matmul.allow_tf32, torch.backends.cudnn.allow_tf32)
 print(torch.backends.cuda.matmul.fp32_precision, torch.backends.cudnn.conv.fp32_precision)""",

@@ -11,11 +11,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO, Any, Literal, NamedTuple, TypeVar
 
-import numpy as np
-import torch
 from PIL import ExifTags, Image, ImageFile, UnidentifiedImageError
-from torch import Tensor
-from torchvision.transforms.v2 import functional as tv
 
 from vtssl.data.images.deep import open_deep
 from vtssl.data.images.pixels import MAX_PIXELS, check_size, to_srgb
@@ -177,5 +173,3 @@ def _explained(source: object) -> Iterator[None]:
         raise BadImage(str(source), f"has more than {MAX_PIXELS:,} pixels") from None
     except Exception as error:  # Damaged files make Pillow raise nearly any type.
         raise BadImage(str(source), f"cannot be read ({first_line(error)})") from None
-
-

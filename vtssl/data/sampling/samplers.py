@@ -1,6 +1,7 @@
 """Samplers choose the records of each batch, as a function of the seed and the step, whatever the hardware."""
 
 import itertools
+import math
 from collections.abc import Collection, Iterator, Sequence
 from functools import cached_property
 from typing import Any, NamedTuple, Protocol
@@ -11,6 +12,7 @@ from vtssl.data.images.decoding import HeldImage, StoredImage
 from vtssl.data.records import Records
 from vtssl.data.sources.trained_on import TrainedOn
 from vtssl.seeds import stable_hash
+from vtssl.settings.plan import DataFacts
 
 FALLBACKS = 8
 
@@ -128,7 +130,9 @@ class IndexSampler:
 
     def sample(self, row: int, epoch: int) -> Sample:
         image, captions, _ = self.records[row]
-        return Sample(image, captions, epoch, digest=int(self.records.pictures[row]), content=int(self.records.digests[row]))
+        return Sample(
+            image, captions, epoch, digest=int(self.records.pictures[row]), content=int(self.records.digests[row])
+        )
 
 
 class LabelSampler(IndexSampler):

@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from vtssl.data.sampling.samplers import IndexSampler, Sample
 from vtssl.data.records import Records
+from vtssl.data.sampling.samplers import IndexSampler, Sample
 from vtssl.seeds import stable_hash
 
 

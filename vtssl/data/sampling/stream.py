@@ -19,9 +19,9 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 
 from vtssl.console import log, track
-from vtssl.data.sampling.samplers import FALLBACKS, Sample
 from vtssl.data.images.decoding import HeldImage
 from vtssl.data.records import as_captions
+from vtssl.data.sampling.samplers import FALLBACKS, Sample
 from vtssl.data.sources.digests import digest_of
 from vtssl.data.sources.shards.catalogue import Catalogue, Shard
 from vtssl.data.sources.shards.index import Span, read_index
@@ -31,6 +31,7 @@ from vtssl.data.sources.split_names import split_of
 from vtssl.data.sources.trained_on import TrainedOn
 from vtssl.errors import InputError, first_line
 from vtssl.seeds import stable_hash
+from vtssl.settings.plan import DataFacts
 from vtssl.settings.sections import Source
 from vtssl.threads import batched, one_ahead
 

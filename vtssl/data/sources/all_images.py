@@ -9,8 +9,8 @@ from vtssl.data.sources.formats import READERS, open_source
 from vtssl.data.sources.listing import AlsoVal, Request
 from vtssl.data.sources.readers import coco, folders
 from vtssl.data.sources.shards.catalogue import DESCRIPTION
-from vtssl.settings.sections import Source
 from vtssl.registry import Needs
+from vtssl.settings.sections import Source
 
 
 def all_images(source: str, data: Source, key: str) -> Iterator[StoredImage]:

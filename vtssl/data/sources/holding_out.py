@@ -1,6 +1,8 @@
 """Which records of a training set become its validation set. Neither the seed nor the order of the rows matters."""
 
 import unicodedata
+from collections.abc import Callable
+from functools import partial
 
 import numpy as np
 
@@ -9,6 +11,7 @@ from vtssl.data.sources.listing import Request
 from vtssl.seeds import stable_hash
 
 DEFAULT_SHARE, MOST_BY_DEFAULT = 0.1, 5000
+_NFC = partial(unicodedata.normalize, "NFC")
 
 
 def held_out_count(records: Records, data: Request) -> int:
@@ -16,7 +19,13 @@ def held_out_count(records: Records, data: Request) -> int:
     return min(int(DEFAULT_SHARE * len(records)), MOST_BY_DEFAULT) if share is None else int(share * len(records))
 
 
-def held_out(records: Records, data: Request, copies: np.ndarray, trained: np.ndarray | None = None, spelling: Callable[[str], str] = partial(unicodedata.normalize, "NFC")) -> np.ndarray:
+def held_out(
+    records: Records,
+    data: Request,
+    copies: np.ndarray,
+    trained: np.ndarray | None = None,
+    spelling: Callable[[str], str] = _NFC,
+) -> np.ndarray:
     """A mask of the records whose names have the lowest hashes, among those that are not `trained` on.
 
     `copies` has the first copy of each record. Copies of an image stay together, and so do the members of a class.

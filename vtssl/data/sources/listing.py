@@ -8,8 +8,8 @@ from typing import Any, NamedTuple, Self
 from vtssl.console import is_main_process, log
 from vtssl.data.records import Record, Records
 from vtssl.errors import InputError
-from vtssl.settings.sections import Source
 from vtssl.registry import Needs
+from vtssl.settings.sections import Source
 
 MAX_CAPTION = 100_000
 MAX_ROWS = 20_000_000

@@ -78,7 +78,7 @@ class ImageStore:
     def take(self, cell: Any) -> Any:
         """Stores the image if a table's cell holds one: bytes, a PIL image, an array, or Hugging Face's dictionary."""
         name, content = (cell.get("path"), cell.get("bytes")) if isinstance(cell, dict) else (None, cell)
-        if hasattr(content, "dtype") and getattr(content, "ndim", 0):
+        if content is not None and hasattr(content, "dtype") and content.ndim:
             if not (isinstance(content, np.ndarray) and content.dtype == np.uint8 and content.shape[2:] in ((), (3,))):
                 raise TypeError(
                     f"the image is a {type(content).__name__} of {content.dtype} and shape {tuple(content.shape)}. "

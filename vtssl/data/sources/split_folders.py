@@ -10,7 +10,6 @@ from vtssl.data.sources.split_names import splits_among
 from vtssl.errors import InputError
 
 
-
 def split_folders(folder: Path, data: Request) -> dict[str, Path]:
     """The folder of each split, or nothing if `folder` is not divided so."""
     entries = [path for path in sorted(folder.iterdir()) if is_visible(path.name)]

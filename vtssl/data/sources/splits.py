@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from vtssl.data.images.decoding import StoredImage
-from vtssl.data.records import Records, Warn
+from vtssl.data.records import Records
 from vtssl.data.sources.copies import pictures_of, shared
 from vtssl.data.sources.digests import image_digests, sketches_of, text_digests
 from vtssl.data.sources.earlier_splits import earlier_training_sets
@@ -24,8 +24,8 @@ from vtssl.data.sources.readers import dataset
 from vtssl.data.sources.shards.catalogue import Catalogue, catalogues, is_url
 from vtssl.data.sources.trained_on import NOTHING, TrainedOn
 from vtssl.errors import InputError
-from vtssl.settings.sections import Source
 from vtssl.registry import Needs
+from vtssl.settings.sections import Source
 
 _TRIED = 50
 # A split may lose images that were trained on as long as it keeps so many, or half of what it had.

@@ -11,17 +11,17 @@ from torch.nn import functional as F
 from torch.nn.utils.rnn import pad_sequence
 from transformers import GenerationConfig, GPT2Config, GPT2LMHeadModel
 
-from vtssl.runtime.devices import send
 from vtssl.errors import InputError
 from vtssl.network.heads.predictor import IGNORED, at_targets
-from vtssl.runtime.kernels.masks import masking
-from vtssl.settings.config import Config
 from vtssl.network.towers.base import without_nulls
 from vtssl.network.towers.grid import GridTap
 from vtssl.network.towers.hub import explained
 from vtssl.network.towers.image import ImageTower
 from vtssl.network.towers.networks import loading_of, published_config, quiet, stored_config, with_options
 from vtssl.network.towers.tokenizer import encodable, learn_tokenizer, load_tokenizer
+from vtssl.runtime.devices import send
+from vtssl.runtime.kernels.masks import masking
+from vtssl.settings.config import Config
 
 _SMALL = {"n_embd": 256, "n_layer": 2, "n_head": 4}
 _MOST_TOKENS = 8192

@@ -11,15 +11,13 @@ from vtssl.data.records import Records
 from vtssl.errors import InputError
 from vtssl.formats.files import write_json
 from vtssl.network.heads.predictor import Predictor, Targets, at_targets
+from vtssl.network.towers.base import Tower
 from vtssl.objectives.predictive import frequency_logits
 from vtssl.settings.config import Config
-from vtssl.network.towers.base import Tower
 
 
 class Classifier(Predictor):
     """One logit for each class. `exclusive` classes share a softmax; otherwise each has a sigmoid."""
-
-    name = "labels"
 
     def __init__(self, tower: Tower, classes: list[str], exclusive: bool) -> None:
         super().__init__(tower)

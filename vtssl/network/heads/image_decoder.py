@@ -1,6 +1,7 @@
 """The image decoder R of the forward-predictive term. At 28 pixels it is the paper's: 3, 7, 14 and 28 a side."""
 
 import itertools
+from typing import Any
 
 from torch import Tensor, nn
 
@@ -10,8 +11,9 @@ from vtssl.runtime.kernels.layout import image_layout
 class ImageDecoder(nn.Module):
     """Transposed convolutions from features (n, width) to raw pixel values (n, channels, size, size)."""
 
-    def __init__(self, width: int, channels: int, size: int) -> None:
+    def __init__(self, tower: Any) -> None:
         super().__init__()
+        width, channels, size = tower.width, len(tower.mean), tower.resize.size
         sides = [size]
         while sides[0] > 4:
             sides.insert(0, sides[0] // 2)

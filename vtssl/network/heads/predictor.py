@@ -1,7 +1,7 @@
 """The head of a tower that trains alone: R in eq. 2, where the signal S is a class, a token or a set of labels."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, Self
 
@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from vtssl.data.records import Records
+from vtssl.registry import PREDICTORS, resolve
 from vtssl.runtime.devices import send
 from vtssl.settings.config import Config
 
@@ -22,7 +23,7 @@ class Predictor(nn.Module, ABC):
     """Predicts targets from a tower's output. `Predictor(tower, **predictor.arguments())` builds it again."""
 
     name = ""
-    """What a saved model calls it: its task's name, unless several tasks share it."""
+    """Its key in `registry.PREDICTORS`."""
     terms: tuple[str, ...] = ("forward",)
     pretrained: Sequence[str] = ()
     """The names of the weights that came with a pretrained tower. They train at that tower's learning rate."""
@@ -48,6 +49,16 @@ class Predictor(nn.Module, ABC):
     @abstractmethod
     def forward(self, tower: Any, x: Any, s: Targets) -> dict[str, Tensor]:
         """For each term, a row of logits for each of its targets that is `counted`."""
+
+
+def predictor_of(name: str, make: Callable[[Any, Any], Predictor]) -> Callable[[Any], Predictor]:
+    """For a `Description`. `make` gets the class that `name` stands for, and the tower."""
+
+    def named(tower: Any) -> Predictor:
+        (predictor := make(resolve(PREDICTORS[name]), tower)).name = name
+        return predictor
+
+    return named
 
 
 def counted(targets: Tensor) -> Tensor:

@@ -5,9 +5,9 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from vtssl.errors import InputError
-from vtssl.registry import ALIGNED, resolve
 from vtssl.network.towers.base import Tower
 from vtssl.network.towers.hub import explained, locate
+from vtssl.registry import ALIGNED, resolve
 
 _KEY = "The model"
 

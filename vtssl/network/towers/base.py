@@ -1,7 +1,7 @@
 """What every tower provides. To add one, subclass `ImageTower` or `TextTower`, and add it to `registry.TOWERS`."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
@@ -10,12 +10,12 @@ import torch
 from torch import Tensor, nn
 
 from vtssl.console import log
-from vtssl.settings.config import Config
-from vtssl.registry import TOWERS, resolve
 from vtssl.network.towers.adapters import add_adapters
 from vtssl.network.towers.blocks import Blocks
 from vtssl.network.towers.modes import evaluating
-from vtssl.network.towers.trunk import STATES, Trunk
+from vtssl.network.towers.trunk import Cached, Trunk
+from vtssl.registry import TOWERS, resolve
+from vtssl.settings.config import Config
 
 # How many inputs pass through a tower at once, outside training.
 AT_ONCE = {"image": 32, "text": 128}
@@ -67,6 +67,10 @@ class Tower(nn.Module, ABC):
         """A copy of this tower, which a run has trained, as the start of another run."""
 
     @abstractmethod
+    def collate(self, items: Sequence[Any]) -> Any:
+        """The input for resized images, or for texts."""
+
+    @abstractmethod
     def example(self) -> Any:
         """Two rows of input."""
 
@@ -91,15 +95,18 @@ class Tower(nn.Module, ABC):
         raise NotImplementedError
 
     def features(self, inputs: Any) -> Tensor:
-        """The tower's output. A matrix is not an input, but this tower's features from a cache."""
-        if self.trunk and isinstance(inputs, Mapping) and STATES in inputs:
-            return self.trunk.finish(inputs)
-        return inputs if isinstance(inputs, Tensor) and inputs.ndim == 2 else self(inputs)
+        """The tower's output, for its inputs or for what a cache has of them."""
+        return inputs.features() if isinstance(inputs, Cached) else self(inputs)
 
     @cached_property
     def blocks(self) -> Blocks:
         with evaluating(self):
             return Blocks.of(self, self.backbone, lambda: self(self.example()))
+
+    def split(self, count: int | None) -> Trunk | None:
+        """The part before the last `count` blocks, if there is one. The tower does not change."""
+        depth = 0 if count is None else len(self.blocks.modules) - count
+        return Trunk(self, depth) if depth > 0 else None
 
     def train_only(self, count: int | None, lora_rank: int | None = None) -> None:
         """Freezes all before the last `count` blocks. With `lora_rank`, adapters train in the place of those blocks."""
@@ -130,7 +137,7 @@ class Tower(nn.Module, ABC):
         return inputs
 
     def compile_trained_part(self) -> None:
-        # Block by block after a trunk, whose own blocks are swapped for their outputs in every pass.
+        # Block by block after a trunk, whose own blocks do not run.
         for part in self.blocks.modules[self.trunk.depth :] if self.trunk else [self.backbone]:
             part.compile(dynamic=self.shapes_vary or None)
 

@@ -8,9 +8,9 @@ from typing import Any
 from torch import Tensor, nn
 
 from vtssl.errors import InputError
-from vtssl.settings.config import Config
 from vtssl.network.towers.hub import read_config
 from vtssl.network.towers.text import TextTower
+from vtssl.settings.config import Config
 
 FAMILIES = ("clip", "siglip", "siglip2")
 

@@ -9,10 +9,10 @@ from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
 from vtssl.errors import InputError
-from vtssl.settings.config import Config
 from vtssl.network.towers.base import without_nulls
 from vtssl.network.towers.hub import explained
 from vtssl.network.towers.image import ImageTower
+from vtssl.settings.config import Config
 
 _PREPROCESSING = {"mean": [0.0], "std": [1.0], "interpolation": "bilinear", "ink": True}
 

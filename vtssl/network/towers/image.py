@@ -1,6 +1,8 @@
 """What image towers share: their preprocessing, which is stored with them."""
 
 import json
+from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
@@ -8,12 +10,12 @@ import torch
 from torch import Tensor, nn
 
 from vtssl.console import log
-from vtssl.data.images.decoding import Resize
 from vtssl.errors import InputError
-from vtssl.runtime.kernels.layout import image_layout
-from vtssl.settings.config import Config
 from vtssl.network.towers.base import Tower, dropout_options
 from vtssl.network.towers.hub import explained
+from vtssl.network.towers.resize import Resize
+from vtssl.runtime.kernels.layout import image_layout
+from vtssl.settings.config import Config
 
 
 class ImageTower(Tower):
@@ -57,7 +59,9 @@ class ImageTower(Tower):
     def checkpoint_activations(self) -> None:
         with explained("image.name", self.description["architecture"], "Turn train.checkpoint_activations off."):
             self.backbone.set_grad_checkpointing()
-        self.separable = False  # Some timm models recompute a whole stage, with the trunk's blocks in it.
+
+    def collate(self, items: Sequence[Any]) -> Tensor:
+        return torch.stack([torch.as_tensor(pixels) for pixels in items]).to(self.mean.device)
 
     def example(self) -> Tensor:
         return torch.zeros(2, 3, self.resize.size, self.resize.size, dtype=torch.uint8, device=self.mean.device)
@@ -72,11 +76,12 @@ class ImageTower(Tower):
 
     def levels(self, pixels: Tensor) -> Tensor:
         """uint8 pixels as values from 0 to 1. A tower for drawings sees one channel, with ink as 1."""
-        levels = pixels.to(self.mean.dtype) / 255
-        return 1 - levels.mean(dim=1, keepdim=True) if self.description.get("ink") else levels
+        return _levels(pixels, self.mean.dtype, self.description.get("ink", False))
 
-    def normalize(self, pixels: Tensor) -> Tensor:
-        return (self.levels(pixels) - self.mean) / self.std
+    @property
+    def normalize(self) -> Callable[[Tensor], Tensor]:
+        """From uint8 pixels to the backbone's input. It pickles without the weights."""
+        return partial(_normalized, self.mean, self.std, self.description.get("ink", False))
 
     def forward(self, pixels: Tensor) -> Tensor:
         pixels = pixels.contiguous(memory_format=image_layout(pixels.device))
@@ -107,6 +112,15 @@ class ImageTower(Tower):
         tower = self.restore(description, Path())
         tower.load_state_dict(self.state_dict())
         return tower
+
+
+def _levels(pixels: Tensor, dtype: torch.dtype, is_ink: bool) -> Tensor:
+    levels = pixels.to(dtype) / 255
+    return 1 - levels.mean(dim=1, keepdim=True) if is_ink else levels
+
+
+def _normalized(mean: Tensor, std: Tensor, is_ink: bool, pixels: Tensor) -> Tensor:
+    return (_levels(pixels, mean.dtype, is_ink) - mean) / std
 
 
 def class_and_mean(tokens: Tensor, prefix_tokens: int) -> Tensor:

@@ -1,6 +1,7 @@
 """The image half of a SigLIP 2 of the NaFlex kind, which keeps an image's aspect ratio within a budget of patches."""
 
 import math
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, Self
 
@@ -14,11 +15,11 @@ from transformers.models.siglip2.image_processing_siglip2 import (
     get_image_size_for_max_num_patches,
 )
 
-from vtssl.data.images.decoding import Resize
-from vtssl.settings.config import Config
 from vtssl.network.towers.hub import read_config
 from vtssl.network.towers.image import check_patches
+from vtssl.network.towers.resize import Resize
 from vtssl.network.towers.vision import VisionTower, load_processor
+from vtssl.settings.config import Config
 
 
 class _ResizeToPatches(Resize):
@@ -69,9 +70,10 @@ class NaFlexTower(VisionTower):
             image_std=about["std"],
         )
 
-    def normalize(self, pixels: Tensor) -> Tensor:
+    @property
+    def normalize(self) -> Callable[[Tensor], Tensor]:
         """Leaves the pixels as they are, since `forward` must unpack them first."""
-        return pixels
+        return torch.nn.Identity()
 
     def forward(self, pixels: Tensor) -> Tensor:
         patch, rows = self.backbone.config.patch_size, len(pixels)

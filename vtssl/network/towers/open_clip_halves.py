@@ -7,10 +7,8 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
-from vtssl.runtime.devices import send
 from vtssl.errors import InputError
 from vtssl.formats.files import write_json
-from vtssl.settings.config import Config
 from vtssl.network.towers.base import Tower
 from vtssl.network.towers.hub import explained
 from vtssl.network.towers.image import ImageTower, class_and_mean
@@ -26,6 +24,8 @@ from vtssl.network.towers.open_clip_models import (
 from vtssl.network.towers.text import TextTower
 from vtssl.network.towers.timm_model import timm_prefix_tokens
 from vtssl.network.towers.tokenizer import Counts, Tokenizer, encodable
+from vtssl.runtime.devices import send
+from vtssl.settings.config import Config
 
 # Where each kind of half keeps its last linear map. In the others, such as a ResNet's, it is part of the pooling.
 _PROJECTIONS = {

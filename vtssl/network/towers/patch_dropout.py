@@ -6,10 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from vtssl.runtime.devices import send
-from vtssl.seeds import stable_hash
 from vtssl.network.towers.image import ImageTower
 from vtssl.network.towers.modes import evaluating
+from vtssl.runtime.devices import send
+from vtssl.seeds import stable_hash
 
 
 class PatchDropout:

@@ -1,7 +1,14 @@
 """From a decoded image to the square of pixels that a tower takes."""
 
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
 from PIL import Image
+from torch import Tensor
 from torchvision.transforms.v2 import functional as tv
+
+from vtssl.data.images.decoding import ImageInput, decode
 
 # An image is thin if one side is more than this many times the other.
 _THIN = 100

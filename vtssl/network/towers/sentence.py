@@ -11,10 +11,10 @@ from torch.nn import functional as F
 
 from vtssl.errors import InputError
 from vtssl.formats.files import write_json
-from vtssl.settings.config import Config
 from vtssl.network.towers.hub import explained, fetch, read_config
 from vtssl.network.towers.lower_case import is_lower_case
 from vtssl.network.towers.text import TextTower
+from vtssl.settings.config import Config
 
 # Each mode, in the order in which they are joined, with its key in older releases of sentence-transformers.
 _MODES = {

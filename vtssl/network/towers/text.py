@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, Self
@@ -12,17 +12,17 @@ from torch import Tensor
 from transformers import CONFIG_MAPPING, AutoConfig
 
 from vtssl.console import log
-from vtssl.runtime.devices import send
 from vtssl.errors import InputError
-from vtssl.runtime.kernels.masks import masking
-from vtssl.runtime.kernels.unpadded import Packing, allow_packing, encode_packed
-from vtssl.settings import sections
-from vtssl.settings.config import Config
 from vtssl.network.towers.base import Tower, dropout_options, without_nulls
 from vtssl.network.towers.hub import explained, read_config
 from vtssl.network.towers.lower_case import lower_cased
 from vtssl.network.towers.networks import pretrained, published_config, quiet, stored_config, untrained, with_options
 from vtssl.network.towers.tokenizer import Tokenizer, learn_tokenizer, load_tokenizer
+from vtssl.runtime.devices import send
+from vtssl.runtime.kernels.masks import masking
+from vtssl.runtime.kernels.unpadded import Packing, allow_packing, encode_packed
+from vtssl.settings import sections
+from vtssl.settings.config import Config
 
 _REMEDY = "Name a transformers text model or its folder, and check text.options."
 _PROVENANCE = ("_name_or_path", "architectures", "dtype")
@@ -127,6 +127,9 @@ class TextTower(Tower):
         self.network_config.save_pretrained(folder)
         self.tokenizer.inner.save_pretrained(folder)
         return {"max_length": self.tokenizer.max_length, "pooling": self.pooling}
+
+    def collate(self, items: Sequence[Any]) -> dict[str, Tensor]:
+        return self.tokenizer(items)
 
     def example(self) -> dict[str, Tensor]:
         return self.tokenizer(["a dog", "two dogs on a beach"])

@@ -11,10 +11,10 @@ from torch import Tensor, nn
 
 from vtssl.errors import InputError, did_you_mean
 from vtssl.formats.files import write_json
-from vtssl.settings.config import Config
 from vtssl.network.towers.base import without_nulls
 from vtssl.network.towers.hub import explained, fetch, is_local, locate, without_scheme
 from vtssl.network.towers.image import ImageTower, check_patches, class_and_mean
+from vtssl.settings.config import Config
 
 # Arguments of timm's factory, not of an architecture. Some of them name files to load.
 _NOT_OPTIONS = ("pretrained", "checkpoint_path", "cache_dir", "features_only", "num_classes", "in_chans")

@@ -9,9 +9,9 @@ from torch import Tensor
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
 from vtssl.errors import InputError
-from vtssl.seeds import stable_hash
 from vtssl.network.towers.hub import locate
 from vtssl.network.towers.lower_case import in_its_case, is_lower_case
+from vtssl.seeds import stable_hash
 
 _SPECIAL = {"pad_token": "[PAD]", "cls_token": "[CLS]", "sep_token": "[SEP]", "mask_token": "[MASK]"}
 _MOST_UNKNOWN, _MOST_UNREAD = 0.05, 0.01

@@ -1,20 +1,35 @@
 """The frozen first part of a tower. Its output can be taken once, and the rest of the tower run from it."""
 
-from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager, suppress
-from functools import cached_property, partial
-from typing import TYPE_CHECKING, Any
+import copy
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack, suppress
+from functools import cached_property
+from operator import itemgetter
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
 
+from vtssl.console import log
+from vtssl.errors import first_line, is_out_of_memory
 from vtssl.network.towers.modes import evaluating
 
-if TYPE_CHECKING:
-    from vtssl.network.towers.base import Tower
-
-# The key under which a batch's inputs hold the trunk's output.
+# The key under which `Cached` holds what the frozen part gave.
 STATES = "trunk"
+
+
+class Cached(dict[str, Tensor]):
+    """A batch that has passed the frozen part of its tower, with its tokens if the rest needs them."""
+
+    def __init__(self, tensors: Mapping[str, Tensor], finish: Callable[[Any], Tensor] = itemgetter(STATES)) -> None:
+        super().__init__(tensors)
+        self._finish = finish
+
+    def like(self, tensors: Mapping[str, Tensor]) -> Self:
+        return type(self)(tensors, self._finish)
+
+    def features(self) -> Tensor:
+        return self._finish(self)
 
 
 class _Reached(Exception):
@@ -25,13 +40,14 @@ class Trunk:
     """A tower's stem and its first `depth` blocks.
 
     Each library runs its blocks in a loop of its own, so the tower's own forward pass is used: it is stopped after the
-    trunk, or the trunk's blocks are replaced by what they are known to return.
+    trunk, or run on a shallow copy whose first blocks return what they are known to. The tower stays as it is.
     """
 
-    def __init__(self, tower: "Tower", depth: int) -> None:
+    def __init__(self, tower: Any, depth: int) -> None:
         self._tower, self.depth = tower, depth
         self._blocks = tower.blocks.modules[:depth]
         self.modules = [module for module, own in tower.blocks.depths.items() if own <= depth]
+        self._above = {m for m in tower.modules() if m not in self._blocks and set(self._blocks) & set(m.modules())}
 
     def weights(self) -> dict[str, Tensor]:
         own = {id(t) for m in self.modules for t in (*m.parameters(recurse=False), *m.buffers(recurse=False))}
@@ -47,8 +63,9 @@ class Trunk:
         weight = next(self._tower.parameters())
         # A copy, since the next layer may work in place, and a micro-batch passes twice.
         states = self._tower.from_rows(inputs[STATES].to(weight, copy=True), inputs)
-        with _returning(self._blocks, [*before, (states, *last[1:]) if isinstance(last, tuple) else states]):
-            return self._tower(self._tower.stand_in(inputs))
+        outputs = [*before, (states, *last[1:]) if isinstance(last, tuple) else states]
+        top = self._copy(self._tower, dict(zip(self._blocks, outputs, strict=True)))
+        return top(self._tower.stand_in(inputs))
 
     @cached_property
     def row_shape(self) -> torch.Size:
@@ -61,11 +78,19 @@ class Trunk:
         tower = self._tower
         if not (self._blocks and tower.separable):
             return False
-        with evaluating(tower), suppress(RuntimeError, TypeError, ValueError, IndexError, AttributeError):
-            inputs = tower.other_example()
-            tokens = inputs if isinstance(inputs, Mapping) else {}
-            whole, resumed = tower(inputs), self.finish({**tokens, STATES: self.states(inputs)})
-            return whole.shape == resumed.shape and whole.allclose(resumed, rtol=1e-4, atol=1e-5)
+        try:
+            with evaluating(tower):
+                inputs = tower.other_example()
+                tokens = inputs if isinstance(inputs, Mapping) else {}
+                whole, resumed = tower(inputs), self.finish({**tokens, STATES: self.states(inputs)})
+            if whole.shape == resumed.shape and whole.allclose(resumed, rtol=1e-4, atol=1e-5):
+                return True
+            why = "the rest of it then gives other features"
+        except (RuntimeError, TypeError, ValueError, IndexError, AttributeError) as error:
+            if is_out_of_memory(error):
+                raise
+            why = first_line(error)
+        log.info(f"The frozen blocks of {type(tower.backbone).__name__} run every time, and are not cached: {why}.")
         return False
 
     @cached_property
@@ -73,6 +98,17 @@ class Trunk:
         """What each block gives for the stand-in, so that the layers between blocks get shapes that they can take."""
         with evaluating(self._tower):
             return self._outputs(self._tower.stand_in(self._tower.example()))
+
+    def _copy(self, module: Any, known: dict[nn.Module, Any]) -> Any:
+        """Copies only the known blocks and the few modules above them. All else, and every weight, is shared."""
+        if module not in known and module not in self._above:
+            return module
+        twin = copy.copy(module)
+        if module in known:
+            twin.forward = lambda *_, **__: known[module]
+        else:
+            vars(twin)["_modules"] = {name: self._copy(own, known) for name, own in vars(module)["_modules"].items()}
+        return twin
 
     def _outputs(self, inputs: Any) -> list[Any]:
         outputs = []
@@ -91,14 +127,3 @@ class Trunk:
 
 def _hidden(output: Any) -> Tensor:
     return output[0] if isinstance(output, tuple) else output
-
-
-@contextmanager
-def _returning(blocks: list[nn.Module], outputs: list[Any]) -> Iterator[None]:
-    for block, output in zip(blocks, outputs, strict=True):
-        vars(block)["forward"] = partial(lambda given, *_, **__: given, output)
-    try:
-        yield
-    finally:
-        for block in blocks:
-            del vars(block)["forward"]

@@ -13,11 +13,11 @@ from transformers import AutoImageProcessor
 
 from vtssl.console import log
 from vtssl.errors import InputError
-from vtssl.settings.config import Config
 from vtssl.network.towers.base import without_nulls
 from vtssl.network.towers.hub import explained, locate, read_config
 from vtssl.network.towers.image import ImageTower, check_patches, class_and_mean
 from vtssl.network.towers.networks import pretrained, published_config, quiet, stored_config, untrained, with_options
+from vtssl.settings.config import Config
 
 _PROCESSORS = {"clip": "CLIPImageProcessor", "siglip": "SiglipImageProcessor", "siglip2": "Siglip2ImageProcessor"}
 

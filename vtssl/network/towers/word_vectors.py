@@ -14,10 +14,10 @@ from transformers.modeling_outputs import BaseModelOutput
 
 from vtssl.console import log
 from vtssl.errors import InputError, first_line, needs_extra
-from vtssl.settings.config import Config
 from vtssl.network.towers.base import without_nulls
 from vtssl.network.towers.text import TextTower
 from vtssl.network.towers.tokenizer import Tokenizer
+from vtssl.settings.config import Config
 
 # Token 0, for padding and for unknown words. The space keeps it apart from every word of a file.
 _NO_WORD = "[NO WORD]"

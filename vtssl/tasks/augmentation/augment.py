@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 from torchvision.transforms import v2
 
-from vtssl.data.images.decoding import ImageInput, MinimumSize, Resize
-from vtssl.tasks.augmentation.transform import Transform, transformed
+from vtssl.data.images.decoding import ImageInput, MinimumSize
+from vtssl.network.towers.resize import Resize
 from vtssl.settings.sections import Augment
-
+from vtssl.tasks.augmentation.transform import Transform, transformed
 
 # A reduced crop has as many pixels as the square, but one side may be only this share of the square's.
 _SHORTEST = 2 / 3
@@ -35,11 +35,7 @@ class Augmentation:
     """Decodes an image, and gives a random crop of it, resized, perhaps flipped, and with jittered colours."""
 
     def __init__(
-        self,
-        settings: Augment,
-        resize: Resize,
-        reduced_decoding: bool = False,
-        transform: Transform | None = None
+        self, settings: Augment, resize: Resize, reduced_decoding: bool = False, transform: Transform | None = None
     ) -> None:
         # torch's resizing is several times as fast as Pillow's, but takes only a box of whole pixels.
         self._whole_pixels = resize.interpolation in ("bilinear", "bicubic")

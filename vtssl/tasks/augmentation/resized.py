@@ -8,10 +8,11 @@ import torch
 from torch import Tensor
 
 from vtssl.console import track
-from vtssl.data.images.decoding import BadImage, HeldImage, MinimumSize, Resize, StoredImage
-from vtssl.tasks.augmentation.transform import Transform, transformed
+from vtssl.data.images.decoding import BadImage, HeldImage, MinimumSize, StoredImage
 from vtssl.data.records import Records
 from vtssl.data.sources.scratch import ImageStore
+from vtssl.network.towers.resize import Resize
+from vtssl.tasks.augmentation.transform import Transform, transformed
 
 MOST_BYTES = 2**30
 

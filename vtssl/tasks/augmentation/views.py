@@ -11,10 +11,10 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from vtssl.tasks.augmentation.augment import crop, is_random
-from vtssl.tasks.augmentation.colours import ADJUSTMENTS, blur, grey
 from vtssl.runtime.devices import send
 from vtssl.settings.sections import Augment, Views
+from vtssl.tasks.augmentation.augment import crop, is_random
+from vtssl.tasks.augmentation.colours import ADJUSTMENTS, blur, grey
 
 DRAWS = 20
 

@@ -1,4 +1,4 @@
-"""What every term provides. To add one, subclass `BaseTerm`, add it to `registry.TERMS`, and give it a weight setting."""
+"""What every term provides. To add one, subclass `BaseTerm`, add it to `registry.TERMS`, and give it a weight."""
 
 from collections.abc import Sequence
 from functools import cached_property, partial
@@ -7,12 +7,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from vtssl.tasks.batch import Batch
-from vtssl.runtime.distributed import Processes
 from vtssl.errors import InputError
-from vtssl.runtime.kernels.precision import computing_in
 from vtssl.network.model import Model
 from vtssl.objectives.inputs import widen
+from vtssl.runtime.distributed import Processes
+from vtssl.runtime.kernels.precision import computing_in
+from vtssl.tasks.batch import Batch
 
 
 class Encoded:
@@ -76,7 +76,7 @@ class Share(NamedTuple):
 class BaseTerm(nn.Module):
     """One term of the loss. Its parameters train and are checkpointed.
 
-    A built-in term is constructed from its weight, the `objective` settings and the model.
+    A built-in term is constructed from its weight and the `objective` settings.
     """
 
     joint = False
@@ -84,7 +84,7 @@ class BaseTerm(nn.Module):
     compares = True
     """Whether it needs Z_S."""
 
-    def __init__(self, weight: float, objective: Any = None, model: Any = None) -> None:
+    def __init__(self, weight: float, objective: Any = None) -> None:
         super().__init__()
         self.weight, self.objective = weight, objective
 

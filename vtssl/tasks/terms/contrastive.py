@@ -1,6 +1,5 @@
 """The contrastive term L_CL (eq. 1)."""
 
-import math
 from typing import cast
 
 import torch
@@ -8,24 +7,15 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from vtssl.network.model import Model
+from vtssl.network.trainable import clamp_temperature
 from vtssl.objectives.contrastive import BOUNDS, Negatives
-from vtssl.settings.sections import MIN_TEMPERATURE, Objective
 from vtssl.tasks.terms.base import BaseTerm, Encoded, Share
-
-# Where SigLIP starts its bias, since nearly all pairs of a batch are negatives.
-_SIGLIP_BIAS = -10.0
 
 
 class Contrastive(BaseTerm):
     """It trains the temperature, and for the sigmoid loss the bias. Both are saved with the model."""
 
     joint = True
-
-    def __init__(self, weight: float, objective: Objective, model: Model) -> None:
-        super().__init__(weight, objective)
-        model.log_temperature.requires_grad_(objective.learn_temperature)
-        if objective.bound == "sigmoid" and model.logit_bias is None:
-            model.add_logit_bias(_SIGLIP_BIAS)
 
     def forward(self, encoded: Encoded) -> Tensor:
         scored = F.normalize(encoded.projections, dim=2) if self.objective.normalize else encoded.projections
@@ -43,4 +33,4 @@ class Contrastive(BaseTerm):
         return BOUNDS[self.objective.bound](rows[:, 0], rows[:, 1], negatives)
 
     def after_update(self, model: Model) -> None:
-        model.log_temperature.detach().clamp_(min=math.log(min(MIN_TEMPERATURE, self.objective.temperature)))
+        clamp_temperature(model, self.objective.temperature)

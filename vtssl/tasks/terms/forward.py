@@ -6,11 +6,11 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from vtssl.tasks.batch import Batch
-from vtssl.runtime.devices import send
 from vtssl.network.heads.predictor import Targets, counted
 from vtssl.objectives.inputs import widen
 from vtssl.objectives.predictive import discrete_predictive, forward_predictive
+from vtssl.runtime.devices import send
+from vtssl.tasks.batch import Batch
 from vtssl.tasks.terms.base import BaseTerm, Encoded
 
 # Captions of like length are decoded together, so that little of the work is padding.

@@ -16,14 +16,23 @@ from vtssl.tasks.terms.base import BaseTerm, Encoded, Share
 
 
 class Term(BaseTerm):
-    """A loss of your own, for `vtssl.pretrain(config, terms={"name": vtssl.Term(loss)})`.
+    """A loss of your own, which `vtssl.pretrain` adds to its objective and logs.
 
-    `loss(x, s)` gets two (n, d) tensors whose rows are pairs, and returns a scalar. They are the projections G(Z_X)
-    and G(Z_S), not normalised, or with `on="features"` Z_X and Z_S. If `loss` is a module, a module's method or a
-    `functools.partial` of one, its parameters train and are checkpointed. With `weight=0` it is only a metric.
+    Args:
+        loss: Gets two (n, d) tensors whose rows are pairs, and returns a scalar. If it is a module, a module's method
+            or a `functools.partial` of one, its parameters train and are checkpointed.
+        weight: Its weight in the sum of terms. With 0 it is only a metric.
+        joint: Whether it sees the whole batch, from all micro-batches and processes. Otherwise it sees one
+            micro-batch at a time, and must be a mean over rows that do not depend on each other.
+        on: Whether it gets the two sides' projections, which are not normalised, or the towers' features.
 
-    With `joint=True` the loss sees the whole batch, from all micro-batches and processes. Otherwise it sees one
-    micro-batch at a time, and must be a mean over rows that do not depend on each other.
+    Raises:
+        Error: `loss` is a class or not callable, or `weight` is not finite.
+
+    Example:
+        ```python
+        vtssl.pretrain(config, terms={"mse": vtssl.Term(torch.nn.functional.mse_loss, weight=0.1)})
+        ```
     """
 
     @checks_arguments

@@ -1,0 +1,76 @@
+"""`vtssl.load`: the model of a run, or a published one."""
+
+import math
+import os
+from pathlib import Path
+
+import torch
+
+from vtssl.console import log
+from vtssl.data.sources.trained_on import NOTHING, TrainedOn
+from vtssl.errors import InputError, checks_arguments, first_line
+from vtssl.network.files import restore_model
+from vtssl.network.model import Model
+from vtssl.network.network import Description
+from vtssl.network.published import read_published
+from vtssl.runtime.devices import choose_device
+from vtssl.settings.sections import Head
+from vtssl.storage.runs import MODEL_DESCRIPTION, Run
+
+
+@checks_arguments
+def load(path: str | os.PathLike[str], device: str | torch.device = "cpu") -> Model:
+    """Loads a model, in eval mode.
+
+    Args:
+        path: A run's folder, its `model/` alone or one of its checkpoints. Or a CLIP, SigLIP or open_clip model, by
+            its folder or by a hub name that may end in `@REVISION`.
+        device: Any of torch's devices, or "auto" for a GPU if there is one.
+
+    Raises:
+        Error: There is no such model, it is damaged, or the device cannot be used.
+
+    Example:
+        ```python
+        model = vtssl.load("runs/coco")
+        scores = model.similarity(["a.jpg", "b.jpg"], ["a dog on a beach"])
+        ```
+    """
+    run, device = Run.at(path), choose_device("auto") if device == "auto" else device
+    try:
+        torch.empty(0, device=device)
+    except (RuntimeError, AssertionError) as error:
+        raise InputError(f"The device {device} cannot be used ({first_line(error)}).") from None
+    for folder in (run.model, run.path):
+        if (folder / MODEL_DESCRIPTION).exists():
+            model = restore_model(folder).to(device).eval()
+            if folder == run.model and run.description.exists() and not run.is_finished:
+                log.warning(f"The run in {path} has not finished, so this is its model of step {model.step}.")
+            model.probe_file = run.probe
+            return model
+    if (published := run.published()) and run.description.exists():
+        model = load(published, device)
+        model.probe_file = run.probe
+        return model
+    if published:
+        return _published(published).to(device).eval()
+    if run.description.exists():
+        raise InputError(
+            f"The run in {path} has not finished, so it has no model yet. "
+            f"Repeat its command to resume it, or load one of the folders in {run.checkpoints}."
+        )
+    raise run.missing()
+
+
+def _published(name: str) -> Model:
+    # Building draws weights that are then replaced, which should not move the caller's generator.
+    with torch.random.fork_rng(devices=[]):
+        towers, projections, scale, bias, origin = read_published(name)
+        kept = {side: weights for side, weights in projections.items() if weights}
+        head = Head("linear", len(kept["text"]["weight"]) if "text" in kept else towers["text"].width, shared=False)
+        origin |= {"projections": {side: {"bias": "bias" in weights} for side, weights in kept.items()}}
+        model = Model(Description(towers, head, math.exp(-scale), bias, origin))
+    for side, weights in kept.items():
+        model.projection(side).load_state_dict(weights)
+    model.trained_on = TrainedOn.read(Path(name)) or NOTHING  # An export has one.
+    return model

@@ -1,0 +1,59 @@
+"""`vtssl search`, `vtssl classify` and `vtssl caption`. What can fail without the model comes before it is loaded."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from vtssl.console import log
+from vtssl.inference.classification import class_names, classify_images
+from vtssl.inference.gallery import open_gallery
+from vtssl.inference.search import search_images
+from vtssl.inference.stored_probe import OutdatedProbe, StoredProbe
+from vtssl.reporting.pages import check_page
+from vtssl.reporting.search_page import write_search_page
+from vtssl.settings.sections import Source
+from vtssl.storage.runs import Run
+
+if TYPE_CHECKING:
+    from vtssl.network.model import Model
+
+
+def search(
+    run: str, images: str, data: Source, text: str | None, like: Path | None, top: int, page: Path | None, device: str
+) -> list[dict[str, Any]]:
+    if page:
+        check_page(page)
+    gallery = open_gallery(images, data, "--images")
+    hits = search_images(_load(run, device).embedder(), gallery, text, like, top)
+    if page:
+        write_search_page(page, run, gallery, hits, text, like)
+        log.info(f"Wrote {page}.")
+    return gallery.results(hits)
+
+
+def classify(
+    run: str, images: str, data: Source, classes: str | None, prompt: str | None, device: str
+) -> Iterator[dict[str, Any]]:
+    names = None if classes is None else class_names(classes)
+    gallery = open_gallery(images, data, "--images")
+    model = _load(run, device).embedder()
+    try:
+        return classify_images(model, gallery, names, prompt)
+    except OutdatedProbe:
+        from vtssl.workflows.evaluate import linear_eval
+
+        log.info(f"The model of {run} has changed, so its probe is fitted again.")
+        linear_eval(run, (StoredProbe.read(Run.at(run).probe).settings or {}) | {"device": device})
+        return classify_images(model, gallery, names, prompt)
+
+
+def caption(run: str, images: str, data: Source, device: str) -> list[dict[str, Any]]:
+    gallery = open_gallery(images, data, "--images")
+    return gallery.captions(_load(run, device).captioner())
+
+
+def _load(run: str, device: str) -> "Model":
+    from vtssl.network.loading import load  # It imports torch.
+    from vtssl.runtime.devices import choose_device
+
+    return load(run, choose_device(device))
