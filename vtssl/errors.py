@@ -27,6 +27,10 @@ class CannotScore(InputError):
     """The data turns out not to allow an evaluation. `vtssl evaluate` says so, and goes on with the others."""
 
 
+class TooFewLeft(InputError):
+    """The model has trained on nearly all that could be held out or scored."""
+
+
 class Interrupted(Error):
     """A signal stopped training, after a checkpoint."""
 

@@ -92,8 +92,12 @@ def test_what_it_trained_on_is_found_from_what_is_left(gone, home, tmp_path):
         assert ("cannot be known" in (run / "eval/test/report.html").read_text()) == (gone == "both")
 
 
-def test_its_results_are_shown_and_compared_without_the_data(home, command):
-    shutil.rmtree(home / "data")
+@pytest.mark.parametrize("gone", ["all", "its shards"])
+def test_its_results_are_shown_and_compared_without_the_data(gone, home, command):
+    for file in (home / "data").iterdir() if gone == "all" else (home / "data").glob("*.tar"):
+        file.unlink()
+    if gone == "all":
+        (home / "data").rmdir()
     assert command("report", home / "fitted").code == 0
     report, done = (home / "fitted/report.html").read_text(), command("compare", home / "fitted", home / "lora")
     assert 'id="retrieval"' in report and "0.6389" in done.out

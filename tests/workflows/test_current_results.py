@@ -118,6 +118,28 @@ def test_a_sweep_measures_again_on_changed_images(mine, data, command, tmp_path)
     assert before != measured() == vtssl.evaluate(mine, data)["retrieval"]["mean_recall"]
 
 
+@pytest.mark.slow
+def test_a_sweeps_curve_comes_back_with_an_image_that_was_missing(mine, data, command, tmp_path):
+    settings = {
+        "preset": "adapt",
+        "init": str(mine),
+        "train.epochs": 2,
+        "train.schedule": "constant",
+        "train.warmup": 0,
+    }
+    sweep = {"settings": settings | {k: str(v) for k, v in data.items()}, "measure": ["retrieval.mean_recall"]}
+    (tmp_path / "sweep.yaml").write_text(yaml.safe_dump(sweep | {"curve": [1]}))
+
+    def curve():
+        command("sweep", "sweep.yaml", "--out", "sweep")
+        return [row["figures"] for row in json.loads((tmp_path / "sweep/sweep.json").read_text())["rows"]]
+
+    before, aside = curve(), (tmp_path / "photos/30.png").rename(tmp_path / "aside")
+    assert all(before) and [bool(figures) for figures in curve()] == [False, True]
+    aside.rename(tmp_path / "photos/30.png")
+    assert curve() == before
+
+
 def test_a_run_records_the_commit_of_its_model_and_keeps_to_it(mine, data, command, tmp_path):
     with stand_in_hub(tmp_path / "hub") as hub:
         commit = hub.publish("shop/model", mine)

@@ -4,9 +4,12 @@ import json
 import shutil
 
 import pytest
+import torch
 from manifests import as_csv
 from photos import adapted, manifest, photo
-from support import metrics, one_tower, serving, stories, tiny
+from safetensors.torch import load_file
+from stand_in_hub import stand_in_hub
+from support import metrics, one_tower, serving, stories, tiny, weights
 
 import vtssl
 from vtssl.data.sources.splits import Splits
@@ -71,7 +74,52 @@ def test_a_run_remembers_what_its_start_trained_on_even_when_that_is_gone(start,
 def test_an_export_holds_no_sketch(home, command, tmp_path):
     assert command("export", home / "a", "--format", "original", "--out", "export").code == 0
     assert [len(TrainedOn.read(folder).sketches) for folder in (home / "a/model", tmp_path / "export")] == [40, 0]
-    assert counts(retrieval(tmp_path / "export", home / "mixed.csv", None)) == (20, 20)
+    assert counts(result := retrieval(tmp_path / "export", home / "mixed.csv", None)) == (20, 20)
+    assert result["exact_copies_only"] and "exact_copies_only" not in retrieval(home / "a", home / "mixed.csv", "out")
+
+
+@pytest.mark.parametrize("name", ["local-dir:export", "shop/model"])
+def test_an_export_remembers_under_any_name(name, home, command, tmp_path):
+    assert command("export", home / "a", "--format", "original", "--out", "export").code == 0
+    with stand_in_hub(tmp_path / "hub") as hub:
+        hub.publish("shop/model", tmp_path / "export")
+        for model in (name, adapted(name, tmp_path / "b", {"data.train": home / "other.csv"})):
+            assert counts(retrieval(model, home / "mixed.csv", None, "test")) == (20, 20)
+
+
+def test_new_images_are_trained_on_and_not_held_out_in_the_place_of_old_ones(aligned, tmp_path):
+    half = {"data.val_share": 0.5}
+    old = adapted(
+        aligned("siglip"),
+        tmp_path / "old",
+        {"data.train": manifest(tmp_path / "a.csv", range(40)), "data.val_share": 0},
+    )
+    new = adapted(old, tmp_path / "new", half | {"data.train": manifest(tmp_path / "b.csv", range(80))})
+    images, left_out = counts(vtssl.evaluate(new, report=False)["retrieval"])
+    assert 10 <= images <= 30 and images + left_out == 40
+    assert len(TrainedOn.read(new / "model").sketched) == 80 - images
+
+
+def test_the_flag_also_scores_a_held_out_share_that_was_trained_on(home, command):
+    arguments = "evaluate", home / "a", "--data.train", home / "train.csv", "--data.val_share", 0.5, "--out", "out"
+    assert "too few to hold out" in command(*arguments).err
+    assert "20 of these images had been trained on" in " ".join(command(*arguments, "--data.allow_overlap").out.split())
+
+
+def test_a_started_run_that_has_trained_on_its_validation_set_goes_on_without_it(home, tmp_path, caplog):
+    own = {"data.train": home / "other.csv", "data.val": home / "seen.csv", "train.keep": "best"}
+    before = weights(run := adapted(home / "a", tmp_path / "b", own | {"data.allow_overlap": True}))
+    last = metrics(adapted(home / "a", run, own | {"train.steps": 5}))[-1]
+    assert (last["step"], "val_loss" in last, "goes on without one" in caplog.text) == (5, False, True)
+    torch.testing.assert_close(load_file(run / "model-step-00000003/model.safetensors"), before, rtol=0, atol=0)
+
+
+def test_a_model_that_has_trained_on_the_others_validation_set_does_not_stop_their_comparison(home, aligned, command):
+    shared = {"data.train": home / "other.csv", "data.val": home / "seen.csv"}
+    runs = [adapted(aligned("siglip"), f"run-{seed}", shared | {"seed": seed}) for seed in (0, 1)]
+    assert command("compare", *runs).code == 0
+    done = command("compare", *runs, shutil.copytree(home / "a", "a"))
+    assert (done.code, "not there for a." in done.err) == (0, True)
 
 
 def test_resized_training_images_are_known_without_the_training_set(aligned, tmp_path):

@@ -93,6 +93,7 @@ class Context:
         notes = {
             "also_in_validation": self._also_in_validation,
             "unknown_training": " ".join(self.source.trained_on.unknown),
+            "exact_copies_only": self.source.trained_on.exact_only,
         }
         about = {"weights": self.weights, "rows": self.rows, "left_out": left_out}
         return about | overlap | {key: value for key, value in notes.items() if value}

@@ -2,17 +2,17 @@
 
 import math
 import os
-from pathlib import Path
 
 import torch
 
 from vtssl.console import log
-from vtssl.data.sources.trained_on import NOTHING, TrainedOn
+from vtssl.data.sources.trained_on import FILE, NOTHING, TrainedOn
 from vtssl.errors import InputError, checks_arguments, first_line
 from vtssl.network.files import restore_model
 from vtssl.network.model import Model
 from vtssl.network.network import Description
 from vtssl.network.published import read_published
+from vtssl.network.towers.hub import find
 from vtssl.runtime.devices import choose_device
 from vtssl.settings.sections import Head
 from vtssl.storage.runs import MODEL_DESCRIPTION, Run
@@ -62,6 +62,11 @@ def load(path: str | os.PathLike[str], device: str | torch.device = "cpu") -> Mo
     raise run.missing()
 
 
+def exported_training(name: str) -> TrainedOn:
+    """What a model in a folder or on the hub has trained on, if vtssl exported it."""
+    return ((file := find("The model", name, FILE)) and TrainedOn.read(file.parent)) or NOTHING
+
+
 def _published(name: str) -> Model:
     # Building draws weights that are then replaced, which should not move the caller's generator.
     with torch.random.fork_rng(devices=[]):
@@ -72,5 +77,5 @@ def _published(name: str) -> Model:
         model = Model(Description(towers, head, math.exp(-scale), bias, origin))
     for side, weights in kept.items():
         model.projection(side).load_state_dict(weights)
-    model.trained_on = TrainedOn.read(Path(name)) or NOTHING  # An export has one.
+    model.trained_on = exported_training(name)
     return model

@@ -69,6 +69,8 @@ def counts(name: str, result: Result) -> str:
 def overlap_notes(result: Result) -> list[str]:
     """Sentences on the examples that training has seen, or may have."""
     notes, things = list(filter(None, [result.get("unknown_training")])), unit(result)
+    if result.get("exact_copies_only"):
+        notes.append("Of some training images, only exact copies can be recognised, and not resized ones.")
     if left_out := result.get("left_out"):
         notes.append(f"{left_out:,} more {things} were left out, since they had been trained on.")
     if result.get("allow_overlap"):

@@ -34,6 +34,8 @@ class Job:
     def note_training(self) -> TrainedOn:
         """Adds what the sampler has drawn from. A stream has read more each time."""
         self.trained_on |= self.sampler.trained_on()
+        if self.val and self.val.records:
+            self.trained_on |= TrainedOn(validated=self.val.records.digests)
         return self.trained_on
 
     def frozen_parts(self, config: Config) -> dict[str, CachedTower]:

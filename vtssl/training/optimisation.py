@@ -82,7 +82,7 @@ class Optimisation(BaseStage):
     def _copy_kept_model(self) -> None:
         run = self.job.run
         shutil.copytree(run.model, copy := run.path / f"model-step-{run.model_step():08d}", dirs_exist_ok=True)
-        log.warning(f"No checkpoint has the weights that the run kept, so they cannot be chosen again. See {copy}.")
+        log.warning(f"The weights that the run kept cannot be chosen again. They are in {copy}.")
 
     def _save_kept(self, kept: dict[str, Any]) -> None:
         job, taken = self.job, self._clock.step

@@ -93,7 +93,9 @@ class Validator:
 
     def resume(self, chosen: dict[str, Any]) -> bool:
         """Whether the weights that the run had `chosen`, or better ones, can still be chosen."""
-        return not self._validation or self._selection.resume(self._clock.step, chosen, self._validation.score)
+        if not self._validation:
+            return "start" not in chosen
+        return self._selection.resume(self._clock.step, chosen, self._validation.score)
 
     def begin(self) -> Next:
         """Scores the start, or makes up for a validation that a signal cut off."""

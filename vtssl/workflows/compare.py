@@ -1,12 +1,11 @@
 """`vtssl compare`: the results of several runs on the same data, and how each differs from the first."""
 
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 from vtssl.console import log
 from vtssl.data.sources.trained_on import NOTHING
-from vtssl.errors import InputError
+from vtssl.errors import InputError, TooFewLeft
 from vtssl.evaluation.bootstrap import difference
 from vtssl.evaluation.current import CurrentResults, Sources, is_unchecked
 from vtssl.evaluation.stored import same_test, with_resamples
@@ -71,11 +70,12 @@ def _evaluated(runs: list[Run], overrides: Mapping[str, Any]) -> list[CurrentRes
             waiting.remove(place)
             try:
                 evaluate_run(runs[place], overrides, trained_on)
-            except InputError:
-                # The results of an earlier format must do where their data is gone.
-                stored = current[place].latest.values()
-                if _has_changes(overrides) or not any(map(is_unchecked, stored)) or _has_data(runs[place]):
-                    raise
+            except InputError as error:
+                # Stored results must do where their data cannot be had, unless they are known to be inflated.
+                stored, is_leak = current[place].latest.values(), isinstance(error, TooFewLeft)
+                if _has_changes(overrides) or not stored or (is_leak and any(map(is_unchecked, stored))):
+                    whose = " In a comparison, what any of the models has trained on counts." if is_leak else ""
+                    raise InputError(f"{runs[place].path} cannot be scored. {error}{whose}") from None
             current[place] = CurrentResults(runs[place], weights[place], sources)
 
     def scored_rows(results: CurrentResults) -> set[str]:
@@ -92,12 +92,6 @@ def _evaluated(runs: list[Run], overrides: Mapping[str, Any]) -> list[CurrentRes
 
 def _has_changes(overrides: Mapping[str, Any]) -> bool:
     return bool(overrides.keys() - {"device"})
-
-
-def _has_data(run: Run) -> bool:
-    data = run.read_config().data
-    source = (data.test if run.split == "test" else data.val) or data.train or data.root
-    return source is not None and Path(source).exists()
 
 
 def _usable(results: CurrentResults, kind: str, overrides: Mapping[str, Any]) -> list[Result]:

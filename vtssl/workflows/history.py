@@ -13,6 +13,7 @@ from vtssl.data.sources.earlier_splits import sampled_digests
 from vtssl.data.sources.splits import Splits
 from vtssl.data.sources.trained_on import NOTHING, TrainedOn
 from vtssl.errors import InputError
+from vtssl.network.loading import exported_training
 from vtssl.network.model import Model
 from vtssl.settings.config import Config
 from vtssl.storage.runs import MODEL_DESCRIPTION, Run
@@ -28,8 +29,10 @@ def trained_on_of(
     if loaded and loaded.trained_on.count:
         return loaded.trained_on
     run = Run(Path(name).expanduser().resolve())
-    if not run.path.is_dir() or run.path in heirs:
+    if run.path in heirs:
         return NOTHING
+    if not run.path.is_dir():
+        return exported_training(str(name))
     for folder in (run.model, run.path):
         if (found := TrainedOn.read(folder)) is not None:
             return found
@@ -85,7 +88,7 @@ def _of_earlier_run(run: Run, datasets: Mapping[str, Any], heirs: tuple[Path, ..
         same = TrainedOn.of(sampler.records.select(np.isin(now, sampled)))
         return inherited | same | TrainedOn(sampled=np.setdiff1d(sampled, now))
     if len(sampled):
-        return inherited | TrainedOn(sampled=sampled)
+        return inherited | TrainedOn(sampled=sampled, exact_only=True)
     return inherited | _unknown(run, "its data is gone or streamed, or reads differently now")
 
 

@@ -14,7 +14,7 @@ from vtssl.data.records import Warn
 from vtssl.data.sampling.samplers import Sampler
 from vtssl.data.sources.splits import Splits
 from vtssl.data.sources.trained_on import TrainedOn
-from vtssl.errors import InputError, checks_arguments
+from vtssl.errors import InputError, TooFewLeft, checks_arguments
 from vtssl.evaluation.information import InformationEstimator
 from vtssl.formats.files import locked
 from vtssl.network.files import restore_model
@@ -96,7 +96,7 @@ def pretrain(
     plan = make_plan(layers, _facts(sampler, asked, is_new), is_new, earlier and earlier.steps_for(asked))
 
     sampler.batch_size = plan.config.train.batch_size
-    val = _validation_sampler(task_of(plan.config), splits, processes)
+    val = _validation_sampler(task_of(plan.config), splits, processes, has_started=earlier is not None)
     estimator = _estimator(plan.config, own, trained_on, processes)
     launch = _launch(plan, place, sampler, own, earlier)
     advice.check_device(plan.config, device, processes)
@@ -155,9 +155,15 @@ def _facts(sampler: Sampler, config: Config, is_new: bool) -> DataFacts:
     return sampler.facts()._replace(side=median(sides or [0]), patch=patch if isinstance(patch, int) else None)
 
 
-def _validation_sampler(task: Task, splits: Splits, processes: Processes) -> Sampler | None:
+def _validation_sampler(task: Task, splits: Splits, processes: Processes, has_started: bool) -> Sampler | None:
     """A validation set that cannot fill a batch of two has none."""
-    val = task.sampler(scored.records, processes.warn, training=False) if (scored := splits.scored("val")) else None
+    try:
+        val = task.sampler(scored.records, processes.warn, training=False) if (scored := splits.scored("val")) else None
+    except TooFewLeft:
+        if not has_started:
+            raise
+        processes.warn("The run has trained on nearly all of its validation set, so it goes on without one.")
+        return None
     if not (val and val.records and val.epoch_size >= max(2, processes.count)):
         return None
     val.batch_size = min(val.batch_size, val.epoch_size)

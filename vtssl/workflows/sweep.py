@@ -26,6 +26,8 @@ from vtssl.training.workers import start_method
 from vtssl.workflows.evaluate import measure
 from vtssl.workflows.pretrain import pretrain
 
+# By the number of epochs, and then by name.
+_Figures = dict[str, dict[str, float]]
 _MEASURED = {"val": "measured.json", "test": "measured-test.json"}
 _HAS_FORKSERVER = "forkserver" in multiprocessing.get_all_start_methods()
 
@@ -42,12 +44,11 @@ def sweep(plan: Sweep, out: Path) -> list[dict[str, Any]]:
     check_ours(results / DESCRIPTION)
     for named in {cell.config.device for cell in plan.cells} - {"auto"}:
         choose_device(named)
-    failures: dict[Path, str] = {}
+    failures, sources = dict[Path, str](), Sources()
 
     def record() -> list[dict[str, Any]]:
-        rows = _earlier_rows(plan, out) + [
-            row for cell in plan.cells for row in _rows(cell, out, failures.get(cell.folder))
-        ]
+        rows = _earlier_rows(plan, out, sources)
+        rows += [row for cell in plan.cells for row in _rows(cell, _measured(cell, out, sources), failures)]
         write_versioned(results / DESCRIPTION, {"title": plan.title, "rows": rows, "presets": presets})
         write_sweep_report(results)
         return rows
@@ -58,10 +59,9 @@ def sweep(plan: Sweep, out: Path) -> list[dict[str, Any]]:
             replace(cell, config=Layers.of(cell.config, presets[cell.config.preset]).config()) for cell in plan.cells
         ]
         plan = replace(plan, cells=cells)
-        _set_outdated_aside(plan, out)
         record()
         for number, cell in enumerate(plan.cells, start=1):
-            if cell.epochs[-1] in _lacking(cell, out):
+            if cell.epochs[-1] in _lacking(cell, _measured(cell, out, sources)):
                 name = ", ".join(filter(None, [cell.panel, cell.label, f"seed {cell.config.seed}"]))
                 log.info(f"Cell {number} of {len(plan.cells)}: {name}")
                 if failure := _in_own_process(cell, out):
@@ -77,16 +77,7 @@ def _presets(plan: Sweep, out: Path) -> dict[str, Any]:
     return {name: preset_values(name) for name in {cell.config.preset for cell in plan.cells}} | stored
 
 
-def _set_outdated_aside(plan: Sweep, out: Path) -> None:
-    """Figures on images that have changed since must not be averaged with new ones."""
-    sources = Sources()
-    for file in out.glob(f"*/seed-*/{_MEASURED[plan.split]}"):
-        if any(map(sources.have_changed, read_versioned(file).get("sources", ()))):
-            log.info(f"The data of {file.parent} has changed, so its figures no longer count.")
-            file.replace(file.with_suffix(".outdated.json"))
-
-
-def _earlier_rows(plan: Sweep, out: Path) -> list[dict[str, Any]]:
+def _earlier_rows(plan: Sweep, out: Path, sources: Sources) -> list[dict[str, Any]]:
     """The stored rows of cells that are not chosen this time, unless they would be averaged with other settings."""
     stored = read_versioned(file)["rows"] if (file := plan.results(out) / DESCRIPTION).exists() else []
     chosen = {cell.folder for cell in plan.cells}
@@ -96,15 +87,15 @@ def _earlier_rows(plan: Sweep, out: Path) -> list[dict[str, Any]]:
         for row in stored
         if (folder := Path(row["folder"])) not in chosen
         and folder.parent.name in plan.groups
-        and (not row["figures"] or (out / folder / _MEASURED[plan.split]).exists())
+        and (not row["figures"] or _current(_versions(out / folder, plan.split)[:1], sources))
         and identities.get(folder.parent, row["of"]) == row["of"]
     ]
 
 
-def _rows(cell: Cell, out: Path, failure: str | None) -> list[dict[str, Any]]:
+def _rows(cell: Cell, measured: _Figures, failures: dict[Path, str]) -> list[dict[str, Any]]:
     about = {"panel": cell.panel, "variant": cell.variant, "point": cell.point, "seed": cell.config.seed}
     about |= {"folder": cell.folder.as_posix(), "measure": cell.measure, "steps": cell.config.train.steps}
-    about["of"], measured, rows = _identity(cell), _measured(cell, out), []
+    about["of"], failure, rows = _identity(cell), failures.get(cell.folder), []
     for epochs in cell.epochs:
         own = measured.get(str(epochs), {})
         figures = {name: value for name, value in own.items() if name in cell.measure}
@@ -115,15 +106,24 @@ def _rows(cell: Cell, out: Path, failure: str | None) -> list[dict[str, Any]]:
     return rows
 
 
-def _measured(cell: Cell, out: Path) -> dict[str, dict[str, float]]:
-    """A cell's stored figures, by epochs. Figures from other settings do not count."""
-    file = out / cell.folder / _MEASURED[cell.split]
-    stored = read_versioned(file) if file.exists() else {}
-    return stored["figures"] if stored.get("of") == _identity(cell) else {}
+def _versions(folder: Path, split: str) -> list[dict[str, Any]]:
+    """What has been measured of a cell, the latest first. Figures on earlier data stay, since that may come back."""
+    stored = read_versioned(file) if (file := folder / _MEASURED[split]).exists() else {}
+    return [stored, *stored.pop("on_other_data", ())] if stored else []
 
 
-def _lacking(cell: Cell, out: Path) -> list[int]:
-    measured = _measured(cell, out)
+def _current(versions: list[dict[str, Any]], sources: Sources) -> list[dict[str, Any]]:
+    """Figures on images that have changed since must not be averaged with new ones."""
+    return [own for own in versions if not any(map(sources.have_changed, own.get("sources", ())))]
+
+
+def _measured(cell: Cell, out: Path, sources: Sources) -> _Figures:
+    """A cell's stored figures. Those from other settings do not count."""
+    current = _current(_versions(out / cell.folder, cell.split), sources)
+    return next((own["figures"] for own in current if own["of"] == _identity(cell)), {})
+
+
+def _lacking(cell: Cell, measured: _Figures) -> list[int]:
     return [epochs for epochs in cell.epochs if set(cell.measure) - measured.get(str(epochs), {}).keys()]
 
 
@@ -183,11 +183,13 @@ def _report_failure(cell: Cell, out: Path, scratch: str, workers_by: str, sendin
 
 
 def _run(cell: Cell, out: Path) -> None:
-    run, measured = Run(out / cell.folder, cell.split), _measured(cell, out)
+    run, now = Run(out / cell.folder, cell.split), Sources()
+    measured, versions = _measured(cell, out, now), _versions(run.path, cell.split)
+    outdated = [own for own in versions if not _current([own], now)]
     before = run.read_config() if run.read_metrics() else None
     if before and _deciding_length(before) != _deciding_length(cell.config):
         raise InputError(f"{run.path} has another length, and so another schedule. Choose another --out.")
-    for epochs in _lacking(cell, out):
+    for epochs in _lacking(cell, measured):
         if not before or epochs >= min(before.train.epochs, cell.epochs[-1]):  # It cannot go back on its curve.
             config = cell.config.changed({"out": str(run.path), "train.epochs": epochs})
             pretrain(config)
@@ -199,8 +201,10 @@ def _run(cell: Cell, out: Path) -> None:
                 cell.measure, results
             )
             sources = [source_of(run, name, result) for name, result in results.items()]
-            stored = {"of": _identity(cell), "figures": measured, "sources": sources}
+            stored = {"of": _identity(cell), "figures": measured, "sources": sources, "on_other_data": outdated}
             write_versioned(run.path / _MEASURED[cell.split], stored)
+        elif outdated:
+            log.warning(f"The data of {run.path} has changed, and it cannot go back to epoch {epochs} to be scored.")
 
 
 def _end(name: str, end: str) -> str:

@@ -64,6 +64,8 @@ def test_the_column_tells_how_a_cell_is_read(cells, expected, name, tmp_path, ca
         ["Home, Garden", "cat, dog", "dog, sea", "cat", "dog"] * 2,
         ["Smith, John", "Smith, Jane", "Doe, John", "Doe, Jane"],
         ["1,000 pieces", "2,000 pieces"] * 2,
+        ["1,000", "2,000", "1", "2"] * 10,
+        ["Paris, France", "Paris, Texas", "Paris", "Lyon, France"] * 10,
         ["Arts; Crafts", "Books"] * 2,
         ["A|B", "Books"] * 2,
     ],

@@ -97,15 +97,15 @@ class StreamSampler:
             fetched = list(_requests(os.getpid()).map(self._fetched, (plan.drawn[own] for own in plan.slots)))
             plan.drawn.update(zip(plan.slots, fetched, strict=True))
         # The loss keeps a repeated image from being its own negative.
-        samples = (self._fetched(plan.drawn[(slot + step) % self.batch_size]) for step in range(FALLBACKS + 1))
+        near = [(slot + step) % self.batch_size for step in range(FALLBACKS + 1)]
+        samples = (self._fetched(plan.drawn[own]) for own in itertools.chain(near, plan.drawn))
         free = (sample for sample in samples if sample.digest not in self.held_back)
-        samples = free if self.held_back else samples
-        if (first := next(samples, None)) is None:
+        if (first := next(free, None)) is None:
             raise InputError(
                 f"Much of {self._catalogue.source} is in the validation or the test set too. Name other data for "
                 "those, or pass --data.allow_overlap true."
             )
-        return itertools.chain([first], samples)
+        return itertools.chain([first], itertools.islice(free, FALLBACKS))
 
     def captions(self) -> Iterator[str]:
         captions = (caption for sample in self._read(self._catalogue.shards) for caption in sample.captions)
@@ -118,7 +118,9 @@ class StreamSampler:
         # Slices, since the thread that reads ahead cannot append to an array that NumPy is looking at.
         read = np.concatenate([np.zeros(0, np.int64), *(own[:] for own in list(self._digests.values()))])
         old = ("It trained on shards whose index has no digests. Packing them again adds those.",)
-        return TrainedOn(np.setdiff1d(read, [0, *self.held_back]), unknown=old if (read == 0).any() else ())
+        return TrainedOn(
+            np.setdiff1d(read, [0, *self.held_back]), unknown=old if (read == 0).any() else (), exact_only=True
+        )
 
     def _noting(self, shard: Shard, digests: Iterable[tuple[int, T]]) -> Iterator[T]:
         """Yields a shard's samples, and keeps the digests of those that no earlier pass has reached."""

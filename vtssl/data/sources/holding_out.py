@@ -14,24 +14,20 @@ DEFAULT_SHARE, MOST_BY_DEFAULT = 0.1, 5000
 _NFC = partial(unicodedata.normalize, "NFC")
 
 
-def held_out_count(records: Records, data: Request) -> int:
-    share = data.val_share
-    return min(int(DEFAULT_SHARE * len(records)), MOST_BY_DEFAULT) if share is None else int(share * len(records))
-
-
 def held_out(
     records: Records,
     data: Request,
     copies: np.ndarray,
-    trained: np.ndarray | None = None,
+    barred: np.ndarray | None = None,
     spelling: Callable[[str], str] = _NFC,
 ) -> np.ndarray:
-    """A mask of the records whose names have the lowest hashes, among those that are not `trained` on.
+    """A mask of the records whose names have the lowest hashes, among those that are not `barred`.
 
     `copies` has the first copy of each record. Copies of an image stay together, and so do the members of a class.
     """
-    count, by_class = held_out_count(records, data), data.hold_out == "classes"
-    is_free = np.ones(len(records), dtype=bool) if trained is None or by_class else ~trained
+    share, by_class = data.val_share, data.hold_out == "classes"
+    count = min(int(DEFAULT_SHARE * len(records)), MOST_BY_DEFAULT) if share is None else int(share * len(records))
+    is_free = np.ones(len(records), dtype=bool) if barred is None else ~barred
     names = (min(record.labels, default=record.image.name) for record in records) if by_class else iter(records.names)
     hashes = np.fromiter((stable_hash("held out", spelling(name)) for name in names), np.int64, len(records))
     if by_class or not data.needs.images:

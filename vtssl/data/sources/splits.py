@@ -17,13 +17,13 @@ from vtssl.data.sources.digests import image_digests, sketches_of, text_digests
 from vtssl.data.sources.earlier_splits import earlier_training_sets
 from vtssl.data.sources.formats import is_official, open_root, open_source
 from vtssl.data.sources.hints import hint_for
-from vtssl.data.sources.holding_out import held_out, held_out_count
+from vtssl.data.sources.holding_out import held_out
 from vtssl.data.sources.listing import AlsoVal, Listing, Request, SplitReaders
 from vtssl.data.sources.parts import only_part
 from vtssl.data.sources.readers import dataset
 from vtssl.data.sources.shards.catalogue import Catalogue, catalogues, is_url
 from vtssl.data.sources.trained_on import NOTHING, TrainedOn
-from vtssl.errors import InputError
+from vtssl.errors import InputError, TooFewLeft
 from vtssl.registry import Needs
 from vtssl.settings.sections import Source
 
@@ -89,8 +89,8 @@ class Splits:
         if self.stream:  # Holding images out of a stream would take a pass over all of it.
             return None
         listed = self.listed("train")
-        if self._is_trained_on.any() and _are_too_few(self._is_held_out.sum(), held_out_count(listed, self._data)):
-            raise InputError(
+        if _are_too_few(self._is_held_out.sum(), self._would_be_held_out.sum()):
+            raise TooFewLeft(
                 f"The model has trained on {self._is_trained_on.sum()} of the {len(listed)} {self._unit} of "
                 f"{listed.source}, which leaves too few to hold out. Name others with --data.val, or train with "
                 "--data.val_share 0, which validates nothing."
@@ -170,16 +170,18 @@ class Splits:
         if (records := self.test if split == "test" else self.val) is None:
             return None
         is_trained_on = self._trained_on_among(records, self.is_published(split))
+        is_share = split == "val" and not self._has_own_val
+        not_held_out = max(0, int(self._would_be_held_out.sum()) - len(records)) if is_share else 0
         if not (count := int(is_trained_on.sum())) or self._data.allow_overlap:
-            return Scored(records, 0, count)
+            return Scored(records, not_held_out, count)
         if _are_too_few(len(records) - count, len(records)):
-            raise InputError(
+            raise TooFewLeft(
                 f"The model has trained on {count} of the {len(records)} {self._unit} of {records.source}, which "
                 f"leaves too few to score. Name others with --data.{split}. To score them all the same, pass "
                 "--data.allow_overlap true."
             )
         self._data.warn_once(f"The model has trained on {count} {self._unit} of {records.source}. They are left out.")
-        return Scored(records.select(~is_trained_on), count, 0)
+        return Scored(records.select(~is_trained_on), count + not_held_out, 0)
 
     def also_in_validation(self, test: Records) -> int:
         """How many test examples are validation examples too, and so may have helped to choose the model."""
@@ -245,9 +247,19 @@ class Splits:
         return records.with_copies(found | self.trained_on.resembles(records, at_hand))
 
     @cached_property
-    def _is_held_out(self) -> np.ndarray:
+    def _would_be_held_out(self) -> np.ndarray:
         listed = self.listed("train")
-        return held_out(listed, self._data, listed.first_copies(), self._is_trained_on)
+        return held_out(listed, self._data, listed.first_copies())
+
+    @cached_property
+    def _is_held_out(self) -> np.ndarray:
+        """Only what has validated before takes the place of what was trained on. New images are there to train on."""
+        listed, plain = self.listed("train"), self._would_be_held_out
+        if self._data.hold_out == "classes" or not (plain & self._is_trained_on).any():
+            return plain
+        free = (plain | listed.with_copies(np.isin(listed.digests, self.trained_on.validated))) & ~self._is_trained_on
+        unseen = held_out(listed, self._data, listed.first_copies(), barred=~free)
+        return plain if self._data.allow_overlap and _are_too_few(unseen.sum(), plain.sum()) else unseen
 
     @cached_property
     def _held_out(self) -> Records:

@@ -35,6 +35,10 @@ class TrainedOn:
     """The digests that runs of format 2 stored, for the images that are known by nothing else."""
     unknown: tuple[str, ...] = ()
     """A sentence for each part of the training that cannot be known."""
+    validated: np.ndarray = field(default_factory=_no_digests)
+    """The digests of what it has validated on."""
+    exact_only: bool = False
+    """Whether some images are known by their bytes alone, so that a resized copy would pass for a new one."""
 
     @classmethod
     def of(cls, records: Records) -> "TrainedOn":
@@ -60,7 +64,10 @@ class TrainedOn:
                 if stored["format_version"] > FORMAT_VERSION:
                     raise NewerFormat(f"{file} is of a newer vtssl. Upgrade vtssl.")
                 arrays = (stored[name] for name in ("digests", "sketched", "sketches", "sampled"))
-                return replace(cls(*arrays), unknown=tuple(stored["unknown"].tolist()))
+                unknown = tuple(stored["unknown"].tolist())
+                return replace(
+                    cls(*arrays), unknown=unknown, validated=stored["validated"], exact_only=bool(stored["exact_only"])
+                )
         except (OSError, ValueError, KeyError, EOFError, zipfile.BadZipFile) as error:
             raise InputError(f"{file} is damaged ({first_line(error)}). Restore it from a copy.") from None
 
@@ -80,6 +87,8 @@ class TrainedOn:
             np.concatenate([self.sketches, other.sketches[new]]),
             np.union1d(self.sampled, other.sampled),
             tuple(dict.fromkeys(self.unknown + other.unknown)),
+            np.union1d(self.validated, other.validated),
+            self.exact_only or other.exact_only,
         )
 
     def identity(self) -> str:
@@ -87,7 +96,12 @@ class TrainedOn:
 
     def without_sketches(self) -> "TrainedOn":
         """For a model that may be published, since a sketch shows a little of its picture."""
-        return TrainedOn(self.digests, sampled=self.sampled, unknown=self.unknown)
+        return TrainedOn(
+            self.digests,
+            sampled=self.sampled,
+            unknown=self.unknown,
+            exact_only=self.exact_only or len(self.sketches) > 0,
+        )
 
     def has(self, records: Records) -> np.ndarray:
         """A mask of the records with the very bytes or text that it has trained on."""

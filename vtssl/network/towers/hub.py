@@ -64,14 +64,18 @@ def fetch(name: str, *files: str) -> Path | None:
     return next(filter(None, (_fetch(name, file) for file in files)), None)
 
 
-def read_config(key: str, name: str, file: str) -> Any:
-    """The content of a model's JSON file, or None if it has none. `key` is the setting that names the model."""
+def find(key: str, name: str, file: str) -> Path | None:
+    """A model's file, or None if it has none. `key` is the setting that names the model."""
     # A name with no owner may be an architecture's. If a model cannot be had, whoever builds it names the cause.
-    if not (is_local(name) or re.fullmatch(r"\w[\w.-]*/\w[\w.-]*(@.+)?", without_scheme(name))):
-        return None
-    with explained(key, name, f"Check its {file}."), suppress(_Unavailable):
-        return json.loads(path.read_bytes()) if (path := fetch(name, file)) else None
+    if is_local(name) or re.fullmatch(r"\w[\w.-]*/\w[\w.-]*(@.+)?", without_scheme(name)):
+        with explained(key, name, f"Check its {file}."), suppress(_Unavailable):
+            return fetch(name, file)
     return None
+
+
+def read_config(key: str, name: str, file: str) -> Any:
+    with explained(key, name, f"Check its {file}."):
+        return json.loads(path.read_bytes()) if (path := find(key, name, file)) else None
 
 
 @contextmanager

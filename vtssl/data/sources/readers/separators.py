@@ -71,6 +71,10 @@ def _judged(mark: str, pieces: dict[str, list[str]], counts: Counter[str], rare:
         return False
     if 2 * len(others := [cell for cell in joined if not is_a_list(cell)]) >= len(joined):
         return others[0]
+    # As in 1,000 or `Paris, Texas`: what follows a comma is never a label by itself, nor the first of a list.
+    only_follow = not any(places[piece] & {0, _ALONE} for cell in joined for piece in pieces[cell][1:])
+    if mark == "," and only_follow and all(map(_COMMA_AS_IN_A_NAME.search, joined)):
+        return joined[0]
     never_apart = {pair for pair, count in together.items() if rare <= count == max(map(images.__getitem__, pair))}
     suspects = [cell for cell in joined if never_apart.intersection(pairwise(pieces[cell]))]
     # `Home, Garden` beside `Garden` may be a class too, if it recurs and nothing else has Home.
