@@ -69,17 +69,17 @@ TASKS = {
     "same_class": TaskEntry("tasks.views:SameClass", _VIEWS, "other view", "omniglot", labels=True),
     "same_drawing": TaskEntry("tasks.views:SameDrawing", _VIEWS, "other view", "omniglot", labels=True),
     "rotation": TaskEntry("tasks.rotation:Rotation", _IMAGE, "rotation", "rotation"),
-    "masked_tokens": TaskEntry("tasks.masked_tokens:MaskedTokens", _TEXT, "masked tokens", "mlm"),
-    "next_sentence": TaskEntry("tasks.sentence_pairs:NextSentence", _TEXT, "masked tokens", "mlm"),
-    "sentence_order": TaskEntry("tasks.sentence_pairs:SentenceOrder", _TEXT, "masked tokens", "mlm"),
-    "next_token": TaskEntry("tasks.next_token:NextToken", _TEXT, "next token", "causal-lm"),
+    "masked_tokens": TaskEntry("tasks.language:MaskedTokens", _TEXT, "masked tokens", "mlm"),
+    "next_sentence": TaskEntry("tasks.language:NextSentence", _TEXT, "masked tokens", "mlm"),
+    "sentence_order": TaskEntry("tasks.language:SentenceOrder", _TEXT, "masked tokens", "mlm"),
+    "next_token": TaskEntry("tasks.language:NextToken", _TEXT, "next token", "causal-lm"),
     "image_label": TaskEntry("tasks.labels:ImageLabels", _IMAGE, "labels", "finetune", labels=True),
     "text_label": TaskEntry("tasks.labels:TextLabels", _TEXT, "labels", "finetune-text", labels=True),
 }
 
 # The heads of the towers that train alone, by the names under which models are saved.
 PREDICTORS = {
-    "rotation": "network.heads.rotation:RotationHead",
+    "rotation": "network.heads.predictor:RotationHead",
     "masked_tokens": "network.heads.language_model:MaskedLanguageModel",
     "next_sentence": "network.heads.language_model:SentencePairModel",
     "sentence_order": "network.heads.language_model:SentencePairModel",

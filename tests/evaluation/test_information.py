@@ -11,8 +11,7 @@ from support import TINY, assert_same_weights, column, draw_characters, settings
 import vtssl
 from vtssl.data.scenes import draw_scenes, read_parts
 from vtssl.data.sources.splits import Splits
-from vtssl.evaluation.encoded_pairs import encode_pairs, word_counts
-from vtssl.evaluation.information import InformationEstimator
+from vtssl.evaluation.information import InformationEstimator, encode_pairs, word_counts
 from vtssl.formats.files import read_rows
 from vtssl.network.starting import starting_model
 from vtssl.runtime.distributed import ALONE

@@ -7,7 +7,7 @@ from manifests import as_csv, as_parquet, as_tar, dump, json_lines, png
 
 from vtssl.data.sources.split_names import split_of
 from vtssl.settings.sections import Data
-from vtssl.workflows.pack import pack_shards
+from vtssl.workflows.prepare import pack_shards
 
 SPELLINGS = {
     "train": ["train", "Training", "TRAIN", "train_set", "train2017"],

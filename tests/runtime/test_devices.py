@@ -10,7 +10,7 @@ from vtssl.runtime.devices import choose_device
 from vtssl.runtime.distributed import ALONE, Processes
 from vtssl.tasks.augmentation.views import _sampled
 from vtssl.threads import cores_per_process
-from vtssl.training import advice
+from vtssl.training import guards
 
 pytestmark = pytest.mark.skipif(torch.accelerator.is_available(), reason="is about machines whose GPU cannot be used")
 
@@ -96,8 +96,8 @@ def test_auto_takes_apples_gpu_for_inference_alone(monkeypatch):
 def test_apples_gpu_refuses_micro_batches_with_dropout():
     changes = {"train.micro_batch_size": 4, "text.dropout": 0.1}
     with pytest.raises(vtssl.Error, match=r"text\.dropout 0"):
-        advice.check_device(tiny(None, "unused", changes), torch.device("mps"), ALONE)
-    advice.check_device(tiny(None, "unused", changes | {"text.dropout": 0}), torch.device("mps"), ALONE)
+        guards.check_device(tiny(None, "unused", changes), torch.device("mps"), ALONE)
+    guards.check_device(tiny(None, "unused", changes | {"text.dropout": 0}), torch.device("mps"), ALONE)
 
 
 def test_views_on_apples_gpu_repeat_the_border_too():
@@ -112,16 +112,16 @@ def test_views_on_apples_gpu_repeat_the_border_too():
     ("device", "batch_size", "warns"), [("cuda", 128, True), ("cuda", 256, False), ("cpu", 8, False)]
 )
 def test_a_share_that_is_too_small_for_a_gpu_gets_a_warning(caplog, device, batch_size, warns):
-    advice.check_device(tiny(None, "unused", {"train.batch_size": batch_size}), torch.device(device), Processes(0, 8))
+    guards.check_device(tiny(None, "unused", {"train.batch_size": batch_size}), torch.device(device), Processes(0, 8))
     assert ("train.batch_size to 256" in caplog.text) == warns
 
 
 def test_too_few_steps_get_a_warning_unless_they_were_asked_for(scenes, tmp_path, caplog):
     vtssl.pretrain(tiny(scenes, tmp_path / "steps"))
-    advice.check_length(vtssl.Config.load("coco"), 9242, ALONE)
+    guards.check_length(vtssl.Config.load("coco"), 9242, ALONE)
     assert "too few" not in caplog.text
     vtssl.pretrain(tiny(scenes, tmp_path / "epochs", {"train.steps": None, "train.epochs": 1}))
-    advice.check_length(vtssl.Config.load("coco", {"train.batch_size": 4096}), 289, ALONE)
+    guards.check_length(vtssl.Config.load("coco", {"train.batch_size": 4096}), 289, ALONE)
     assert all(words in caplog.text for words in ("only 5 steps", "only 289 steps", "train.epochs to 35"))
 
 

@@ -13,14 +13,13 @@ from support import TINY_BERT, assert_same_weights, metrics, one_tower, stories
 import vtssl
 from vtssl.data.images.decoding import StoredImage
 from vtssl.data.records import Records, document
-from vtssl.data.sampling.samplers import Sample
-from vtssl.data.sampling.sentences import SentencePairSampler, SentenceSampler
+from vtssl.data.sampling.samplers import Sample, SentencePairSampler, SentenceSampler
 from vtssl.errors import InputError
 from vtssl.network.heads.predictor import IGNORED
 from vtssl.network.starting import starting_model
 from vtssl.network.towers.tokenizer import Tokenizer, learn_tokenizer
 from vtssl.tasks.base import task_of
-from vtssl.tasks.masked_tokens import MaskingCollator
+from vtssl.tasks.language import MaskingCollator
 from vtssl.training.loader import Loader
 from vtssl.training.optimizer import build_optimizer
 

@@ -16,11 +16,11 @@ from vtssl.data.sources.splits import Splits
 from vtssl.network.starting import starting_model
 from vtssl.runtime.distributed import ALONE
 from vtssl.settings.sections import NO_AUGMENTATION, Augment, Data, Views
-from vtssl.tasks.augmentation import colours, resized, transform
+from vtssl.tasks.augmentation import resized, transform, views
 from vtssl.tasks.augmentation.views import DRAWS, ViewAugmentation, ViewInputs
 from vtssl.tasks.base import task_of
 from vtssl.training.pipeline import BatchPipeline
-from vtssl.workflows.pack import pack_shards
+from vtssl.workflows.prepare import pack_shards
 
 EVERYTHING = Views(rotation=20, shift=0.1, hue=0.2, jitter_share=0.8, grey_share=0.2, blur_share=0.5)
 MIXED = {"objective.forward": 0.01, "objective.inverse": 0.1, "head.kind": "mlp", "head.dim": 8, "train.steps": 10}
@@ -35,11 +35,11 @@ def sources(rows, side=16, alike=False):
 @pytest.mark.parametrize(
     ("ours", "theirs"),
     [
-        (colours.brightness, lambda x, a: reference.adjust_brightness(x, 1 + a)),
-        (colours.contrast, lambda x, a: reference.adjust_contrast(x, 1 + a)),
-        (colours.saturation, lambda x, a: reference.adjust_saturation(x, 1 + a)),
-        (colours.hue, reference.adjust_hue),
-        (lambda x, a: colours.blur(x, 4 * a.abs()), lambda x, a: reference.gaussian_blur(x, [13, 13], [4 * abs(a)])),
+        (views.brightness, lambda x, a: reference.adjust_brightness(x, 1 + a)),
+        (views.contrast, lambda x, a: reference.adjust_contrast(x, 1 + a)),
+        (views.saturation, lambda x, a: reference.adjust_saturation(x, 1 + a)),
+        (views.hue, reference.adjust_hue),
+        (lambda x, a: views.blur(x, 4 * a.abs()), lambda x, a: reference.gaussian_blur(x, [13, 13], [4 * abs(a)])),
     ],
 )
 def test_each_row_changes_as_torchvision_changes_it_alone(ours, theirs):

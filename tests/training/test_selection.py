@@ -5,9 +5,9 @@ import torch
 
 import vtssl
 from vtssl.settings.sections import Train
+from vtssl.training.logger import TimeLeft
 from vtssl.training.recall import Scores
 from vtssl.training.selection import Selection, verdict
-from vtssl.training.time_left import TimeLeft
 
 
 def scores(mean, spread=0.0, images=100):

@@ -21,7 +21,7 @@ from vtssl.settings.sections import Data
 from vtssl.tasks.augmentation.resized import ResizedImageCache
 from vtssl.training import loader, workers
 from vtssl.training.validation import Validation
-from vtssl.workflows.pack import pack_shards
+from vtssl.workflows.prepare import pack_shards
 
 TWO = {"data.workers": 2}
 

@@ -9,6 +9,8 @@ from vtssl.errors import InputError
 from vtssl.settings.config import SCHEMA
 from vtssl.settings.schema import Layer, leaves, presets
 
+Keys = Callable[[str], bool]
+
 
 class _Apply(argparse.Action):
     def __call__(self, parser: Any, namespace: argparse.Namespace, value: Any, flag: str | None = None) -> None:
@@ -23,17 +25,12 @@ def add_config_flag(parser: argparse.ArgumentParser, default: str) -> None:
     parser.add_argument("--config", action=_Apply, metavar="NAME_OR_FILE", help=about)
 
 
-def refuse_others(given: Layer, offered: Callable[[str], bool], command: str) -> None:
-    if others := [key for key in given if not offered(key)]:
-        raise InputError(f"{others[0]} has no effect on `vtssl {command}`. Its --help lists the settings that do.")
-
-
 def parse(
-    parser: argparse.ArgumentParser, argv: Sequence[str], offered: Callable[[str], bool], short_help: bool = False
+    parser: argparse.ArgumentParser, argv: Sequence[str], offered: Keys, takes: Keys = bool, short_help: bool = False
 ) -> tuple[argparse.Namespace, Layer]:
     """The command's own arguments, and the settings. `--help` lists those that are `offered`.
 
-    With `short_help` it lists only the common ones, and `--help-all` the rest.
+    It refuses those that the command never `takes`. With `short_help` it lists only the common ones.
     """
     if short_help:
         parser.add_argument("--help-all", action="help", help=f"show all {len(SCHEMA.types) - 1} settings and exit")
@@ -53,4 +50,6 @@ def parse(
     for flag in flags - parser._option_string_actions.keys():
         parser.add_argument(flag, action=_Apply, nargs="?", const="", help=argparse.SUPPRESS)
     arguments = parser.parse_args(argv, argparse.Namespace(settings={}, typed=[]))
+    if others := [key for key in arguments.settings if not takes(key)]:
+        raise InputError(f"{others[0]} has no effect on `{parser.prog}`. Its --help lists the settings that do.")
     return arguments, arguments.settings

@@ -4,20 +4,24 @@ import errno
 import hashlib
 import json
 import os
+import re
+import shutil
 import tempfile
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
+import psutil
 from filelock import FileLock, Timeout
 
 from vtssl.errors import Error, InputError, first_line, is_write_failure
-from vtssl.formats.partials import partial_in, remove_leftovers
 
 FORMAT_VERSION = 1
 # Of run.json and model.json. Each version has added keys and files, and changed none that an earlier one has.
 RUN_FORMAT = 3
+# The output's name, the process, and a random part.
+_NAME = re.compile(r"\.(.+)\.(\d{1,9})(-\w+)?\.partial", re.DOTALL)
 
 
 def read_rows(path: Path) -> list[dict[str, Any]]:
@@ -156,3 +160,37 @@ def parse_versioned(content: bytes, path: object) -> dict[str, Any]:
             f"{path} has format {values['format_version']}, and this vtssl reads up to {newest}. Upgrade vtssl."
         )
     return values
+
+
+@contextmanager
+def partial_in(folder: Path, name: str) -> Iterator[Path]:
+    """A hidden path on the disk of `folder`, which ends in `name`. What is still there after the block is deleted."""
+    folder.mkdir(parents=True, exist_ok=True)
+    remove_leftovers(folder, name)
+    own = Path(tempfile.mkdtemp(".partial", f".{name}.{os.getpid()}-", folder))
+    try:
+        with FileLock(own / "lock"):
+            (own / "new").mkdir()
+            yield own / "new" / name
+    finally:
+        shutil.rmtree(own, ignore_errors=True)
+
+
+def remove_leftovers(folder: Path, name: str) -> None:
+    """Deletes the partials in `folder` whose process has ended."""
+    for path in folder.glob(".*.partial"):
+        if match := _NAME.fullmatch(path.name):
+            with suppress(OSError):  # Such as the Timeout of a lock that is held.
+                # The lock tells on any machine and in any container, and `new` shows that it has been taken.
+                if match[3] and (path / "new").is_dir():
+                    FileLock(path / "lock", timeout=0).acquire().lock.release()
+                    _delete(path)
+                elif match[1] == name and not psutil.pid_exists(int(match[2])):
+                    _delete(path)
+
+
+def _delete(path: Path) -> None:
+    if path.is_dir():
+        shutil.rmtree(path)
+    else:
+        path.unlink()

@@ -1,6 +1,7 @@
 """`Network`: the towers and their heads, built whole from one `Description`."""
 
 import math
+from collections import OrderedDict
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, NamedTuple
@@ -14,7 +15,6 @@ from vtssl.network.heads.caption_decoder import CaptionDecoder
 from vtssl.network.heads.classifier import Classifier
 from vtssl.network.heads.image_decoder import ImageDecoder
 from vtssl.network.heads.predictor import Predictor
-from vtssl.network.heads.projection import HEADS, published_head
 from vtssl.network.towers.base import Tower
 from vtssl.network.towers.image import ImageTower
 from vtssl.network.towers.modes import evaluating
@@ -175,3 +175,20 @@ class Network(nn.Module):
         """Eval mode with no gradients, so that a row's features do not depend on its batch or the caller's state."""
         with evaluating(self), computing_in(precision, self.device), gpu_kernels(precision), fastest_kernel(self):
             yield
+
+
+def _mlp(width: int, dim: int) -> nn.Module:
+    hidden, out = nn.Linear(width, width, bias=False), nn.Linear(width, dim, bias=False)
+    return nn.Sequential(OrderedDict(hidden=hidden, norm=nn.BatchNorm1d(width), relu=nn.ReLU(), out=out))
+
+
+HEADS: dict[str, Callable[[int, int], nn.Module]] = {
+    "identity": lambda width, dim: nn.Identity(),
+    "linear": lambda width, dim: nn.Linear(width, dim, bias=False),
+    "mlp": _mlp,
+}
+
+
+def published_head(width: int, dim: int, projection: dict[str, bool] | None) -> nn.Module:
+    """One side's projection in a CLIP or a SigLIP. Some have none, such as SigLIP's image side."""
+    return nn.Identity() if projection is None else nn.Linear(width, dim, bias=projection["bias"])

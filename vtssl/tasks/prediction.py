@@ -8,8 +8,7 @@ from torch import Tensor
 
 from vtssl.data.images.decoding import HeldImage
 from vtssl.data.records import Records, Warn
-from vtssl.data.sampling.samplers import IndexSampler, Sample
-from vtssl.data.sampling.sentences import SentenceSampler
+from vtssl.data.sampling.samplers import IndexSampler, Sample, SentenceSampler
 from vtssl.network.cached import CachedRows, Lookup
 from vtssl.network.heads.predictor import Targets
 from vtssl.network.model import Model

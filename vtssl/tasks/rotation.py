@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from vtssl.data.sampling.samplers import Sample
-from vtssl.network.heads.rotation import TURNS
+from vtssl.network.heads.predictor import TURNS
 from vtssl.network.model import Model
 from vtssl.seeds import stable_hash
 from vtssl.tasks.base import Caches

@@ -2,9 +2,11 @@
 
 import json
 import math
+from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
+from statistics import mean
 from typing import Any
 
 from vtssl.console import Bar, log
@@ -16,10 +18,10 @@ from vtssl.training.guards import DataStallMonitor
 from vtssl.training.pipeline import BatchPipeline
 from vtssl.training.progress import Clock
 from vtssl.training.step import Outcome, Step
-from vtssl.training.time_left import TimeLeft
 from vtssl.training.trackers import open_trackers
 
 Row = dict[str, float]
+_RECENT = 20
 
 
 class Logger:
@@ -129,3 +131,29 @@ def _is_our_log(path: Path) -> bool:
     # A crash may have left the file empty, or cut its first line.
     start = b'{"format_version"'
     return not path.exists() or start.startswith(path.read_bytes()[: len(start)])
+
+
+class TimeLeft:
+    """Steps, validations and inputs that are yet to be cached each have their price, so a first epoch misleads less."""
+
+    def __init__(self, inputs: Mapping[str, float]) -> None:
+        """`inputs` has the number of distinct inputs that this process can meet, for each side that is cached."""
+        self._unseen = dict(inputs)
+        self._steps: deque[float] = deque(maxlen=_RECENT)
+        self._new: dict[str, deque[tuple[int, float]]] = {side: deque(maxlen=_RECENT) for side in inputs}
+        self.validation_seconds = 0.0
+
+    def note(self, seconds: float, new: Mapping[str, tuple[int, float]], storing: Mapping[str, bool]) -> None:
+        """Notes a step, with the number of new inputs on each side and the part of its time that they took."""
+        self._steps.append(seconds - sum(spent for _, spent in new.values()))
+        for side, (count, spent) in new.items():
+            self._new[side].append((count, spent))
+            self._unseen[side] = max(0, self._unseen[side] - count) if storing[side] else float("inf")
+
+    def seconds(self, steps: int, validations: int) -> float:
+        total = steps * mean(self._steps) + validations * self.validation_seconds
+        for side, recent in self._new.items():
+            if count := sum(count for count, _ in recent):
+                spent = sum(spent for _, spent in recent)
+                total += min(self._unseen[side], steps * count / len(recent)) * spent / count
+        return total

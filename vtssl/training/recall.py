@@ -10,8 +10,7 @@ from torch.nn import functional as F
 
 from vtssl.data.records import Records
 from vtssl.evaluation.features import image_encoder, images_of
-from vtssl.evaluation.gallery import standard_ranks
-from vtssl.evaluation.pairing import Pairing
+from vtssl.evaluation.gallery import Pairing, standard_ranks
 from vtssl.evaluation.retrieval import RECALL_AT
 from vtssl.inference.extraction import Extracted, extract, extract_texts, in_order, joined
 from vtssl.network.cached import CachedTower

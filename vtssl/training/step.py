@@ -1,7 +1,8 @@
 """The step. Its loss and gradient are those of the whole batch, however processes and micro-batches split it."""
 
 import math
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
 from typing import Any, NamedTuple, cast
 
@@ -16,7 +17,6 @@ from vtssl.seeds import stable_hash
 from vtssl.settings.config import Config
 from vtssl.tasks.batch import Batch
 from vtssl.tasks.terms.base import Share
-from vtssl.training.batch_norm import BatchNormBuffers
 from vtssl.training.module import Outputs, TermsState, TrainingModule
 from vtssl.training.optimizer import OptimizerState, build_optimizer
 
@@ -179,3 +179,38 @@ class Step:
         self.optimizer.step()
         for term in self.module.terms.values():
             term.after_update(self.module.model)
+
+
+class BatchNormBuffers:
+    """Restores BatchNorm's statistics, so that a skipped step or a second forward pass leaves no trace."""
+
+    def __init__(self, module: TrainingModule) -> None:
+        changing = [m for m in module.modules() if m.training and getattr(m, "track_running_stats", False)]
+        self._buffers = [buffer for module in changing for buffer in module.buffers(recurse=False)]
+        self._before = [buffer.clone() for buffer in self._buffers]
+        self._zero = module.model.log_temperature.new_zeros(())
+
+    def remember(self) -> None:
+        if self._buffers:
+            torch._foreach_copy_(self._before, self._buffers)
+
+    def restore(self) -> None:
+        if self._buffers:
+            torch._foreach_copy_(self._buffers, self._before)
+
+    @contextmanager
+    def kept(self) -> Iterator[None]:
+        now = [buffer.clone() for buffer in self._buffers]
+        yield
+        if self._buffers:
+            torch._foreach_copy_(self._buffers, now)
+
+    def largest(self) -> Tensor:
+        """The largest statistic, since a variance can overflow while the loss stays finite."""
+        floats = [buffer for buffer in self._buffers if buffer.is_floating_point()]
+        return nn.utils.get_total_norm([self._zero, *floats], math.inf)
+
+    def copy_from_main(self, processes: Processes) -> None:
+        """Takes over the main process's statistics. On a CPU each process gathers its own."""
+        for buffer in self._buffers:
+            processes.copy_from_main(buffer)

@@ -9,8 +9,7 @@ from vtssl.inference.classification import class_names, classify_images
 from vtssl.inference.gallery import open_gallery
 from vtssl.inference.search import search_images
 from vtssl.inference.stored_probe import OutdatedProbe, StoredProbe
-from vtssl.reporting.pages import check_page
-from vtssl.reporting.search_page import write_search_page
+from vtssl.reporting.pages import check_page, write_search_page
 from vtssl.settings.sections import Source
 from vtssl.storage.runs import Run
 

@@ -34,9 +34,8 @@ from vtssl.storage.runs import Launch, Run
 from vtssl.tasks.augmentation.transform import Transform
 from vtssl.tasks.base import Task, task_of
 from vtssl.tasks.terms.user import Term
-from vtssl.training import advice, resume, trackers
+from vtssl.training import guards, resume, trackers
 from vtssl.training.checkpoints import read_progress
-from vtssl.training.guards import explaining_failures
 from vtssl.training.job import Job
 from vtssl.training.own_code import Callback, OwnCode, given_datasets
 from vtssl.workflows.history import earlier_sampler, trained_on_so_far
@@ -99,7 +98,7 @@ def pretrain(
     val = _validation_sampler(task_of(plan.config), splits, processes, has_started=earlier is not None)
     estimator = _estimator(plan.config, own, trained_on, processes)
     launch = _launch(plan, place, sampler, own, earlier)
-    advice.check_device(plan.config, device, processes)
+    guards.check_device(plan.config, device, processes)
     with ExitStack() as held:
         busy = f"Another run is training in {run.path}. Stop it, or choose another --out."
         processes.on_main(lambda: held.enter_context(locked(run.path, busy)))
@@ -116,7 +115,7 @@ def pretrain(
 
 def _run(plan: Plan, job: Job) -> None:
     config, (device, processes) = plan.config, job.place
-    advice.check_length(config, plan.steps, processes)
+    guards.check_length(config, plan.steps, processes)
     task_of(config).warn_of_data(job.model, job.sampler, processes.warn)
     synchronised = config.train.sync_batch_norm and not config.image.frozen_batch_norm
     if synchronised and processes.count > 1 and device.type != "cpu":
@@ -124,7 +123,7 @@ def _run(plan: Plan, job: Job) -> None:
     for stage in plan.stages_from(read_progress(job.checkpoint)["stage"] if job.checkpoint else None):
         work = resolve(STAGES[stage.name])(job, stage)
         processes.on_main(lambda: job.run.record(config, job.launch))
-        with explaining_failures(job.pairs_at_once(config)), gpu_kernels(job.launch.precision, tune=True):
+        with guards.explaining_failures(job.pairs_at_once(config)), gpu_kernels(job.launch.precision, tune=True):
             work.run()
         job.checkpoint = None
 

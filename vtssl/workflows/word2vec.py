@@ -1,19 +1,37 @@
 """`vtssl word2vec`. gensim does the training and answers the analogies."""
 
 import tempfile
+import unicodedata
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from vtssl.console import Bar, log, say_next
+from vtssl.data.sources.readers.text import read_lines
 from vtssl.data.sources.splits import Splits
 from vtssl.errors import InputError, needs_extra
-from vtssl.evaluation.analogies_file import Questions
 from vtssl.formats.files import atomic
 from vtssl.network.towers.tokenizer import encodable
 from vtssl.network.towers.word_vectors import is_binary, word_splitter
 from vtssl.registry import Needs
 from vtssl.settings.config import Config
+
+Questions = dict[str, list[list[str]]]
+
+
+def read_analogies(path: Path, encoding: str) -> Questions:
+    sections: Questions = {}
+    name = "questions"
+    for number, line in enumerate(map(str.strip, read_lines(path, encoding)), start=1):
+        if line.startswith(":"):
+            name = line[1:].strip()
+        elif len(words := unicodedata.normalize("NFC", line).split()) == 4:
+            sections.setdefault(name, []).append(words)
+        elif words:
+            raise InputError(f"{path}, line {number} has {len(words)} words. Give four, such as: man woman king queen")
+    if not sections:
+        raise InputError(f"{path} has no questions.")
+    return sections
 
 
 class Recipe(NamedTuple):

@@ -6,9 +6,9 @@ import pytest
 from manifests import as_csv, as_parquet, as_tar, json_lines, png, splits
 from support import serving
 
-from vtssl.data.sources.all_images import all_images
 from vtssl.data.sources.splits import Splits
 from vtssl.errors import InputError
+from vtssl.inference.gallery import all_images
 from vtssl.registry import Needs
 from vtssl.settings.sections import Data
 

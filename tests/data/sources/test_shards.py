@@ -20,7 +20,7 @@ from vtssl.data.sampling.stream import StreamSampler
 from vtssl.data.sources.shards import remote
 from vtssl.data.sources.splits import Splits
 from vtssl.settings.sections import Data
-from vtssl.workflows.pack import pack_shards
+from vtssl.workflows.prepare import pack_shards
 
 
 @pytest.fixture(scope="module")

@@ -14,13 +14,13 @@ from transformers import GenerationConfig, GPT2Config, GPT2LMHeadModel
 from vtssl.errors import InputError
 from vtssl.network.heads.predictor import IGNORED, at_targets
 from vtssl.network.towers.base import without_nulls
-from vtssl.network.towers.grid import GridTap
 from vtssl.network.towers.hub import explained
 from vtssl.network.towers.image import ImageTower
+from vtssl.network.towers.modes import evaluating
 from vtssl.network.towers.networks import loading_of, published_config, quiet, stored_config, with_options
 from vtssl.network.towers.tokenizer import encodable, learn_tokenizer, load_tokenizer
 from vtssl.runtime.devices import send
-from vtssl.runtime.kernels.masks import masking
+from vtssl.runtime.kernels.unpadded import masking
 from vtssl.settings.config import Config
 
 _SMALL = {"n_embd": 256, "n_layer": 2, "n_head": 4}
@@ -137,3 +137,31 @@ def _published(name: str, options: dict[str, Any]) -> tuple[Any, Any, list[str]]
         raise InputError(f"{name} has no weights for {missing[0]}. Check decoder.options.")
     loaded = [f"network.{key}" for key in network.state_dict() if key not in loading["missing_keys"]]
     return network, load_tokenizer(name), loaded
+
+
+class GridTap:
+    """Keeps the grid of the tower's latest pass. Each library returns its own kind of output, so a hook takes it."""
+
+    _output: Any = None
+
+    def __init__(self, tower: ImageTower) -> None:
+        if not tower.blocks.modules:
+            raise InputError("This image tower has no blocks to take a grid from. Set --decoder.input features.")
+        last = tower.blocks.modules[-1]
+        self.block = next(name for name, module in tower.backbone.named_modules() if module is last)
+        """The block's name in the backbone."""
+        self.channels_last = "NHWC" in str(getattr(tower.backbone, "output_fmt", ""))
+        last.register_forward_hook(self._keep)
+        with evaluating(tower):
+            tower(tower.example())
+        self.is_map = self._output.ndim == 4
+        self.width = self.take().shape[2]
+
+    def take(self) -> Tensor:
+        """The grid as (images, places, width)."""
+        grid, self._output = self._output, None
+        return (grid if self.channels_last or not self.is_map else grid.permute(0, 2, 3, 1)).flatten(1, -2)
+
+    @torch.compiler.disable
+    def _keep(self, block: nn.Module, inputs: Any, output: Any) -> None:
+        self._output = output[0] if isinstance(output, tuple) else output

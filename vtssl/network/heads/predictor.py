@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from vtssl.data.records import Records
+from vtssl.network.towers.image import ImageTower
 from vtssl.registry import PREDICTORS, resolve
 from vtssl.runtime.devices import send
 from vtssl.settings.config import Config
@@ -17,6 +18,7 @@ IGNORED = -100
 
 # Each term's targets, under its name. They stay on the host, which picks rows by them without waiting for a GPU.
 Targets = dict[str, Tensor]
+TURNS = 4
 
 
 class Predictor(nn.Module, ABC):
@@ -70,3 +72,17 @@ def at_targets(values: Tensor, targets: Tensor) -> Tensor:
     """The row of `values` for each target that is counted."""
     places = counted(targets).flatten().nonzero()[:, 0]
     return values.flatten(0, -2).index_select(0, send(places, values.device))
+
+
+class RotationHead(Predictor):
+    def __init__(self, tower: ImageTower) -> None:
+        super().__init__(tower)
+        self.linear = nn.Linear(tower.width, TURNS)
+
+    def example(self, tower: ImageTower) -> tuple[Tensor, Targets]:
+        return tower.example(), {"forward": torch.arange(2)}
+
+    def forward(self, tower: ImageTower, x: Tensor, s: Targets) -> dict[str, Tensor]:
+        # Turned after the view is made, since flipping a turned image would swap 90 and 270 degrees.
+        turned = [pixels.rot90(turns, (1, 2)) for pixels, turns in zip(x, s["forward"].tolist(), strict=True)]
+        return {"forward": self.linear(tower(torch.stack(turned)))}

@@ -11,9 +11,8 @@ from torch import Tensor, nn
 
 from vtssl.console import log
 from vtssl.network.towers.adapters import add_adapters
-from vtssl.network.towers.blocks import Blocks
 from vtssl.network.towers.modes import evaluating
-from vtssl.network.towers.trunk import Cached, Trunk
+from vtssl.network.towers.trunk import Blocks, Cached, Trunk
 from vtssl.registry import TOWERS, resolve
 from vtssl.settings.config import Config
 
@@ -39,6 +38,8 @@ class Tower(nn.Module, ABC):
     """False if the blocks take more from an input than the block before them hands on, as a mask of its pixels."""
     shapes_vary = False
     """True if every batch has its own shape, so that compiling a graph for each would never end."""
+    stored_key: str | None = None
+    """A key that only this class puts in its description."""
     library: str | None = None
     """The export format that can hold this tower alone, if there is one."""
 
@@ -50,7 +51,7 @@ class Tower(nn.Module, ABC):
     @classmethod
     def stored_as(cls, description: dict[str, Any], folder: Path) -> bool:
         """Whether this class wrote what `describe` left in a saved model."""
-        return True
+        return cls.stored_key is None or cls.stored_key in description
 
     @classmethod
     @abstractmethod

@@ -72,6 +72,11 @@ def pretrained(name: str, config: Any, side: str) -> tuple[Any, bool]:
     return network, not loading["missing_keys"]
 
 
+def checkpoint_activations(network: Any) -> None:
+    enable = getattr(network, "activation_checkpointing_enable", None)  # transformers renamed it.
+    (enable or network.gradient_checkpointing_enable)({"use_reentrant": False})
+
+
 def _class_of(config: Any) -> Any:
     name = None if getattr(config, "is_encoder_decoder", False) else _CLASSES.get(config.model_type)
     return name and getattr(transformers, name)

@@ -50,6 +50,8 @@ def take_projection(model: Any, side: str) -> dict[str, Tensor]:
 
 
 class OpenClipImageTower(ImageTower):
+    stored_key = "open_clip"
+
     def __init__(self, backbone: Any, description: dict[str, Any]) -> None:
         backbone.output_tokens = False  # A CoCa's would give its decoder's input too.
         super().__init__(backbone, description)
@@ -57,10 +59,6 @@ class OpenClipImageTower(ImageTower):
     @classmethod
     def recognises(cls, config: Config) -> bool:
         return is_open_clip("image.name", config.image.name)
-
-    @classmethod
-    def stored_as(cls, description: dict[str, Any], folder: Path) -> bool:
-        return "open_clip" in description
 
     @classmethod
     def build(cls, config: Config, captions: Iterable[str] = ()) -> Self:
@@ -127,7 +125,7 @@ class _OpenClipTokenizer(Tokenizer):
 class OpenClipTextTower(TextTower):
     """Its backbone is the whole model without the image half, since open_clip's CLIP has no separate text module."""
 
-    library = None
+    library, stored_key = None, "open_clip"
 
     def __init__(self, model: Any, tokenizer: Any, published: dict[str, Any]) -> None:
         Tower.__init__(self)
@@ -140,20 +138,12 @@ class OpenClipTextTower(TextTower):
         return is_open_clip("text.name", config.text.name)
 
     @classmethod
-    def stored_as(cls, description: dict[str, Any], folder: Path) -> bool:
-        return "open_clip" in description
-
-    @classmethod
     def build(cls, config: Config, captions: Iterable[str]) -> Self:
         model, published = load_whole("text.name", name := config.text.name)
         model = model if config.text.pretrained else untrained_whole(published, text_model_of(name, published))
         take_projection(model, "text")
         with explained("text.name", name, "Check that open_clip itself can load it."):
             return cls(model, tokenizer_of(name, published), published)
-
-    @classmethod
-    def build_tokenizer(cls, config: Config, captions: Iterable[str]) -> Tokenizer:
-        return cls.build(config, captions).tokenizer
 
     @classmethod
     def restore(cls, description: dict[str, Any], folder: Path) -> Self:

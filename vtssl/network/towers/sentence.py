@@ -46,16 +46,13 @@ class _Normalize(nn.Module):
 class SentenceTower(TextTower):
     """`modules` describes what follows the transformer: its pooling modes, and its layers, of which None normalises."""
 
+    stored_key = "sentence"
     modules_after: dict[str, Any] = _PLAIN
 
     @classmethod
     def recognises(cls, config: Config) -> bool:
         text = config.text
         return text.pretrained and text.pooling == "mean" and bool(read_config("text.name", text.name, "modules.json"))
-
-    @classmethod
-    def stored_as(cls, description: dict[str, Any], folder: Path) -> bool:
-        return "sentence" in description
 
     @classmethod
     def build(cls, config: Config, captions: Iterable[str]) -> Self:

@@ -16,11 +16,18 @@ from vtssl.errors import InputError
 from vtssl.network.towers.base import Tower, dropout_options, without_nulls
 from vtssl.network.towers.hub import explained, read_config
 from vtssl.network.towers.lower_case import lower_cased
-from vtssl.network.towers.networks import pretrained, published_config, quiet, stored_config, untrained, with_options
+from vtssl.network.towers.networks import (
+    checkpoint_activations,
+    pretrained,
+    published_config,
+    quiet,
+    stored_config,
+    untrained,
+    with_options,
+)
 from vtssl.network.towers.tokenizer import Tokenizer, learn_tokenizer, load_tokenizer
 from vtssl.runtime.devices import send
-from vtssl.runtime.kernels.masks import masking
-from vtssl.runtime.kernels.unpadded import Packing, allow_packing, encode_packed
+from vtssl.runtime.kernels.unpadded import Packing, allow_packing, encode_packed, masking
 from vtssl.settings import sections
 from vtssl.settings.config import Config
 
@@ -56,7 +63,9 @@ class TextTower(Tower):
 
     @classmethod
     def build_tokenizer(cls, config: Config, captions: Iterable[str]) -> Tokenizer:
-        """The tokenizer that `build` would give the tower, without fetching any weights."""
+        """The tokenizer that `build` would give the tower, without fetching the weights of a transformers model."""
+        if cls.library is None:
+            return cls.build(config, captions).tokenizer
         with explained("text.name", config.text.name, _REMEDY), quiet():
             architecture, tokenizer = _config_and_tokenizer(config.text, captions)
             with torch.device("meta"):
@@ -145,9 +154,7 @@ class TextTower(Tower):
 
     def checkpoint_activations(self) -> None:
         with explained("text.name", self.network_config.model_type, "Turn train.checkpoint_activations off."):
-            # transformers renamed it.
-            enable = getattr(self.backbone, "activation_checkpointing_enable", None)
-            (enable or self.backbone.gradient_checkpointing_enable)({"use_reentrant": False})
+            checkpoint_activations(self.backbone)
 
     def identity(self) -> list[object]:
         vocabulary = self.tokenizer.inner.get_vocab()

@@ -16,7 +16,15 @@ from vtssl.errors import InputError
 from vtssl.network.towers.base import without_nulls
 from vtssl.network.towers.hub import explained, locate, read_config
 from vtssl.network.towers.image import ImageTower, check_patches, class_and_mean
-from vtssl.network.towers.networks import pretrained, published_config, quiet, stored_config, untrained, with_options
+from vtssl.network.towers.networks import (
+    checkpoint_activations,
+    pretrained,
+    published_config,
+    quiet,
+    stored_config,
+    untrained,
+    with_options,
+)
 from vtssl.settings.config import Config
 
 _PROCESSORS = {"clip": "CLIPImageProcessor", "siglip": "SiglipImageProcessor", "siglip2": "Siglip2ImageProcessor"}
@@ -25,16 +33,12 @@ _PROCESSORS = {"clip": "CLIPImageProcessor", "siglip": "SiglipImageProcessor", "
 class VisionTower(ImageTower):
     """Its own pooling is the model's pooled output, or the class token where the pooler has no published weights."""
 
-    library = "sentence-transformers"
+    library, stored_key = "sentence-transformers", "transformers"
 
     @classmethod
     def recognises(cls, config: Config) -> bool:
         found = read_config("image.name", config.image.name, "config.json") or {}
         return "model_type" in found and "architecture" not in found
-
-    @classmethod
-    def stored_as(cls, description: dict[str, Any], folder: Path) -> bool:
-        return "transformers" in description
 
     @classmethod
     def build(cls, config: Config, captions: Iterable[str] = ()) -> Self:
@@ -87,8 +91,7 @@ class VisionTower(ImageTower):
 
     def checkpoint_activations(self) -> None:
         with explained("image.name", self.description["architecture"], "Turn train.checkpoint_activations off."):
-            enable = getattr(self.backbone, "activation_checkpointing_enable", None)
-            (enable or self.backbone.gradient_checkpointing_enable)({"use_reentrant": False})
+            checkpoint_activations(self.backbone)
 
     @property
     def prefix_tokens(self) -> int:

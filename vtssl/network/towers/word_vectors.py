@@ -16,7 +16,6 @@ from vtssl.console import log
 from vtssl.errors import InputError, first_line, needs_extra
 from vtssl.network.towers.base import without_nulls
 from vtssl.network.towers.text import TextTower
-from vtssl.network.towers.tokenizer import Tokenizer
 from vtssl.settings.config import Config
 
 # Token 0, for padding and for unknown words. The space keeps it apart from every word of a file.
@@ -78,10 +77,6 @@ class WordVectorTower(TextTower):
         words = word_splitter(keyed.index_to_key)
         tokenizer = PreTrainedTokenizerFast(tokenizer_object=words, pad_token=_NO_WORD, unk_token=_NO_WORD)
         return cls(network, tokenizer, config.text.max_length)
-
-    @classmethod
-    def build_tokenizer(cls, config: Config, captions: Iterable[str]) -> Tokenizer:
-        return cls.build(config, captions).tokenizer
 
 
 def word_splitter(known: list[str]) -> tokenizers.Tokenizer:

@@ -6,6 +6,7 @@ the cost does not grow with the square of the row.
 
 from typing import Any, NamedTuple, Self
 
+import torch
 from torch import Tensor
 from torch.nn import functional as F
 from transformers import AttentionInterface, AttentionMaskInterface
@@ -77,3 +78,12 @@ def _attend(
     query, key, value = (packing.unpack(part.transpose(1, 2)).transpose(1, 2) for part in (query, key, value))
     attended = F.scaled_dot_product_attention(query, key, value, mask, options["dropout"], scale=options["scaling"])
     return packing.pack(attended.transpose(1, 2)), None
+
+
+def masking(network: Any, mask: Tensor) -> dict[str, Any]:
+    """The arguments for an attention mask (texts, length). GPT-2 would inspect a plain one, and wait for a GPU."""
+    if mask.is_cpu or network.config.model_type != "gpt2" or network.config._attn_implementation != "sdpa":
+        return {"attention_mask": mask}
+    causal = torch.ones(mask.shape[1], mask.shape[1], dtype=torch.bool, device=mask.device).tril()
+    # Starting a cache of keys and values would wait too.
+    return {"attention_mask": mask.bool()[:, None, None] & causal, "use_cache": False}

@@ -8,11 +8,15 @@ from pathlib import Path
 from typing import Any
 
 from vtssl.data.images.decoding import is_image_name
-from vtssl.data.sources.listing import Request, SplitReaders
-from vtssl.data.sources.readers import coco, karpathy
+from vtssl.data.records import Record
+from vtssl.data.sources.listing import Listing, Request, Row, SplitReaders
+from vtssl.data.sources.readers import coco
+from vtssl.data.sources.readers.cells import texts
 from vtssl.data.sources.readers.columns import USUAL_NAMES, Columns, preview
+from vtssl.data.sources.readers.image_paths import ImageFolder
 from vtssl.data.sources.readers.manifest import Line, Manifest
 from vtssl.data.sources.readers.text import check_lines, parse_json, read_lines, read_text
+from vtssl.data.sources.split_names import SPLITS, split_of
 from vtssl.errors import InputError
 
 _SPLIT_KEY = re.compile(r'(?:split|set|partition)[\w -]{0,8}"\s*:', re.IGNORECASE)
@@ -30,8 +34,8 @@ def read(path: Path, data: Request) -> SplitReaders:
     if isinstance(content, dict):
         if "images" in content and "annotations" in content:
             return {"train": partial(coco.read_file, content, path, data)}
-        if karpathy.fits(content):
-            return karpathy.read(content["images"], path, data)
+        if _is_karpathy(content):
+            return _read_karpathy(content["images"], path, data)
         content = _entries(content, text, path)
     if not isinstance(content, list):
         raise InputError(f'{path} is no manifest. Expected a list such as [{{"image": "a.jpg", "caption": "a dog"}}].')
@@ -84,3 +88,30 @@ def entry_lines(entries: Iterable[tuple[str, Any]], path: Path, data: Request) -
     for role in USUAL_NAMES:
         if headers and all(getattr(columns, role) is None for columns in headers.values()):
             next(iter(headers.values())).find(role, data, strict=True)
+
+
+def _is_karpathy(content: dict[str, Any]) -> bool:
+    images = content.get("images")
+    return isinstance(images, list) and any(isinstance(image, dict) and "sentences" in image for image in images)
+
+
+def _read_karpathy(images: list[Any], path: Path, data: Request) -> SplitReaders:
+    """Karpathy's split files for COCO and Flickr. restval counts as train."""
+    rows: dict[str, list[Row]] = {}
+    for split, row in _rows(images, path, ImageFolder(path, data)):
+        rows.setdefault(split, []).append(row)
+    return {split: partial(Listing, f"{path} ({split})", rows[split]) for split in SPLITS if split in rows}
+
+
+def _rows(images: list[Any], path: Path, folder: ImageFolder) -> Iterator[tuple[str, Row]]:
+    for number, image in enumerate(images, start=1):
+        place = f"image {number}"
+        try:
+            name = "/".join(filter(None, [image.get("filepath"), image["filename"]]))
+            captions = texts([sentence["raw"] for sentence in image["sentences"]])
+            split = image.get("split", "train").strip().lower()
+        except (KeyError, TypeError, AttributeError):
+            raise InputError(f"{path}, {place} needs a filename, and sentences that each have a raw text.") from None
+        if not (known := split_of(split)):
+            raise InputError(f"{path}, {place}: the split is {split!r}, but must be one of train, restval, val, test.")
+        yield known, Row(place, Record(folder.image(name, place), captions))
