@@ -1,8 +1,12 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+WORKERS ?= auto
+# One thread a worker, since the workers fill the cores. With worksteal, each takes neighbouring tests, which share
+# their fixtures. Bytecode is kept even where the environment forbids it, or each process would compile vtssl again.
+PYTEST := OMP_NUM_THREADS=1 PYTHONDONTWRITEBYTECODE= $(BIN)/pytest --numprocesses $(WORKERS) --dist worksteal
 
-.PHONY: install demo lint test quick-test gpu-check
+.PHONY: install demo lint test quick-test gpu-check docs
 
 install: $(VENV)/installed
 
@@ -21,10 +25,13 @@ lint: install
 	$(BIN)/lint-imports
 
 test: lint
-	$(BIN)/pytest
+	$(PYTEST)
 
 gpu-check: install
 	$(BIN)/python benchmarks/gpu_check.py
 
 quick-test: install
-	$(BIN)/pytest -m "not slow"
+	$(PYTEST) -m "not slow"
+
+docs: install
+	$(BIN)/mkdocs build --strict

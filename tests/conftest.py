@@ -1,4 +1,5 @@
 import functools
+import gc
 import os
 import shutil
 from pathlib import Path
@@ -17,6 +18,49 @@ from vtssl.data.scenes import draw_scenes
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=40)
 settings.load_profile("seeded")
+
+# What a user's machine may lack. A test that is skipped for any other reason fails.
+EXPECTED_SKIPS = {
+    "needs a GPU",
+    "needs two GPUs",
+    "needs CUDA",
+    "needs float64 on a GPU",
+    "this GPU has no fp16",
+    "this GPU has no bf16",
+    "this device does not report its waits",
+    "is about machines whose GPU cannot be used",
+    "needs VTSSL_TEST_DATA",
+    "needs glibc",
+    "needs network namespaces",
+    "needs oneDNN",
+    "needs Linux",
+}
+if not os.environ.get("CI"):
+    EXPECTED_SKIPS.add("needs Chromium")
+
+
+def _failing_if_unexpected(report):
+    if report.skipped and not hasattr(report, "wasxfail"):
+        reason = report.longrepr[2].removeprefix("Skipped: ")
+        if reason not in EXPECTED_SKIPS:
+            report.outcome = "failed"
+            report.longrepr = f"Skipped, for a reason that tests/conftest.py does not expect here: {reason}"
+    return report
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport():
+    return _failing_if_unexpected((yield))
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report():
+    return _failing_if_unexpected((yield))
+
+
+def pytest_collection_finish():
+    # Or every full collection of garbage would visit all that the libraries have imported.
+    gc.freeze()
 
 
 @pytest.hookimpl(tryfirst=True)
