@@ -4,7 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from support import python
+from launching import run_forked
 
 from vtssl.network.identity import index_name
 
@@ -35,7 +35,7 @@ def test_the_models_key_sees_one_bit_and_a_swap_in_a_large_matrix(model):
 
 @pytest.mark.slow
 def test_a_killed_search_keeps_its_work(trained, model, scenes, encoded):
-    assert python("-c", KILLED, trained, scenes).returncode == -signal.SIGKILL
+    assert run_forked("-c", KILLED, trained, scenes).returncode == -signal.SIGKILL
     assert len(model.search("a circle", scenes, top=1000)) == 96
     assert len(encoded) == 96 - 32
 
@@ -44,6 +44,6 @@ def test_a_killed_search_keeps_its_work(trained, model, scenes, encoded):
 def test_two_commands_at_once_agree_and_encode_each_image_once(trained, scenes, cache):
     arguments = ["-m", "vtssl", "search", trained, "--images", scenes, "--json", "a circle"]
     with ThreadPoolExecutor(2) as pool:
-        first, second = pool.map(lambda _: json.loads(python(*arguments).stdout), range(2))
+        first, second = pool.map(lambda _: json.loads(run_forked(*arguments).stdout), range(2))
     assert first == second
     assert next(cache.rglob("embeddings.f32")).stat().st_size == 96 * 8 * 4

@@ -5,9 +5,9 @@ import sys
 
 import psutil
 import pytest
-from launching import PRETRAIN, finish, ranks, run_ranks, started, steps_logged, wait_until
+from launching import PRETRAIN, finish, ranks, run_forked, run_ranks, started, steps_logged, wait_until
 from stepping import EXACT
-from support import ROOT, column, one_tower, python, settings_file, tiny
+from support import ROOT, column, one_tower, settings_file, tiny
 
 import vtssl
 
@@ -112,7 +112,7 @@ def test_two_launchers_train_one_model_and_killing_one_ends_the_other(isolated, 
 
 
 def test_processes_that_cannot_meet_are_refused(flags):
-    done = python(PRETRAIN, *flags, env={"WORLD_SIZE": "2"})
+    done = run_forked(PRETRAIN, *flags, env={"WORLD_SIZE": "2"})
     assert (done.returncode, "unset WORLD_SIZE" in done.stderr) == (2, True), done.stderr
 
 

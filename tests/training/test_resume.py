@@ -10,7 +10,7 @@ import psutil
 import pytest
 import safetensors.torch
 from crashing import RANDOM, TEN, crash
-from launching import PRETRAIN, finish, started, steps_logged, wait_until
+from launching import PRETRAIN, finish, forked, started, steps_logged, wait_until
 from support import assert_same_weights, column, edit_json, settings_file, tiny
 
 import vtssl
@@ -44,11 +44,11 @@ def saved(run):
 def test_a_run_that_is_killed_at_random_moments_ends_bit_for_bit_as_the_unbroken_one(scenes, tmp_path):
     kills, rng, run = int(os.environ.get("VTSSL_TEST_KILLS", 3)), random.Random(0), tmp_path / "run"
     config = tiny(scenes, run, RANDOM | {"train.steps": 12 * kills, "train.checkpoint_every": 2})
-    command = [sys.executable, PRETRAIN, "--config", settings_file(config, tmp_path / "tiny.yaml")]
+    command = [PRETRAIN, "--config", settings_file(config, tmp_path / "tiny.yaml")]
     saving, during_a_save = run / "checkpoints/.partial", 0
     for kill in range(kills):
         target = steps_logged(run) + rng.randint(1, 6)
-        with started(*command, "--data.workers", kill % 2) as process:
+        with forked(*command, "--data.workers", kill % 2) as process:
             wait_until(lambda target=target: steps_logged(run) >= target, process)
             if kill % 2 == 0:
                 wait_until(saving.exists, process)
@@ -58,7 +58,7 @@ def test_a_run_that_is_killed_at_random_moments_ends_bit_for_bit_as_the_unbroken
         during_a_save += saving.exists()
     print(f"{during_a_save} of {kills} kills came during a write.")
     assert during_a_save
-    with started(*command) as last, started(*command, "--out", tmp_path / "unbroken") as unbroken:
+    with forked(*command) as last, forked(*command, "--out", tmp_path / "unbroken") as unbroken:
         finish(last)
         finish(unbroken)
     assert_same_run(run, tmp_path / "unbroken")
@@ -87,7 +87,7 @@ def test_fp16_resumes_with_its_loss_scale(scenes, tmp_path):
 def test_a_signal_to_the_trainer_and_its_workers_saves_at_the_next_step(scenes, tmp_path, number):
     run = tmp_path / "run"
     config = settings_file(tiny(scenes, run, {"train.steps": 10_000, "data.workers": 1}), tmp_path / "tiny.yaml")
-    with started(sys.executable, PRETRAIN, "--config", config) as process:
+    with forked(PRETRAIN, "--config", config) as process:
         wait_until(lambda: steps_logged(run) >= 2, process)
         with pytest.raises(vtssl.Error, match="Another run is training"):
             vtssl.pretrain(vtssl.Config.load(config))
@@ -112,7 +112,7 @@ def test_a_trainer_saves_and_stops_when_its_launcher_is_killed(scenes, tmp_path)
 def test_workers_that_outlive_a_killed_run_do_not_hold_its_folder(scenes, tmp_path):
     run = tmp_path / "run"
     config = tiny(scenes, run, {"train.steps": 40, "data.workers": 1})
-    with started(sys.executable, PRETRAIN, "--config", settings_file(config, tmp_path / "tiny.yaml")) as process:
+    with forked(PRETRAIN, "--config", settings_file(config, tmp_path / "tiny.yaml")) as process:
         wait_until(lambda: steps_logged(run) >= 1, process)
         psutil.Process(process.pid).children()[0].suspend()
         process.kill()

@@ -2,7 +2,8 @@ import sys
 
 import pytest
 from crashing import TEN, crash
-from support import column, python, settings_file, tiny
+from launching import run_forked
+from support import column, settings_file, tiny
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import vtssl
@@ -21,7 +22,7 @@ def test_tensorboard_has_each_step_once_after_a_resume(scenes, tmp_path):
 def test_wandb_records_the_losses(scenes, tmp_path):
     config = settings_file(tiny(scenes, tmp_path / "run", {"log.wandb": True}), tmp_path / "tiny.yaml")
     offline = {"WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false", "HOME": str(tmp_path)}
-    done = python("-m", "vtssl", "pretrain", "--config", config, env=offline)
+    done = run_forked("-m", "vtssl", "pretrain", "--config", config, env=offline)
     assert done.returncode == 0, done.stderr
     (record,) = tmp_path.glob("run/wandb/offline-run-*/*.wandb")
     assert all(str(loss).encode() in record.read_bytes() for loss in column(tmp_path / "run", "contrastive"))

@@ -5,13 +5,12 @@ import os
 import pickle
 import resource
 import signal
-import sys
 import time
 
 import numpy as np
 import psutil
 import pytest
-from launching import finish, started, steps_logged, wait_until
+from launching import finish, forked, steps_logged, wait_until
 from support import assert_same_weights, metrics, python, serving, settings_file, tiny, tiny_views
 
 import vtssl
@@ -96,9 +95,7 @@ from vtssl.cli.failures import exit_code_of
 transform = lambda image: time.sleep(600) if os.path.exists({str(pause)!r}) else image
 sys.exit(exit_code_of(lambda: vtssl.pretrain(vtssl.Config.load(sys.argv[1]), transform=transform)))
 """
-    with started(
-        sys.executable, "-c", script, settings_file(tiny(scenes, run, changes), tmp_path / "t.yaml")
-    ) as process:
+    with forked("-c", script, settings_file(tiny(scenes, run, changes), tmp_path / "t.yaml")) as process:
         wait_until(lambda: steps_logged(run) >= 2, process)
         pause.touch()
         time.sleep(1)
@@ -117,7 +114,7 @@ def test_sigterm_ends_a_script_whose_shard_server_stalls_before_the_first_batch(
         # The first reading is for the vocabulary, and the second for the batches.
         server.stalls = lambda: server.requests.count(("train-000000.tar", 0)) > 1
         config = settings_file(tiny(None, tmp_path / "run", changes), tmp_path / "t.yaml")
-        with started(sys.executable, "-c", script, config) as process:
+        with forked("-c", script, config) as process:
             wait_until(server.stalls, process)
             process.terminate()
             assert "Stopped and saved at step 0" in process.communicate(timeout=50)[0]

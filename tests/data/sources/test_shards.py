@@ -8,10 +8,10 @@ import tarfile
 import numpy as np
 import pytest
 import webdataset
-from launching import PRETRAIN, run_ranks
+from launching import PRETRAIN, run_forked, run_ranks
 from PIL import Image
 from stepping import EXACT
-from support import ROOT, assert_same_weights, column, python, serving, settings_file, tiny
+from support import ROOT, assert_same_weights, column, serving, settings_file, tiny
 
 import vtssl
 from vtssl.data.images.decoding import decode
@@ -27,7 +27,7 @@ from vtssl.workflows.prepare import pack_shards
 def packed(scenes, tmp_path_factory):
     """Training shards of 31, 31 and 10 images."""
     out = tmp_path_factory.mktemp("packed") / "shards"
-    done = python(ROOT / "data_prep/shards.py", "--data.root", scenes, "--out", out, "--shard-size", 31)
+    done = run_forked(ROOT / "data_prep/shards.py", "--data.root", scenes, "--out", out, "--shard-size", 31)
     assert done.returncode == 0, done.stderr
     return out
 
@@ -200,7 +200,9 @@ def test_a_stream_that_fails_ends_the_command_and_its_workers(shards, tmp_path):
     (shards / "shards.json").unlink()
     with serving(shards) as server:
         settings = {"data.train": f"{server.url}/train-000000.tar", "data.samples": 99, "data.workers": 1}
-        done = python(PRETRAIN, "--config", settings_file(tiny(None, tmp_path / "run", settings), tmp_path / "t.yaml"))
+        done = run_forked(
+            PRETRAIN, "--config", settings_file(tiny(None, tmp_path / "run", settings), tmp_path / "t.yaml")
+        )
     assert (done.returncode, "--data.samples 31" in done.stderr) == (2, True)
 
 
