@@ -6,28 +6,28 @@ import timm
 import torch
 from torch.nn import functional as F
 from torch.utils.flop_counter import FlopCounterMode
-from trainers import IMAGE_TOWER, TEXT_TOWER
+from trainers import Towers
 from transformers import AutoConfig, AutoModel, AutoTokenizer
 
 
-def gigaflop_a_pair(captions: list[str]) -> float:
+def gigaflop_a_pair(towers: Towers, captions: list[str]) -> float:
     """The towers' convolutions and linear layers, forward and backward, with no padding."""
     with torch.device("meta"), FlopCounterMode(display=False) as image:
-        timm.create_model(IMAGE_TOWER, num_classes=0)(torch.empty(1, 3, 224, 224)).sum().backward()
+        timm.create_model(towers.image, num_classes=0)(torch.empty(1, 3, 224, 224)).sum().backward()
     with torch.device("meta"):
-        layers = AutoModel.from_config(AutoConfig.from_pretrained(TEXT_TOWER)).encoder
+        layers = AutoModel.from_config(AutoConfig.from_pretrained(towers.text)).encoder
     weights = sum(parameter.numel() for parameter in layers.parameters() if parameter.ndim == 2)
-    tokens = sum(map(len, AutoTokenizer.from_pretrained(TEXT_TOWER)(captions)["input_ids"])) / len(captions)
+    tokens = sum(map(len, AutoTokenizer.from_pretrained(towers.text)(captions)["input_ids"])) / len(captions)
     return (image.get_total_flops() + 6 * weights * tokens) / 1e9
 
 
-def best_gigaflops(precision: str, device: str) -> float:
+def best_gigaflops(precision: str, device: str, largest: int) -> float:
     """The best single product, at any of three sizes, by any kernel."""
     torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = precision == "tf32"
     dtype = {"bf16": torch.bfloat16, "fp16": torch.float16}.get(precision, torch.float32)
     rates = []
-    for size in (512, 1024, 2048):
-        x, weight = (torch.randn(rows, size, dtype=dtype, device=device) for rows in (8192, size))
+    for size in (largest // 4, largest // 2, largest):
+        x, weight = (torch.randn(rows, size, dtype=dtype, device=device) for rows in (4 * largest, size))
         as_image = x.view(16, -1, 1, size).permute(0, 3, 1, 2)
         kernels = [(F.linear, (x, weight)), (F.conv2d, (as_image, weight[..., None, None]))]
         if x.is_cpu and precision == "fp32":

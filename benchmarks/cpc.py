@@ -1,5 +1,6 @@
 """`cpc`, forward and backward: its memory at a huge batch, and its time against the plain formula."""
 
+import argparse
 import statistics
 import time
 
@@ -40,6 +41,10 @@ def median_seconds(rows: int, repeats: int = 11) -> list[float]:
 
 
 if __name__ == "__main__":
-    print(f"32,768 x {WIDTH}: {in_fresh_process(memory_beyond_inputs, 32_768):.0f} MB beyond the inputs")
-    tiled, whole = median_seconds(4_096)
-    print(f"4,096 x {WIDTH}: {tiled:.3f} s, against {whole:.3f} s for the plain formula: {tiled / whole:.2f} times")
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--rows", type=int, default=32_768, help="for the memory (default: %(default)s)")
+    parser.add_argument("--timed-rows", type=int, default=4_096, help="default: %(default)s")
+    given = parser.parse_args()
+    print(f"{given.rows:,} x {WIDTH}: {in_fresh_process(memory_beyond_inputs, given.rows):.0f} MB beyond the inputs")
+    (tiled, whole), size = median_seconds(given.timed_rows), f"{given.timed_rows:,} x {WIDTH}"
+    print(f"{size}: {tiled:.3f} s, against {whole:.3f} s for the plain formula: {tiled / whole:.2f} times")

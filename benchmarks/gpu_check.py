@@ -51,9 +51,9 @@ def write_bert(folder: Path, captions: list[str]) -> Path:
     return folder
 
 
-def run_tests(simulated: bool) -> tuple[bool, str]:
+def run_tests(simulated: bool, selection: str) -> tuple[bool, str]:
     command = [sys.executable, "-m", "pytest", "-q", "--tb=short", "-m", "gpu", str(ROOT / "tests/gpu")]
-    command += ["-p", "simulated_device"] * simulated
+    command += ["-k", selection] + ["-p", "simulated_device"] * simulated
     try:
         done = subprocess.run(command, capture_output=True, text=True, timeout=TEST_SECONDS, cwd=ROOT)
     except subprocess.TimeoutExpired:
@@ -85,6 +85,8 @@ def main() -> int:
     parser.add_argument("--simulated", action="store_true", help="on the tests' simulated GPU, to try this script")
     parser.add_argument("--batch", type=int, help="default: 128 on a GPU of 20 GB or more, 32 on a smaller, else 4")
     parser.add_argument("--out", type=Path, default=Path("gpu-check.md"), help="default: %(default)s")
+    parser.add_argument("--tests", default="", metavar="EXPRESSION", help="only these, as for pytest's -k")
+    parser.add_argument("--towers", nargs=2, metavar=("IMAGE", "TEXT"), help="timm's, and the folder of a BERT")
     given, started = parser.parse_args(), time.perf_counter()
     os.environ |= {"HF_HUB_OFFLINE": "1", "USE_HUB_KERNELS": "0"}
     if given.simulated:
@@ -97,22 +99,24 @@ def main() -> int:
         given.batch or (128 if is_large else 32 if is_cuda else 4),
         *((70, 100) if is_cuda else (2, 3)),
     )
-    passed, summary = run_tests(given.simulated)
+    passed, summary = run_tests(given.simulated, given.tests)
     with tempfile.TemporaryDirectory() as name:
         manifest, captions = write_pairs(Path(name), 4 * batch, batch * (warm_up + steps + 1))
-        task = trainers.Task(manifest, precision, device.type, batch, write_bert(Path(name, "bert"), captions))
-        task = task._replace(seconds=TRAINER_SECONDS)
+        towers = given.towers or (trainers.Towers().image, str(write_bert(Path(name, "bert"), captions)))
+        task = trainers.Task(manifest, precision, device.type, batch, trainers.Towers(*towers))
+        task = task._replace(pretrained_image=False, seconds=TRAINER_SECONDS)
         if given.simulated:
             task = task._replace(device="simulated", prelude="import simulated_device")
         theirs = pairs_a_second(lambda count: trainers.open_clip(task, count, best=True), batch, warm_up, steps)
         ours = pairs_a_second(lambda count: trainers.vtssl(task, count), batch, warm_up, steps)
     libraries = ("vtssl", "torch", "transformers", "timm", "open_clip_torch")
+    names = " and ".join(given.towers or ("ResNet50", "BERT-base"))
     rows = {
         "Device": "simulated, so its speeds mean nothing" if given.simulated else describe(device),
         "Host": f"{torch.cpu.get_capabilities()['cpu_name']}, {cores_per_process()} cores, {platform.system()}",
         "Versions": ", ".join([f"Python {platform.python_version()}", *(f"{n} {version(n)}" for n in libraries)]),
         "GPU tests": summary,
-        "Training": f"ResNet50 and BERT-base, 224 pixels, batch {batch}, {precision}, {steps} steps after {warm_up}",
+        "Training": f"{names}, 224 pixels, batch {batch}, {precision}, {steps} steps after {warm_up}",
         "open_clip with its best flags, pairs a second": "failed" if math.isnan(theirs) else f"{theirs:,.1f}",
         "vtssl, pairs a second": "failed" if math.isnan(ours) else f"{ours:,.1f}",
         "vtssl's ratio": "" if math.isnan(ours / theirs) else f"{ours / theirs:.2f}",

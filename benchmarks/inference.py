@@ -3,23 +3,24 @@
 import tempfile
 import time
 from collections.abc import Callable
-from pathlib import Path
 
 import timm
 import torch
 from PIL import Image
 from sentence_transformers import SentenceTransformer
-from trainers import IMAGE_TOWER, TEXT_TOWER
+from trainers import Task
 
 import vtssl
 
 
-def encoders(manifest: Path, paths: list[str], texts: list[str], device: str) -> dict[str, Callable[[], float]]:
+def encoders(task: Task, paths: list[str], texts: list[str]) -> dict[str, Callable[[], float]]:
+    towers, device = task.towers, task.device
+    settings = {"image.name": towers.image, "text.name": towers.text, "data.train": task.manifest, "train.steps": 0}
     with tempfile.TemporaryDirectory() as out:
-        config = vtssl.Config.load("coco-paper", {"data.train": manifest, "train.steps": 0, "out": out})
+        config = vtssl.Config.load("coco-paper", settings | {"out": out})
         model = vtssl.load(vtssl.pretrain(config), device)
-    sentences = SentenceTransformer(TEXT_TOWER, device=device)
-    network = timm.create_model(IMAGE_TOWER, pretrained=True, num_classes=0).to(device).eval()
+    sentences = SentenceTransformer(towers.text, device=device)
+    network = timm.create_model(towers.image, pretrained=True, num_classes=0).to(device).eval()
     transform = timm.data.create_transform(**timm.data.resolve_model_data_config(network))
 
     @torch.no_grad()

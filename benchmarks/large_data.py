@@ -3,6 +3,7 @@
 The annotations are made up, with COCO's sizes. Every image is a link to one of a few small files.
 """
 
+import argparse
 import json
 import multiprocessing
 import pickle
@@ -26,7 +27,7 @@ from vtssl.data.sources.splits import Splits
 from vtssl.settings.sections import Data
 from vtssl.tasks.captions import CaptionCollator
 
-IMAGES, CAPTIONS_EACH, OBJECTS = 118_000, 5, 860_000
+IMAGES, CAPTIONS_EACH, OBJECTS, ROWS, BATCH = 118_000, 5, 860_000, 1_000_000, 1000
 WORDS = ["a", "man", "dog", "sitting", "on", "the", "table", "with", "two", "white", "street", "standing"]
 
 
@@ -58,11 +59,11 @@ def write_coco(root: Path, images: int, objects: int) -> None:
     (root / "annotations/instances_train2017.json").write_text(json.dumps(instances))
 
 
-def seconds_to_first_step(root: Path) -> float:
-    """Of the real command with the default towers, to the end of a step of two pairs."""
-    command = [sys.executable, "-m", "vtssl", "pretrain", f"--data.root={root}", f"--out={root / 'run'}"]
+def seconds_to_first_step(root: Path, config: str) -> float:
+    """Of the real command, to the end of a step of two pairs."""
+    command = [sys.executable, "-m", "vtssl", "pretrain", f"--config={config}", f"--data.root={root}"]
     log, started = root / "run/metrics.jsonl", time.perf_counter()
-    with subprocess.Popen([*command, "--config=coco-paper", "--train.batch_size=2"]) as process:
+    with subprocess.Popen([*command, f"--out={root / 'run'}", "--train.batch_size=2"]) as process:
         while not (log.exists() and log.stat().st_size):
             if process.poll() is not None:
                 raise SystemExit("Training ended before its first step.")
@@ -77,14 +78,14 @@ def index(source: Path, images: Path | None = None) -> str:
     return f"{time.perf_counter() - started:.0f} s, peak {megabytes('VmHWM'):.0f} MB, {len(records):,} training images"
 
 
-def epoch_in_a_worker(root: Path) -> str:
+def epoch_in_a_worker(root: Path, batch: int) -> str:
     multiprocessing.set_start_method("fork", force=True)  # As in a run; this process inherited "spawn".
     records = Splits(Data(root=str(root), val_share=0)).train
     held = len(pickle.dumps(records)) / len(records.captions)
-    sampler = IndexSampler(records, 1000, seed=0)
+    sampler = IndexSampler(records, batch, seed=0)
     making = CaptionCollator(Augmentation(NO_AUGMENTATION, Resize(8, "nearest")), lambda texts: {}, seed=0, caches={})
-    steps, own = len(records) // 1000, []
-    for step, _ in enumerate(Loader(sampler, making, range(1000), 0, workers=1).batches(range(steps)), start=1):
+    steps, own = len(records) // batch, []
+    for step, _ in enumerate(Loader(sampler, making, range(batch), 0, workers=1).batches(range(steps)), start=1):
         if step in (10, steps // 2, steps - 2):
             own.append(max(child.memory_full_info().uss for child in psutil.Process().children()) / 1e6)
     return (
@@ -93,19 +94,25 @@ def epoch_in_a_worker(root: Path) -> str:
 
 
 if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--scale", type=float, default=1, help="multiplies every size, down to 0.001")
+    parser.add_argument("--config", default="coco-paper", help="for the first step (default: %(default)s)")
+    given = parser.parse_args()
+    images, objects, rows, batch = (round(given.scale * size) for size in (IMAGES, OBJECTS, ROWS, BATCH))
     with tempfile.TemporaryDirectory() as folder:
         coco, tenfold = Path(folder, "coco"), Path(folder, "tenfold")
-        in_fresh_process(write_coco, coco, IMAGES, OBJECTS)
-        print(f"COCO's size: the first step ends after {seconds_to_first_step(coco):.0f} s")
-        print("COCO's size, with labels:", in_fresh_process(index, coco))
-        in_fresh_process(write_coco, tenfold, 10 * IMAGES, 0)
+        in_fresh_process(write_coco, coco, images, objects)
+        print(f"{images:,} images: the first step ends after {seconds_to_first_step(coco, given.config):.0f} s")
+        print(f"{images:,} images, with labels:", in_fresh_process(index, coco))
+        in_fresh_process(write_coco, tenfold, 10 * images, 0)
         for kind, line in {"csv": "{},{}\n", "jsonl": '{{"image": "{}", "caption": "{}"}}\n'}.items():
             for each in (1, CAPTIONS_EACH):
-                with (manifest := Path(folder, f"million.{kind}")).open("w") as file:
+                with (manifest := Path(folder, f"rows.{kind}")).open("w") as file:
                     file.write("image,caption\n" if kind == "csv" else "")
-                    file.writelines(line.format(name(n // each), text) for n, (_, text) in enumerate(pairs(200_000)))
+                    captions = enumerate(pairs(rows // CAPTIONS_EACH))
+                    file.writelines(line.format(name(n // each), text) for n, (_, text) in captions)
                 print(
-                    f"A million rows of {kind}, {each} an image:",
+                    f"{rows:,} rows of {kind}, {each} an image:",
                     in_fresh_process(index, manifest, tenfold / "train2017"),
                 )
-        print("Ten times COCO:", in_fresh_process(epoch_in_a_worker, tenfold))
+        print(f"{10 * images:,} images:", in_fresh_process(epoch_in_a_worker, tenfold, batch))

@@ -7,7 +7,7 @@ from pathlib import Path
 import open_clip
 from open_clip_train.data import CsvDataset
 from torch.utils.data import DataLoader
-from trainers import TEXT_TOWER
+from trainers import Task
 
 from vtssl import Config
 from vtssl.data.batching.loader import Loader
@@ -19,24 +19,25 @@ from vtssl.settings.sections import Augment, Data, Text
 from vtssl.tasks.captions import CaptionCollator
 from vtssl.towers.text import TextTower
 
-_BATCH, _BATCHES = 32, 30
+_BATCHES = 30
 
 
-def open_clip_rate(manifest: Path) -> float:
-    transform, tokenizer = open_clip.image_transform(224, is_train=True), open_clip.tokenizer.HFTokenizer(TEXT_TOWER)
+def open_clip_rate(task: Task, manifest: Path) -> float:
+    transform = open_clip.image_transform(224, is_train=True)
+    tokenizer = open_clip.tokenizer.HFTokenizer(task.towers.text)
     rows = CsvDataset(manifest, transform, "filepath", "title", sep=",", tokenizer=tokenizer)
-    return _rate(DataLoader(rows, _BATCH, shuffle=True, num_workers=1))
+    return _rate(DataLoader(rows, task.batch, shuffle=True, num_workers=1), task.batch)
 
 
-def vtssl_rate(manifest: Path, reduced_decoding: bool = True) -> float:
-    sampler = IndexSampler(Splits(Data(train=str(manifest), val_share=0)).train, _BATCH, seed=0)
+def vtssl_rate(task: Task, manifest: Path, reduced_decoding: bool = True) -> float:
+    sampler = IndexSampler(Splits(Data(train=str(manifest), val_share=0)).train, task.batch, seed=0)
     augmentation = Augmentation(Augment(), Resize(224, "bicubic"), reduced_decoding)
     pairs = CaptionCollator(
-        augmentation, TextTower.build_tokenizer(Config(text=Text(name=TEXT_TOWER)), []), seed=0, caches={}
+        augmentation, TextTower.build_tokenizer(Config(text=Text(name=task.towers.text)), []), seed=0, caches={}
     )
-    return _rate(Loader(sampler, pairs, range(_BATCH), 0, workers=1).batches(range(_BATCHES)))
+    return _rate(Loader(sampler, pairs, range(task.batch), 0, workers=1).batches(range(_BATCHES)), task.batch)
 
 
-def _rate(batches: Iterable) -> float:
+def _rate(batches: Iterable, batch: int) -> float:
     ends = [time.perf_counter() for _ in zip(range(_BATCHES), batches, strict=False)]
-    return _BATCH * (len(ends) - 1) / (ends[-1] - ends[0])
+    return batch * (len(ends) - 1) / (ends[-1] - ends[0])

@@ -30,28 +30,30 @@ def report(what, ours, theirs):
 
 
 @torch.no_grad()
-def embeddings(files, texts):
-    images, model = [Image.open(file).convert("RGB") for file in files], vtssl.load(SIGLIP)
-    inputs = transformers.AutoProcessor.from_pretrained(SIGLIP)(
+def embeddings(files, texts, siglip, sentences, vision):
+    images, model = [Image.open(file).convert("RGB") for file in files], vtssl.load(siglip)
+    inputs = transformers.AutoProcessor.from_pretrained(siglip)(
         images, texts, padding="max_length", return_tensors="pt"
     )
-    theirs = transformers.AutoModel.from_pretrained(SIGLIP)(**inputs)
+    theirs = transformers.AutoModel.from_pretrained(siglip)(**inputs)
     report("SigLIP, images", model.encode_images(files, projected=True), theirs.image_embeds)
     report("SigLIP, texts", model.encode_texts(texts, projected=True), theirs.text_embeds)
     report("SigLIP, logits", model.similarity(files, texts, logits=True), theirs.logits_per_image)
-    for name in VISION:
-        config = vtssl.Config.load("coco", {"image.name": name, "text.name": SENTENCES}).resolved()
-        model = task_of(config).build_model().eval()
+    for name in vision:
         inputs = transformers.AutoImageProcessor.from_pretrained(name)(images, return_tensors="pt")
-        theirs = transformers.AutoModel.from_pretrained(name)(**inputs)
-        pooled = theirs.last_hidden_state[:, 0] if "vit" in name else theirs.pooler_output.flatten(1)
+        settings = {"image.name": name, "text.name": sentences, "data.image_size": inputs.pixel_values.shape[-1]}
+        config = vtssl.Config.load("coco", settings).resolved()
+        model = task_of(config).build_model().eval()
+        network = transformers.AutoModel.from_pretrained(name)
+        theirs, is_vit = network(**inputs), network.config.model_type == "vit"
+        pooled = theirs.last_hidden_state[:, 0] if is_vit else theirs.pooler_output.flatten(1)
         report(name, model.encode_images(files), pooled)
-    theirs = SentenceTransformer(SENTENCES, device="cpu").encode(texts, convert_to_tensor=True)
-    report(SENTENCES, model.text_tower(model.tokenize(texts)), theirs)
+    theirs = SentenceTransformer(sentences, device="cpu").encode(texts, convert_to_tensor=True)
+    report(sentences, model.text_tower(model.tokenize(texts)), theirs)
 
 
-def recalls(val):
-    model = vtssl.load(SIGLIP)
+def recalls(val, siglip):
+    model = vtssl.load(siglip)
     gallery = Gallery.of(model, image_features(model, None, val, ALONE, 0), ALONE)
     ours = score_retrieval(gallery)
     # Its model and its tokenizer only pass the embeddings on.
@@ -69,11 +71,13 @@ def recalls(val):
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("coco", type=Path, help="a folder in COCO's layout")
-    root = parser.parse_args().coco
-    config = vtssl.Config.load("coco", {"data.root": root}).resolved()
+    parser.add_argument("--siglip", default=SIGLIP, help="default: %(default)s")
+    parser.add_argument("--sentences", default=SENTENCES, help="default: %(default)s")
+    parser.add_argument("--vision", nargs="+", default=VISION, help="default: %(default)s")
+    given = parser.parse_args()
+    config = vtssl.Config.load("coco", {"data.root": given.coco}).resolved()
     val = Splits(config.data, config.task.needs).val
     # The largest files are the photographs that were not squashed to squares.
-    embeddings(
-        sorted((root / "val2017").iterdir(), key=lambda file: -file.stat().st_size)[:8], list(val.captions)[:40:5]
-    )
-    recalls(val)
+    files = sorted((given.coco / "val2017").iterdir(), key=lambda file: -file.stat().st_size)[:8]
+    embeddings(files, list(val.captions)[:40:5], given.siglip, given.sentences, given.vision)
+    recalls(val, given.siglip)

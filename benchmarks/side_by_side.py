@@ -16,7 +16,7 @@ import torch
 import trainers
 from measure import alternating, in_fresh_process, spread, table
 from PIL import Image
-from trainers import Task, Timing
+from trainers import Task, Timing, Towers
 
 from vtssl.data.sources.splits import Splits
 from vtssl.settings.sections import Data
@@ -29,19 +29,19 @@ def rate(timing: Timing, task: Task) -> float:
     return task.batch * (len(timing.ends) - WARM_UP) / (timing.ends[-1] - timing.ends[WARM_UP - 1])
 
 
-def training(task: Task, captions: list[str], steps: int, rounds: int) -> None:
+def training(task: Task, captions: list[str], steps: int, rounds: int, product: int) -> None:
     runs = {
         "open_clip, defaults": partial(trainers.open_clip, task, steps, best=False),
         "open_clip, best flags": partial(trainers.open_clip, task, steps, best=True),
         "open_clip, best flags and vtssl's allocator": partial(trainers.open_clip, task, steps, True, allocator=True),
         "vtssl": partial(trainers.vtssl, task, steps),
     }
-    needed = in_fresh_process(arithmetic.gigaflop_a_pair, captions)
+    needed = in_fresh_process(arithmetic.gigaflop_a_pair, task.towers, captions)
 
     def best() -> float:
         # With vtssl's allocator, or page faults would be timed too.
         with mock.patch.dict(os.environ, trainers.ALLOCATOR):
-            return in_fresh_process(arithmetic.best_gigaflops, task.precision, task.device)
+            return in_fresh_process(arithmetic.best_gigaflops, task.precision, task.device, product)
 
     timings = alternating(runs | {"best": best}, rounds)
     most = max(timings.pop("best"))
@@ -87,6 +87,8 @@ def main() -> None:
     parser.add_argument("--batch", type=int, default=32)
     parser.add_argument("--steps", type=int, default=4 if device == "cpu" else 30, help="timed, after two that are not")
     parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--towers", nargs=2, default=Towers(), metavar=("IMAGE", "TEXT"), help="timm's, and a BERT")
+    parser.add_argument("--product", type=int, default=2048, help="the widest matrix in finding the machine's rate")
     given = parser.parse_args()
     train = Splits(Data(root=str(Path(given.root).resolve()))).train
     records = [train[row] for row in range(min(1000, len(train)))]
@@ -95,9 +97,10 @@ def main() -> None:
     hardware = torch.cuda.get_device_name() if device == "cuda" else torch.cpu.get_capabilities()["cpu_name"]
     print(f"{hardware}, {torch.get_num_threads()} threads, torch {torch.__version__}, {given.precision}")
     with tempfile.TemporaryDirectory() as folder:
-        task = Task(write_manifest(Path(folder, "pairs.csv"), rows), given.precision, device, given.batch)
+        manifest = write_manifest(Path(folder, "pairs.csv"), rows)
+        task = Task(manifest, given.precision, device, given.batch, Towers(*given.towers))
         if "training" in given.only:
-            training(task, captions, WARM_UP + given.steps, given.rounds)
+            training(task, captions, WARM_UP + given.steps, given.rounds, given.product)
         if "frozen" in given.only:
             frozen(task, len(records), WARM_UP + given.steps, given.rounds)
         if "loading" in given.only:
@@ -106,14 +109,14 @@ def main() -> None:
             )
             pack_shards(Data(train=str(large), val_share=0), Path(folder, "shards"), 5000, short_side=224)
             runs = {
-                "open_clip": partial(loading.open_clip_rate, large),
-                "vtssl": partial(loading.vtssl_rate, large),
-                "vtssl, decoding at full size": partial(loading.vtssl_rate, large, reduced_decoding=False),
-                "vtssl, from shards of --short-side 224": partial(loading.vtssl_rate, Path(folder, "shards")),
+                "open_clip": partial(loading.open_clip_rate, task, large),
+                "vtssl": partial(loading.vtssl_rate, task, large),
+                "vtssl, decoding at full size": partial(loading.vtssl_rate, task, large, reduced_decoding=False),
+                "vtssl, from shards of --short-side 224": partial(loading.vtssl_rate, task, Path(folder, "shards")),
             }
             table("Images a second from one worker", alternating(runs, given.rounds))
         if "inference" in given.only:
-            runs = inference.encoders(task.manifest, paths[:160], captions[:1000], device)
+            runs = inference.encoders(task, paths[:160], captions[:1000])
             table("Rows a second in inference", alternating(runs, given.rounds))
 
 

@@ -51,8 +51,8 @@ class Views(torch.utils.data.Dataset):
         return self.transform(self.images[row])
 
 
-def lightly_step(root: str, steps: int, workers: int) -> float:
-    config = vtssl.Config.load("cifar10", {"data.root": root})
+def lightly_step(preset: str, root: str, steps: int, workers: int) -> float:
+    config = vtssl.Config.load(preset, {"data.root": root})
     model, device = task_of(config).build_model([]), "cuda" if torch.cuda.is_available() else "cpu"
     network = torch.nn.Sequential(model.image_tower.backbone, model.head).train()
     network.to(device, memory_format=torch.contiguous_format)
@@ -68,9 +68,9 @@ def lightly_step(root: str, steps: int, workers: int) -> float:
     return (ends[-1] - ends[WARM_UP - 1]) / (len(ends) - WARM_UP)
 
 
-def vtssl_step(root: str, steps: int) -> float:
+def vtssl_step(preset: str, root: str, steps: int, batch: int) -> float:
     with tempfile.TemporaryDirectory() as out:
-        flags = ["--config=cifar10", f"--data.root={root}", f"--out={out}", "--train.precision=fp32"]
+        flags = [f"--config={preset}", f"--data.root={root}", f"--out={out}", "--train.precision=fp32"]
         log = Path(out, "metrics.jsonl")
         with subprocess.Popen([sys.executable, "-m", "vtssl", "pretrain", *flags]) as process:
             while not log.exists() or log.read_text().count("\n") < WARM_UP + steps:
@@ -79,7 +79,7 @@ def vtssl_step(root: str, steps: int) -> float:
                 time.sleep(0.1)
             process.kill()
         rows = map(json.loads, log.read_text().splitlines()[WARM_UP : WARM_UP + steps])
-        return sum(512 / row["pairs_per_second"] for row in rows) / steps
+        return sum(batch / row["pairs_per_second"] for row in rows) / steps
 
 
 if __name__ == "__main__":
@@ -87,12 +87,14 @@ if __name__ == "__main__":
     parser.add_argument("root", help="CIFAR-10's binary files, or a part of them")
     parser.add_argument("--steps", type=int, default=2, help="timed, after one that is not")
     parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--config", default="cifar10", help="default: %(default)s")
     given = parser.parse_args()
+    shared, batch = (given.config, given.root, given.steps), vtssl.Config.load(given.config).train.batch_size
     print("NT-Xent differs by {:.0e}, and its gradient by {:.0e} at most.".format(*largest_differences()))
     runs = {
-        "lightly": partial(in_fresh_process, lightly_step, given.root, given.steps, min(8, os.cpu_count() // 2)),
-        "vtssl": partial(vtssl_step, given.root, given.steps),
+        "lightly": partial(in_fresh_process, lightly_step, *shared, min(8, os.cpu_count() // 2)),
+        "vtssl": partial(vtssl_step, *shared, batch),
     }
-    epoch = math.ceil(50_000 / 512)
+    epoch = math.ceil(50_000 / batch)
     seconds = {name: [epoch * step for step in steps] for name, steps in alternating(runs, given.rounds).items()}
     table("Seconds for 50,000 images in fp32, extrapolated", seconds)

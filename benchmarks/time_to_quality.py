@@ -29,7 +29,7 @@ from vtssl.data.sources.splits import Splits
 from vtssl.evaluation.gallery import standard_ranks
 from vtssl.settings.sections import Data
 
-IMAGE_TOWER, TEXT_TOWER = "resnet18.a1_in1k", "sentence-transformers/all-MiniLM-L6-v2"
+TOWERS = trainers.Towers("resnet18.a1_in1k", "sentence-transformers/all-MiniLM-L6-v2")
 # open_clip would normalise as OpenAI's CLIP does, which is not what this image tower was trained on.
 MEAN, STD = timm.data.IMAGENET_DEFAULT_MEAN, timm.data.IMAGENET_DEFAULT_STD
 
@@ -82,11 +82,11 @@ def task_of(given: argparse.Namespace) -> dict[str, Any]:
     return {"train": str(given.train), "val": str(given.val), "size": given.size, "threads": torch.get_num_threads()}
 
 
-def download_towers() -> None:
+def download_towers(image: str, text: str) -> None:
     """Otherwise the side that runs first would be timed downloading them."""
-    timm.create_model(IMAGE_TOWER, pretrained=True)
-    AutoModel.from_pretrained(TEXT_TOWER)
-    AutoTokenizer.from_pretrained(TEXT_TOWER)
+    timm.create_model(image, pretrained=True)
+    AutoModel.from_pretrained(text)
+    AutoTokenizer.from_pretrained(text)
 
 
 def captioned(records: Records) -> list[tuple[str, list[str]]]:
@@ -137,10 +137,12 @@ class Scorer:
 def run_open_clip(given: argparse.Namespace, extra: list[str]) -> None:
     splits = Splits(Data(train=str(given.train), val=str(given.val)))
     train, device = captioned(splits.train), "cuda" if torch.cuda.is_available() else "cpu"
-    task = trainers.Task(given.out / "train.csv", given.precision, device, given.batch_size)
+    task = trainers.Task(
+        given.out / "train.csv", given.precision, device, given.batch_size, trainers.Towers(*given.towers)
+    )
     given.out.mkdir(parents=True)
     write_epochs(task.manifest, train, given.epochs)
-    trainers.write_towers(given.out, IMAGE_TOWER, TEXT_TOWER, given.size, given.text_length)
+    trainers.write_towers(given.out, task.towers, given.size, given.text_length)
     score = Scorer(given.out, captioned(splits.val), device)
     # Its default, 10,000 steps, is longer than the whole of a run on a small data set.
     warm_up = math.ceil(0.05 * given.epochs * (len(train) // task.batch))
@@ -165,10 +167,11 @@ def run_open_clip(given: argparse.Namespace, extra: list[str]) -> None:
 
 
 def run_vtssl(given: argparse.Namespace, extra: list[str]) -> None:
-    flags = f"--config adapt-small --image.name {IMAGE_TOWER} --image.pooling model --data.image_size {given.size}"
+    flags = ["--config", "adapt-small", "--image.name", given.towers[0], "--text.name", given.towers[1]]
+    flags += ["--image.pooling", "model", "--data.image_size", str(given.size)]
     paths = ["--data.train", given.train, "--data.val", given.val, "--out", given.out]
-    command = [sys.executable, "-m", "vtssl", "pretrain", *flags.split(), *paths, *extra]
-    curve = Curve(shlex.join(["vtssl", *extra]), shlex.join([*flags.split(), *extra]), task_of(given), [])
+    command = [sys.executable, "-m", "vtssl", "pretrain", *flags, *paths, *extra]
+    curve = Curve(shlex.join(["vtssl", *extra]), shlex.join([*flags, *extra]), task_of(given), [])
     curves = [*read_curves(given.curves), curve]
     started = time.time()
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
@@ -226,6 +229,7 @@ def main() -> None:
     side.add_argument("--size", type=int, required=True, help="of the images, in pixels")
     side.add_argument("--out", type=absolute, required=True, help="a new folder for the trainer's files")
     side.add_argument("--curves", type=absolute, required=True, help="a JSON file, which the curves are added to")
+    side.add_argument("--towers", nargs=2, default=TOWERS, metavar=("IMAGE", "TEXT"), help="the same on both sides")
     parser = argparse.ArgumentParser(description=__doc__)
     commands = parser.add_subparsers(dest="command", required=True)
     theirs = commands.add_parser("open_clip", parents=[side], allow_abbrev=False, help="train, then score each epoch")
@@ -247,7 +251,7 @@ def main() -> None:
     elif given.out.exists():
         parser.error(f"{given.out} exists. Name a new folder, so that no earlier run is resumed or scored.")
     else:
-        download_towers()
+        download_towers(*given.towers)
         (run_open_clip if given.command == "open_clip" else run_vtssl)(given, extra)
 
 

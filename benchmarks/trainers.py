@@ -17,8 +17,6 @@ from measure import megabytes
 from vtssl.cli.allocator import TUNABLES
 from vtssl.distributed import cores_per_process
 
-IMAGE_TOWER, TEXT_TOWER = "resnet50.a1_in1k", "google-bert/bert-base-uncased"
-
 ALLOCATOR = {"GLIBC_TUNABLES": TUNABLES}
 
 _OPEN_CLIP = """
@@ -33,13 +31,19 @@ raise SystemExit(program("pretrain"))
 """
 
 
+class Towers(NamedTuple):
+    image: str = "resnet50.a1_in1k"
+    """A name that timm knows, or local-dir:FOLDER."""
+    text: str = "google-bert/bert-base-uncased"
+
+
 class Task(NamedTuple):
     manifest: Path
     precision: str
     device: str
     batch: int
-    random_text_tower: Path | None = None
-    """With the folder of one, both towers have random weights and nothing is downloaded."""
+    towers: Towers
+    pretrained_image: bool = True
     seconds: float = math.inf
     """The most that one trainer may take."""
     prelude: str = ""
@@ -52,8 +56,9 @@ class Timing(NamedTuple):
     megabytes: float
 
 
-def write_towers(folder: Path, image: str, text: str, size: int, text_length: int | None) -> None:
+def write_towers(folder: Path, towers: Towers, size: int, text_length: int | None) -> None:
     """Describes the model `towers` to open_clip. With `text_length`, a batch is padded to its longest text only."""
+    image, text = towers
     names = {"hf_model_name": text, "hf_tokenizer_name": text}
     length = {"variable_text": True, "context_length": text_length} if text_length else {}
     model = {
@@ -67,7 +72,7 @@ def write_towers(folder: Path, image: str, text: str, size: int, text_length: in
 def open_clip_flags(task: Task, best: bool) -> str:
     precision = {"bf16": "amp_bf16", "fp16": "amp"}.get(task.precision, "fp32")
     flags = f"--model towers --batch-size {task.batch} --precision {precision}"
-    flags += " --pretrained-image" * (task.random_text_tower is None)
+    flags += " --pretrained-image" * task.pretrained_image
     flags += f" --device {task.device} --dataset-type csv --csv-separator , --name run"
     workers = 0 if task.device == "cpu" else min(32, max(1, cores_per_process() - 1))
     return flags + f" --opt-kwargs fused=True --workers {workers}" * best
@@ -76,7 +81,7 @@ def open_clip_flags(task: Task, best: bool) -> str:
 def open_clip(task: Task, steps: int, best: bool, locked: bool = False, allocator: bool = False) -> Timing:
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
-        write_towers(folder, IMAGE_TOWER, str(task.random_text_tower or TEXT_TOWER), 224, 32 if best else None)
+        write_towers(folder, task.towers, 224, 32 if best else None)
         flags = open_clip_flags(task, best) + " --log-every-n-steps 1 --save-frequency 0"
         flags += " --lock-image --lock-image-freeze-bn-stats --lock-text --lock-text-freeze-layer-norm" * locked
         command = ["-c", task.prelude + _OPEN_CLIP, name, "--train-data", task.manifest, "--logs", name, *flags.split()]
@@ -90,8 +95,9 @@ def vtssl(task: Task, steps: int, frozen: bool = False) -> Timing:
         flags += " --data.val_share 0 --train.epochs 1000"
         flags += " --image.frozen true --text.frozen true --augment.min_crop 1 --augment.flip false" * frozen
         command = ["-c", task.prelude + _VTSSL, "--data.train", task.manifest, "--out", out, *flags.split()]
-        if task.random_text_tower:
-            command += ["--image.pretrained", "false", "--text.name", task.random_text_tower]
+        command += ["--image.name", task.towers.image, "--text.name", task.towers.text]
+        if not task.pretrained_image:
+            command += ["--image.pretrained", "false"]
         if task.device in ("cpu", "cuda", "mps"):
             command += ["--device", task.device]
         return _watch(command, Path(out, "metrics.jsonl"), lambda log: log.count("\n"), steps, {}, task.seconds)
@@ -114,7 +120,9 @@ def _watch(
                 if time.perf_counter() - started > seconds:
                     raise SystemExit(f"Only {len(ends)} of {steps} steps were done after {seconds:.0f} seconds.")
                 time.sleep(0.02)
-                ends += [time.perf_counter() - started] * (count(log.read_text()) - len(ends) if log.exists() else 0)
+                done = count(log.read_text()) if log.exists() else 0
+                # A reading for each, or tiny steps that end between two looks would take no time at all.
+                ends += [time.perf_counter() - started for _ in range(len(ends), done)]
             return Timing(ends[:steps], _peak(process))
         finally:
             if process.poll() is None:
