@@ -3,27 +3,51 @@ import re
 import shlex
 import shutil
 
+import pytest
 from support import ROOT
 
 from vtssl.data.sources.splits import Splits
 from vtssl.settings.sections import Data
 
 
-def test_the_guide_leads_from_a_spreadsheet_to_a_search_and_an_export(scenes, aligned, tmp_path, command):
-    guide = (ROOT / "docs/your-data.md").read_text().replace("adapt --", f"adapt --init {aligned('siglip')} --")
-    sample, *commands = re.findall(r"```\w+\n(.*?)```", guide, re.DOTALL)
+def blocks_of(page):
+    return re.findall(r"```\w+\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
+
+
+@pytest.fixture
+def follow(scenes, aligned, tmp_path, command):
+    """Runs a page's commands beside a spreadsheet like the guide's, and gives what each printed."""
+    header = blocks_of("docs/your-data.md")[0].splitlines()[0].split(",")
     shutil.copytree(scenes / "train2017", tmp_path / "photos/scenes")
     records = Splits(Data(root=str(scenes)), labels=True).train
     with (tmp_path / "photos/captions.csv").open("w", newline="") as file:
         rows = [(f"scenes/{image.name}", text, labels[0]) for image, texts, labels in records for text in set(texts)]
-        csv.writer(file).writerows([sample.splitlines()[0].split(","), *rows])
-    printed = {}
-    for line in commands:
-        _, name, *flags = shlex.split(line)
-        # So that the default tokenizer is not downloaded.
-        done = command(name, *flags, *(["--text.name", aligned("siglip")] if name == "check-data" else []))
-        assert done.code == 0, done.out + done.err
-        printed[name] = done.out
+        csv.writer(file).writerows([header, *rows])
+
+    def run(lines):
+        printed = {}
+        for line in lines:
+            # A tiny SigLIP, so that the preset's is not downloaded.
+            _, name, *flags = shlex.split(
+                line.replace("adapt --", f"adapt --init {aligned('siglip')} --"), comments=True
+            )
+            done = command(name, *flags)
+            assert done.code == 0, done.out + done.err
+            printed[name] = done.out
+        return printed
+
+    return run
+
+
+def test_the_guide_leads_from_a_spreadsheet_to_a_search_and_an_export(follow, tmp_path):
+    printed = follow(blocks_of("docs/your-data.md")[1:])
+    assert "captions will be cut" in printed["check-data"]
     assert [(tmp_path / line.split()[-1]).is_file() for line in printed["search"].splitlines()] == [True] * 5
     written = ("runs/photos/report.html", "found.html", "my-siglip/model.safetensors")
     assert all((tmp_path / name).exists() for name in written)
+
+
+def test_the_first_commands_of_the_readme_work(follow, tmp_path):
+    printed = follow(line for line in blocks_of("README.md")[0].splitlines() if line.startswith("vtssl "))
+    assert list(printed) == ["pretrain", "evaluate", "search", "export"]
+    assert (tmp_path / "my-siglip/model.safetensors").exists()
