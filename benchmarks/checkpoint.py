@@ -10,11 +10,13 @@ from measure import alternating, table
 
 from vtssl import Config
 from vtssl.cli.allocator import restart_keeping_freed_memory
-from vtssl.devices import choose_device
-from vtssl.runs import Run
-from vtssl.tasks.base import task_of
-from vtssl.training.checkpoints import Progress, Writer, begin_checkpoint
+from vtssl.network.starting import starting_model
+from vtssl.runtime.devices import choose_device
+from vtssl.storage.runs import Run
+from vtssl.training.checkpointer import Writer
+from vtssl.training.checkpoints import begin_checkpoint
 from vtssl.training.module import TrainingModule
+from vtssl.training.progress import Progress
 from vtssl.training.step import Step
 
 
@@ -25,7 +27,7 @@ def main() -> None:
     given = parser.parse_args()
     restart_keeping_freed_memory([])
     config = Config.load(given.config).resolved()
-    module = TrainingModule(task_of(config).build_model().to(choose_device("auto", True)), config).prepare()
+    module = TrainingModule(starting_model(config).to(choose_device("auto", True)), config).prepare()
     step, progress, writer = Step(module, module, config), Progress(), Writer()
     for weight in module.parameters():
         weight.grad = torch.zeros_like(weight) if weight.requires_grad else None

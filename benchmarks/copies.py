@@ -13,8 +13,8 @@ import numpy as np
 from PIL import Image
 
 from vtssl.data.sources.splits import Splits
+from vtssl.registry import Needs
 from vtssl.settings.sections import Data
-from vtssl.tables import Needs
 
 
 def draw(photographs: list[Image.Image], folder: Path, number: int) -> None:

@@ -4,22 +4,25 @@ import argparse
 import os
 import tempfile
 import time
-from collections import deque
 from functools import partial
 from pathlib import Path
 
 import torch
 from measure import alternating, table
 
+from vtssl import Config
 from vtssl.cli.allocator import restart_keeping_freed_memory
-from vtssl.data.images.decoding import Resize, StoredImage, held
+from vtssl.data.images.decoding import StoredImage
 from vtssl.data.records import Record, Records
-from vtssl.distributed import ALONE
-from vtssl.features.cached_tower import CachedTower
-from vtssl.features.extraction import encode_readable, image_features
-from vtssl.model import Model
+from vtssl.data.sources.digests import image_digests
+from vtssl.evaluation.features import image_features
+from vtssl.network.cached import CachedTower
+from vtssl.network.model import Model
+from vtssl.network.network import Description
+from vtssl.network.towers.conv4 import Conv4Tower
+from vtssl.network.towers.resize import Resize
+from vtssl.runtime.distributed import ALONE
 from vtssl.settings.sections import Head
-from vtssl.towers.conv4 import Conv4Tower
 
 _PIXELS = torch.zeros(3, 8, 8, dtype=torch.uint8)
 
@@ -34,20 +37,18 @@ class Instant(Conv4Tower):
         return torch.ones(len(pixels), 2048)
 
 
-def rate(records: Records, gigabytes: float, batch: int, filled: bool = False, from_files: bool = True) -> float:
+def rate(records: Records, gigabytes: float, batch: int, filled: bool = False) -> float:
     about = {"size": 8, "interpolation": "bilinear", "mean": [0.0], "std": [1.0]}
-    model = Model({"image": Instant(torch.nn.Identity(), about)}, Head("identity"))
-    model.image_tower.resize = NoDecoding(8, "bilinear")
-    in_memory = [held(records.image(row)) for row in range(len(records))]
+    tower = Instant(torch.nn.Identity(), about)
+    tower.resize = NoDecoding(8, "bilinear")
+    model = Model(Description({"image": tower}, Head("identity")))
+    config = Config().changed({"data.cache_gigabytes": gigabytes})
     with tempfile.TemporaryDirectory() as folder:
-        cached = CachedTower(model, "image", Path(folder), gigabytes)
+        cached = CachedTower(model, "image", None, Path(folder), config)
         cached.at_once = batch
         for _ in range(1 + filled):
             started = time.perf_counter()
-            if from_files:
-                image_features(model, cached, records, ALONE, 0)
-            else:
-                deque(encode_readable(model, in_memory, cached), maxlen=0)
+            image_features(model, cached, records, ALONE, 0)
         return len(records) / (time.perf_counter() - started)
 
 
@@ -62,13 +63,13 @@ def main() -> None:
         for number in range(given.images):
             Path(folder, str(number)).write_bytes(os.urandom(given.bytes))
         records = Records(folder, (Record(StoredImage(str(number), folder), []) for number in range(given.images)))
-        for title, from_files in {"whose bytes are in memory": False, "from files into one matrix": True}.items():
-            runs = {
-                "no cache": partial(rate, records, 0, given.batch, False, from_files),
-                "filling the cache": partial(rate, records, 5, given.batch, False, from_files),
-                "reading it": partial(rate, records, 5, given.batch, True, from_files),
-            }
-            table(f"Images a second, {title}", alternating(runs, 3))
+        records.digests = image_digests(records)
+        runs = {
+            "no cache": partial(rate, records, 0, given.batch),
+            "filling the cache": partial(rate, records, 5, given.batch),
+            "reading it": partial(rate, records, 5, given.batch, filled=True),
+        }
+        table("Images a second, from files into one matrix", alternating(runs, 3))
 
 
 if __name__ == "__main__":

@@ -19,11 +19,11 @@ import trainers
 import transformers
 from PIL import Image
 
-from vtssl.devices import choose_device
-from vtssl.distributed import cores_per_process
-from vtssl.kernels.precision import choose_precision
-from vtssl.towers.networks import quiet
-from vtssl.towers.tokenizer import learn_tokenizer
+from vtssl.network.towers.networks import quiet
+from vtssl.network.towers.tokenizer import learn_tokenizer
+from vtssl.runtime.devices import choose_device
+from vtssl.runtime.kernels.precision import choose_precision
+from vtssl.threads import cores_per_process
 
 ROOT = Path(__file__).parents[1]
 # Together with the start, these stay within ten minutes.

@@ -16,16 +16,17 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import psutil
+import torch
 from measure import in_fresh_process, megabytes
 from PIL import Image
 
-from vtssl.data.batching.loader import Loader
-from vtssl.data.batching.samplers import IndexSampler
-from vtssl.data.images.augment import NO_AUGMENTATION, Augmentation
-from vtssl.data.images.decoding import Resize
+from vtssl.data.sampling.samplers import IndexSampler
 from vtssl.data.sources.splits import Splits
-from vtssl.settings.sections import Data
+from vtssl.network.towers.resize import Resize
+from vtssl.settings.sections import NO_AUGMENTATION, Data
+from vtssl.tasks.augmentation.augment import Augmentation
 from vtssl.tasks.captions import CaptionCollator
+from vtssl.training.loader import Loader
 
 IMAGES, CAPTIONS_EACH, OBJECTS, ROWS, BATCH = 118_000, 5, 860_000, 1_000_000, 1000
 WORDS = ["a", "man", "dog", "sitting", "on", "the", "table", "with", "two", "white", "street", "standing"]
@@ -78,12 +79,16 @@ def index(source: Path, images: Path | None = None) -> str:
     return f"{time.perf_counter() - started:.0f} s, peak {megabytes('VmHWM'):.0f} MB, {len(records):,} training images"
 
 
+def no_tokens(texts: list[str]) -> dict[str, torch.Tensor]:
+    return dict.fromkeys(("input_ids", "attention_mask"), torch.ones(len(texts), 1, dtype=torch.int64))
+
+
 def epoch_in_a_worker(root: Path, batch: int) -> str:
     multiprocessing.set_start_method("fork", force=True)  # As in a run; this process inherited "spawn".
     records = Splits(Data(root=str(root), val_share=0)).train
     held = len(pickle.dumps(records)) / len(records.captions)
     sampler = IndexSampler(records, batch, seed=0)
-    making = CaptionCollator(Augmentation(NO_AUGMENTATION, Resize(8, "nearest")), lambda texts: {}, seed=0, caches={})
+    making = CaptionCollator(Augmentation(NO_AUGMENTATION, Resize(8, "nearest")), no_tokens, seed=0, caches={})
     steps, own = len(records) // batch, []
     for step, _ in enumerate(Loader(sampler, making, range(batch), 0, workers=1).batches(range(steps)), start=1):
         if step in (10, steps // 2, steps - 2):

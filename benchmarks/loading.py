@@ -10,14 +10,14 @@ from torch.utils.data import DataLoader
 from trainers import Task
 
 from vtssl import Config
-from vtssl.data.batching.loader import Loader
-from vtssl.data.batching.samplers import IndexSampler
-from vtssl.data.images.augment import Augmentation
-from vtssl.data.images.decoding import Resize
+from vtssl.data.sampling.samplers import IndexSampler
 from vtssl.data.sources.splits import Splits
+from vtssl.network.towers.resize import Resize
+from vtssl.network.towers.text import TextTower
 from vtssl.settings.sections import Augment, Data, Text
+from vtssl.tasks.augmentation.augment import Augmentation
 from vtssl.tasks.captions import CaptionCollator
-from vtssl.towers.text import TextTower
+from vtssl.training.loader import Loader
 
 _BATCHES = 30
 

@@ -15,11 +15,11 @@ from sentence_transformers import SentenceTransformer
 
 import vtssl
 from vtssl.data.sources.splits import Splits
-from vtssl.distributed import ALONE
-from vtssl.evaluation.gallery import Gallery
+from vtssl.evaluation.features import image_features
 from vtssl.evaluation.retrieval import RECALL_AT, score_retrieval
-from vtssl.features.extraction import image_features
-from vtssl.tasks.base import task_of
+from vtssl.inference.gallery import Gallery
+from vtssl.network.starting import starting_model
+from vtssl.runtime.distributed import ALONE
 
 SIGLIP, SENTENCES = "google/siglip-base-patch16-224", "sentence-transformers/all-MiniLM-L6-v2"
 VISION = ("facebook/dinov2-small", "microsoft/resnet-50", "google/vit-base-patch16-224")
@@ -43,7 +43,7 @@ def embeddings(files, texts, siglip, sentences, vision):
         inputs = transformers.AutoImageProcessor.from_pretrained(name)(images, return_tensors="pt")
         settings = {"image.name": name, "text.name": sentences, "data.image_size": inputs.pixel_values.shape[-1]}
         config = vtssl.Config.load("coco", settings).resolved()
-        model = task_of(config).build_model().eval()
+        model = starting_model(config).eval()
         network = transformers.AutoModel.from_pretrained(name)
         theirs, is_vit = network(**inputs), network.config.model_type == "vit"
         pooled = theirs.last_hidden_state[:, 0] if is_vit else theirs.pooler_output.flatten(1)

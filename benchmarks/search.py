@@ -19,12 +19,12 @@ from measure import alternating, in_fresh_process, megabytes, table
 from PIL import Image
 
 import vtssl
+from vtssl.data.scenes import draw_scenes
 from vtssl.data.sources.readers.folders import image_files
-from vtssl.demo.scenes import draw_scenes
 from vtssl.inference.gallery import open_gallery
 from vtssl.inference.keys import image_keys
 from vtssl.inference.search import open_index
-from vtssl.model import Model
+from vtssl.network.model import Model
 
 QUERY, WIDTH, IN_A_FOLDER = "a red circle", 768, 1000
 SIGLIP = "google/siglip-base-patch16-224"
@@ -47,12 +47,12 @@ def draw(folder: Path, count: int) -> None:
 def fill_index(model: Model, images: Path) -> int:
     """Stores a random embedding for each image, as if it had been encoded. Returns the number of images."""
     keys, width = image_keys(open_gallery(images).images), model.encode_texts([QUERY], projected=True).shape[1]
-    index = open_index(model, width)
+    index = open_index(model.embedder())
     block = torch.nn.functional.normalize(torch.randn(min(len(keys), 50_000), width)).numpy()
     for start in range(0, len(keys), len(block)):
         part = keys[start : start + len(block)]
         index.append(part, block[: len(part)])
-    return len(np.unique(keys))
+    return len(set(keys))
 
 
 def one_search(name: str, images: Path) -> dict[str, float]:

@@ -20,7 +20,7 @@ from trainers import Task, Timing, Towers
 
 from vtssl.data.sources.splits import Splits
 from vtssl.settings.sections import Data
-from vtssl.workflows.pack import pack_shards
+from vtssl.workflows.prepare import pack_shards
 
 WARM_UP = 2
 

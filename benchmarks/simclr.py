@@ -22,8 +22,8 @@ from torch.utils.data import DataLoader
 import vtssl
 from vtssl.data.images.decoding import decode
 from vtssl.data.sources.splits import Splits
+from vtssl.network.starting import starting_model
 from vtssl.objectives import cpc
-from vtssl.tasks.base import task_of
 
 os.environ["LIGHTLY_DID_VERSION_CHECK"] = "True"  # Or importing it calls its makers' server.
 from lightly.loss import NTXentLoss
@@ -53,7 +53,7 @@ class Views(torch.utils.data.Dataset):
 
 def lightly_step(preset: str, root: str, steps: int, workers: int) -> float:
     config = vtssl.Config.load(preset, {"data.root": root})
-    model, device = task_of(config).build_model([]), "cuda" if torch.cuda.is_available() else "cpu"
+    model, device = starting_model(config), "cuda" if torch.cuda.is_available() else "cpu"
     network = torch.nn.Sequential(model.image_tower.backbone, model.head).train()
     network.to(device, memory_format=torch.contiguous_format)
     images = [decode(record.image) for record in Splits(config.data, config.task.needs).train]

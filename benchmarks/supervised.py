@@ -9,8 +9,8 @@ from pathlib import Path
 import vtssl
 from vtssl.data.sources.splits import Splits
 from vtssl.evaluation.few_labels import places_in_class
-from vtssl.runs import Run
 from vtssl.seeds import stable_hash
+from vtssl.storage.runs import Run
 from vtssl.workflows.evaluate import measure
 
 
@@ -26,7 +26,7 @@ def main() -> None:
     parser.add_argument("--test", help="also score this test set")
     given = parser.parse_args()
     like = Run(given.run).read_config()
-    train = Splits(like.data, labels=True).train
+    train = Splits(like.data, like.task.needs, labels=True).train
     settings = {"image.name": like.image.name, "image.pretrained": False, "data.image_size": like.data.image_size}
     settings |= {"train.steps": given.steps, "train.lr": given.lr, "train.validate_every": 10**6}
     settings |= {"data.val": like.data.val, "data.test": given.test, "train.precision": like.train.precision}

@@ -11,7 +11,7 @@ from pathlib import Path
 import vtssl
 from vtssl.cli import main
 from vtssl.data.sources.splits import Splits
-from vtssl.runs import Run
+from vtssl.storage.runs import Run
 from vtssl.workflows.evaluate import measure
 
 TUNING = {"data.val_share": 0.2}

@@ -15,7 +15,7 @@ import psutil
 from measure import megabytes
 
 from vtssl.cli.allocator import TUNABLES
-from vtssl.distributed import cores_per_process
+from vtssl.threads import cores_per_process
 
 ALLOCATOR = {"GLIBC_TUNABLES": TUNABLES}
 

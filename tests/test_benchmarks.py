@@ -122,7 +122,7 @@ def test_cpc(run):
 
 
 def test_feature_cache(run):
-    assert figures(run("--images", 20, "--batch", 8)) == 6
+    assert figures(run("--images", 20, "--batch", 8)) == 3
 
 
 def test_gpu_check(run, forked_commands, pair, tmp_path):

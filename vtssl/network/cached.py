@@ -77,7 +77,7 @@ class CachedTower:
     ) -> None:
         self._network, self._side, self._tower, self._trunk = network, side, network.tower(side), trunk
         self.precision = precision
-        self._at_once = min(at_once(side, network.device), config.train.micro_batch_size or 2**31)
+        self.at_once = min(at_once(side, network.device), config.train.micro_batch_size or 2**31)
         self.computed, self.seconds = 0, 0.0
         """How many inputs were not in the cache, and how long they took."""
         # With the depth, since a trunk of all blocks can have the weights of the whole tower.
@@ -112,7 +112,7 @@ class CachedTower:
             with self._network.inferring(precision):
                 return self._tower.features(inputs).float().cpu().numpy()
 
-        return Encoder(prepare if self._side == "image" else None, encode, self._at_once)
+        return Encoder(prepare if self._side == "image" else None, encode, self.at_once)
 
     def _rows(self, entries: Sequence[Entry]) -> list[Any]:
         known = {key: features for key, features, _ in entries if features is not None}
@@ -122,7 +122,7 @@ class CachedTower:
         if new := {key: needs for key, needs in asked.items() if key not in known}:
             started = time.perf_counter()
             with self._network.inferring(self.precision):
-                vectors = [z.numpy() for batch in batched(new.values(), self._at_once) for z in self._vectors(batch)]
+                vectors = [z.numpy() for batch in batched(new.values(), self.at_once) for z in self._vectors(batch)]
             self.computed, self.seconds = self.computed + len(new), self.seconds + time.perf_counter() - started
             self.cache.store.append([*new], vectors)
             known.update(zip(new, vectors, strict=True))
