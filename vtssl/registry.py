@@ -1,6 +1,6 @@
-"""The things that vary: tasks, terms, towers, stages and evaluations. Each is a class, and a line here.
+"""The things that vary: tasks, terms, towers, stages, evaluations and export formats. Each has a line here.
 
-A line names its class as "module:Class", so that settings can be checked without waiting for torch to import.
+A line names its code as "module:name", so that settings can be checked without waiting for torch to import.
 """
 
 import pkgutil
@@ -60,6 +60,18 @@ class TermEntry(NamedTuple):
     code: str
     title: str
     meaning: str
+
+
+class ExportEntry(NamedTuple):
+    """A value of `vtssl export --format`. Its model card is export/templates/<name>.md.jinja."""
+
+    code: str
+    """The function that writes a model into a folder."""
+    obstacle: str
+    """The function that names what the format cannot hold of a model, if anything."""
+    holds: str
+    only: str | None = None
+    """The side, if the format is of one tower."""
 
 
 _IMAGE, _TEXT, _VIEWS = ("image",), ("text",), ("image", "image")
@@ -135,6 +147,25 @@ EVALUATIONS = {
     "few_labels": "evaluation.few_labels:FewLabels",
     "shifts": "evaluation.shifts:Shifts",
     "information": "evaluation.information:Information",
+}
+
+EXPORTS = {
+    "original": ExportEntry(
+        "export.original:save_as_original",
+        "export.formats:original",
+        "the CLIP, SigLIP or open_clip model that the run began as, with its new weights",
+    ),
+    "sentence-transformers": ExportEntry(
+        "export.router:save_as_router", "export.formats:router", "one model that encodes images and texts"
+    ),
+    "onnx": ExportEntry("export.graphs:save_as_onnx", "export.formats:onnx", "a graph for each tower"),
+    "captioner": ExportEntry(
+        "export.folders:save_as_captioner", "export.formats:captioner", "the image tower and the caption decoder"
+    ),
+    "timm": ExportEntry("export.folders:save_for_timm", "export.formats:timm", "the image tower", "image"),
+    "transformers": ExportEntry(
+        "export.folders:save_for_transformers", "export.formats:transformers", "the text tower", "text"
+    ),
 }
 
 # Synthetic data sets that record what each image is made of: a file that marks one, and the function that reads it.

@@ -8,17 +8,10 @@ from typing import Any
 from vtssl.cli import settings
 from vtssl.console import printable
 from vtssl.errors import InputError
+from vtssl.registry import EXPORTS
 from vtssl.settings.config import SCHEMA
 
 _READING = "year images format encoding image_column caption_column label_column label_separator"
-_FORMATS = {
-    "sentence-transformers": "one model that encodes images and texts",
-    "original": "the CLIP, SigLIP or open_clip model that the run began as, with its new weights",
-    "captioner": "the image tower and the caption decoder",
-    "onnx": "a graph for each tower",
-    "timm": "the image tower",
-    "transformers": "the text tower",
-}
 
 
 def run_search(parser: ArgumentParser, argv: list[str]) -> None:
@@ -143,8 +136,8 @@ def _add_model(parser: ArgumentParser) -> None:
 
 def run_export(parser: ArgumentParser, argv: list[str]) -> None:
     parser.add_argument("run", type=Path, metavar="RUN", help="a run folder, or a published model")
-    about = "; ".join(f"{name}: {holds}" for name, holds in _FORMATS.items())
-    parser.add_argument("--format", choices=tuple(_FORMATS), required=True, help=about)
+    about = "; ".join(f"{name}: {entry.holds}" for name, entry in EXPORTS.items())
+    parser.add_argument("--format", choices=tuple(EXPORTS), required=True, help=about)
     parser.add_argument("--out", type=Path, required=True, metavar="DIR", help="a new or empty folder")
     arguments = parser.parse_args(argv)
     from vtssl.workflows.export import export

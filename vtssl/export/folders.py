@@ -1,19 +1,18 @@
 """A tower or a caption decoder as a folder that its own library loads, with the maps that follow it."""
 
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import safetensors.torch
 from torch import nn
 
-from vtssl.export.formats import ONE_TOWER
 from vtssl.network.heads.language_model import LanguageModel
 from vtssl.network.model import Model
 from vtssl.network.towers.networks import quiet
 
 
-def save_for_library(model: Model, folder: Path, library: str) -> None:
-    side = ONE_TOWER[library]
+def _save_tower(model: Model, folder: Path, side: str) -> None:
     if isinstance(model.task, LanguageModel):
         text = model.needed_text_tower()
         text.export(folder, model.task.head.with_backbone(text))
@@ -23,6 +22,9 @@ def save_for_library(model: Model, folder: Path, library: str) -> None:
     for name, layer in linear_layers(model.projection(side)).items():
         maps |= layer.state_dict(prefix=f"{name}.")
     safetensors.torch.save_file(maps, folder / "maps.safetensors")
+
+
+save_for_timm, save_for_transformers = partial(_save_tower, side="image"), partial(_save_tower, side="text")
 
 
 def save_as_captioner(model: Model, folder: Path) -> None:

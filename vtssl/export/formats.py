@@ -1,6 +1,6 @@
 """What each export format can hold, and the refusal of the rest."""
 
-from collections.abc import Callable
+from functools import partial
 
 from vtssl.errors import InputError
 from vtssl.network.model import Model
@@ -12,30 +12,31 @@ from vtssl.network.towers.open_clip_halves import OpenClipImageTower, OpenClipTe
 from vtssl.network.towers.text import TextTower
 from vtssl.network.towers.timm_model import TimmTower
 from vtssl.network.towers.word_vectors import WordVectorTower
+from vtssl.registry import EXPORTS, resolve
 
 
 def check_holds(model: Model, kind: str) -> None:
-    if obstacle := _OBSTACLES[kind](model):
+    if obstacle := resolve(EXPORTS[kind].obstacle)(model):
         raise refusal(model, kind, obstacle)
 
 
 def refusal(model: Model, kind: str, obstacle: str) -> InputError:
     """The error that names `obstacle`, and the formats to use instead."""
-    fitting = [other for other, find in _OBSTACLES.items() if other != kind and not find(model)]
+    fitting = {name: own for name, own in EXPORTS.items() if name != kind and not resolve(own.obstacle)(model)}
     # A format of one tower is no remedy for a run of two, unless nothing else is.
-    whole = [other for other in fitting if other not in ONE_TOWER or len(model.towers()) == 1]
-    remedies = whole or [f"{other} for the {ONE_TOWER[other]} tower alone" for other in fitting]
+    whole = [name for name, own in fitting.items() if not own.only or len(model.towers()) == 1]
+    remedies = whole or [f"{name} for the {own.only} tower alone" for name, own in fitting.items()]
     remedy = f"Use --format {' or '.join(remedies)}." if remedies else "No other format can, so use vtssl.load."
     return InputError(f"--format {kind} cannot hold {obstacle}. {remedy}")
 
 
-def _original(model: Model) -> str | None:
+def original(model: Model) -> str | None:
     if lacking := _lacking(model, "image", "text"):
         return lacking
     return None if model.origin else "a run that did not begin, through init, as a CLIP, SigLIP or open_clip model"
 
 
-def _sentence_transformers(model: Model) -> str | None:
+def router(model: Model) -> str | None:
     if lacking := _lacking(model, "image", "text"):
         return lacking
     if unknown := [tower for tower in model.towers().values() if tower.library is None]:
@@ -46,7 +47,7 @@ def _sentence_transformers(model: Model) -> str | None:
     return None
 
 
-def _onnx(model: Model) -> str | None:
+def onnx(model: Model) -> str | None:
     image, text = model.image_tower, model.text_tower
     if isinstance(image, NaFlexTower):
         return _named(image)
@@ -57,17 +58,21 @@ def _onnx(model: Model) -> str | None:
     return None
 
 
-def _captioner(model: Model) -> str | None:
+def captioner(model: Model) -> str | None:
     if model.caption_decoder is None:
         return "a run that has no caption decoder"
     image = model.needed_image_tower()
     return _named(image) if image.library is None or isinstance(image, NaFlexTower) else None
 
 
-def _one_tower(model: Model, library: str) -> str | None:
-    if lacking := _lacking(model, side := ONE_TOWER[library]):
+def _one_tower(model: Model, side: str, library: str) -> str | None:
+    if lacking := _lacking(model, side):
         return lacking
     return None if model.tower(side).library == library else _named(model.tower(side))
+
+
+timm = partial(_one_tower, side="image", library="timm")
+transformers = partial(_one_tower, side="text", library="transformers")
 
 
 def _lacking(model: Model, *sides: str) -> str | None:
@@ -94,14 +99,3 @@ def _named(tower: Tower) -> str:
         case ImageTower():
             return f"a {tower.description['architecture']} image tower"
     return f"a {type(tower).__name__}"
-
-
-ONE_TOWER = {"timm": "image", "transformers": "text"}
-_OBSTACLES: dict[str, Callable[[Model], str | None]] = {
-    "original": _original,
-    "sentence-transformers": _sentence_transformers,
-    "onnx": _onnx,
-    "captioner": _captioner,
-    "timm": lambda model: _one_tower(model, "timm"),
-    "transformers": lambda model: _one_tower(model, "transformers"),
-}

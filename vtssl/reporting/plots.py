@@ -4,7 +4,7 @@ import io
 import math
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, Literal
+from typing import Any, Literal, cast
 
 import numpy as np
 from matplotlib import rc_context
@@ -22,12 +22,12 @@ _MOST_POINTS = 120
 COLOURS = ("#0072b2", "#e69f00", "#009e73", "#d55e00", "#cc79a7", "#56b4e9", "#d9c90f", "#222222")
 
 _INK, _TRAINING, _VALIDATION = "#5c6470", "#1f5fbf", "#d1620a"
+_DOTTED: dict[str, Any] = {"linewidth": 1.4, "marker": "o", "markersize": 3.5}
 
 
 def loss_curve(rows: Sequence[Mapping[str, Any]], term: str) -> bytes:
     """Plots a term against the step. In a long run each point is the mean over a stretch of steps."""
-    figure = Figure(figsize=(4.2, 2.7), layout="constrained")
-    axes = figure.subplots()
+    axes = _axes()
     training, validation = (
         np.array([(row["step"], row[key]) for row in rows if row.get(key) is not None]).reshape(-1, 2)
         for key in (term, f"val_{term}")
@@ -36,62 +36,49 @@ def loss_curve(rows: Sequence[Mapping[str, Any]], term: str) -> bytes:
     means = np.array([training[start : start + stretch].mean(axis=0) for start in range(0, len(training), stretch)])
     axes.plot(*means.reshape(-1, 2).T, color=_TRAINING, linewidth=1.4, marker="." * (len(means) == 1), label="training")
     if len(validation):
-        axes.plot(*validation.T, color=_VALIDATION, linewidth=1.4, marker="o", markersize=3.5, label="validation")
-    axes.legend(frameon=False, labelcolor=_INK)
-    axes.set_xlabel("step", color=_INK)
-    axes.xaxis.set_major_locator(MaxNLocator(5, integer=True))
-    return _svg(figure, axes, grid="y")
+        axes.plot(*validation.T, color=_VALIDATION, label="validation", **_DOTTED)
+    return _over_steps(axes)
 
 
 def recall_curve(rows: Sequence[Mapping[str, Any]], start: float | None) -> bytes:
     """Plots the validation mean recall against the step, from that of the starting weights if it is known."""
-    figure = Figure(figsize=(4.2, 2.7), layout="constrained")
-    axes = figure.subplots()
+    axes = _axes()
     points = [(row["step"], row["val_mean_recall"]) for row in rows if "val_mean_recall" in row]
     if start is not None:
         points.insert(0, (0, start))
         axes.axhline(start, color=_INK, linewidth=1, linestyle="--", label="starting weights")
-    axes.plot(*np.array(points).T, color=_VALIDATION, linewidth=1.4, marker="o", markersize=3.5, label="validation")
-    axes.legend(frameon=False, labelcolor=_INK)
-    axes.set_xlabel("step", color=_INK)
-    axes.xaxis.set_major_locator(MaxNLocator(5, integer=True))
-    return _svg(figure, axes, grid="y")
+    axes.plot(*np.array(points).T, color=_VALIDATION, label="validation", **_DOTTED)
+    return _over_steps(axes)
 
 
 def labels_curve(result: Mapping[str, Any]) -> bytes:
     """Plots the probe's accuracy against the labels for each class, with its intervals, and that of the start."""
-    figure = Figure(figsize=(4.2, 2.7), layout="constrained")
-    axes = figure.subplots()
+    axes = _axes()
     names = [str(k) for k in LABELS if f"top1_{k}" in result] + ["all"]
     keys, places = [f"top1_{name}" for name in names], range(len(names))
     values, lows, highs = ([result.get(key + end, result[key]) for key in keys] for end in ("", "_low", "_high"))
-    axes.plot(places, values, color=_TRAINING, linewidth=1.4, marker="o", markersize=3.5, label="trained")
+    axes.plot(places, values, color=_TRAINING, label="trained", **_DOTTED)
     axes.fill_between(places, lows, highs, color=_TRAINING, alpha=0.15, linewidth=0)
     if "start_top1_all" in result:
         starts = [result[f"start_{key}"] for key in keys]
         axes.plot(places, starts, color=_INK, linewidth=1, linestyle="--", marker=".", label="starting weights")
-        axes.legend(frameon=False, labelcolor=_INK)
     axes.set_xticks(places, [*names[:-1], f"all ({result['labels_a_class']:,.0f})"])
-    axes.set_xlabel("labels for each class", color=_INK)
-    axes.set_ylabel("accuracy", color=_INK)
-    return _svg(figure, axes, grid="y")
+    axes.set(xlabel="labels for each class", ylabel="accuracy")
+    return _svg(axes)
 
 
 def information_curve(rows: Sequence[Mapping[str, Any]], key: str, unit: str) -> bytes:
     """Plots an estimate by epoch, with its interval as a band, and its ceiling where that is close enough to matter."""
-    figure = Figure(figsize=(4.2, 2.7), layout="constrained")
-    axes = figure.subplots()
+    axes = _axes()
     epochs, values, lows, highs = (
         [row.get(name, row[key]) for row in rows] for name in ("epoch", key, f"{key}_low", f"{key}_high")
     )
-    axes.plot(epochs, values, color=_TRAINING, linewidth=1.4, marker="o", markersize=3.5)
+    axes.plot(epochs, values, color=_TRAINING, **_DOTTED)
     axes.fill_between(epochs, lows, highs, color=_TRAINING, alpha=0.15, linewidth=0)
     if (ceiling := rows[-1].get(f"{key}_ceiling", math.inf)) < 2 * max(values):
         axes.axhline(ceiling, color=_VALIDATION, linewidth=1.2, linestyle="--", label="ceiling")
-        axes.legend(frameon=False, labelcolor=_INK)
-    axes.set_xlabel("epoch", color=_INK)
-    axes.set_ylabel(unit, color=_INK)
-    return _svg(figure, axes, grid="y")
+    axes.set(xlabel="epoch", ylabel=unit)
+    return _svg(axes)
 
 
 def sweep_plot(summary: Summary) -> bytes:
@@ -101,16 +88,14 @@ def sweep_plot(summary: Summary) -> bytes:
     # Users' names are not TeX, and a browser may have the glyphs that matplotlib's font lacks.
     with rc_context({"text.parse_math": False}), warnings.catch_warnings(action="ignore"):
         # Made within this block, since an axis makes its label and its first tick at once.
-        figure = Figure(figsize=(7, 3.8), layout="constrained")
-        axes = figure.subplots()
         if not over_epochs and not means[0].point:
+            axes = _axes(7, 0.9 + 0.35 * len(means))
             rows = range(len(means))
             axes.errorbar([m.value for m in means], rows, xerr=_margins(means), fmt="o", color=_TRAINING)
             axes.set_yticks(rows, [printable(mean.label[:60]) for mean in means])
-            axes.set_ylim(len(means) - 0.5, -0.5)
-            axes.set_xlabel(printable(summary.figure), color=_INK)
-            figure.set_figheight(0.9 + 0.35 * len(means))
-            return _svg(figure, axes, grid="x")
+            axes.set(ylim=(len(means) - 0.5, -0.5), xlabel=printable(summary.figure))
+            return _svg(axes, grid="x")
+        axes = _axes(7, 3.8)
         key = "epochs" if over_epochs else list(means[0].point)[-1]
         lines: dict[str, dict[str, Mean]] = {}
         for mean in sorted(means, key=lambda mean: mean.epochs * over_epochs):
@@ -131,29 +116,36 @@ def sweep_plot(summary: Summary) -> bytes:
             for index, line in enumerate(lines.values())
         ]
         axes.set_xticks(range(len(ticks)), [printable(tick[:20]) for tick in ticks])
-        axes.set_xlabel(printable(key), color=_INK)
-        axes.set_ylabel(printable(summary.figure), color=_INK)
+        axes.set(xlabel=printable(key), ylabel=printable(summary.figure))
         if len(lines) > 1:
-            figure.legend(
-                drawn,
-                [printable(name[:60]) for name in lines],
-                loc="outside right center",
-                frameon=False,
-                labelcolor=_INK,
-            )
-        return _svg(figure, axes, grid="y")
+            names = [printable(name[:60]) for name in lines]
+            axes.figure.legend(drawn, names, loc="outside right center", frameon=False, labelcolor=_INK)
+        return _svg(axes)
 
 
 def _margins(means: Iterable[Mean]) -> list[float]:
     return [mean.margin or 0 for mean in means]
 
 
-def _svg(figure: Figure, axes: Axes, grid: Literal["x", "y"]) -> bytes:
+def _axes(width: float = 4.2, height: float = 2.7) -> Axes:
+    with rc_context({"axes.labelcolor": _INK}):
+        return Figure(figsize=(width, height), layout="constrained").add_subplot()
+
+
+def _over_steps(axes: Axes) -> bytes:
+    axes.set_xlabel("step")
+    axes.xaxis.set_major_locator(MaxNLocator(5, integer=True))
+    return _svg(axes)
+
+
+def _svg(axes: Axes, grid: Literal["x", "y"] = "y") -> bytes:
+    if axes.get_legend_handles_labels()[1]:
+        axes.legend(frameon=False, labelcolor=_INK)
     axes.tick_params(colors=_INK, length=0)
     axes.grid(axis=grid, color="#e4e7ec")
     axes.spines[:].set_visible(False)
     file = io.BytesIO()
     # With a fixed salt and no date, the same run gives the same bytes.
     with rc_context({"svg.hashsalt": "vtssl", "svg.fonttype": "none"}):
-        figure.savefig(file, format="svg", transparent=True, metadata={"Date": None})
+        cast(Figure, axes.figure).savefig(file, format="svg", transparent=True, metadata={"Date": None})
     return file.getvalue()

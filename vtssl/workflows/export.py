@@ -1,31 +1,17 @@
 """`vtssl export`: saves a run's model for use without vtssl."""
 
-from collections.abc import Callable
-from functools import partial
 from pathlib import Path
 
 from vtssl.console import log
 from vtssl.export.card import Training, write_card
-from vtssl.export.folders import save_as_captioner, save_for_library
 from vtssl.export.formats import check_holds
-from vtssl.export.graphs import save_as_onnx
-from vtssl.export.original import save_as_original
-from vtssl.export.router import save_as_router
 from vtssl.formats.files import new_folder
 from vtssl.network.identity import weights_identity
 from vtssl.network.loading import load
 from vtssl.network.model import Model
+from vtssl.registry import EXPORTS, resolve
 from vtssl.storage.runs import Run, read_kept
 from vtssl.workflows.history import trained_on_of
-
-_WRITERS: dict[str, Callable[[Model, Path], None]] = {
-    "original": save_as_original,
-    "sentence-transformers": save_as_router,
-    "captioner": save_as_captioner,
-    "onnx": save_as_onnx,
-    "timm": partial(save_for_library, library="timm"),
-    "transformers": partial(save_for_library, library="transformers"),
-}
 
 
 def export(run: Path, kind: str, out: Path) -> None:
@@ -35,7 +21,7 @@ def export(run: Path, kind: str, out: Path) -> None:
     check_holds(model, kind)
     training = _training(model, folder)
     with new_folder(out) as unfinished:
-        _WRITERS[kind](model, unfinished)
+        resolve(EXPORTS[kind].code)(model, unfinished)
         if model.task:
             model.task.export(unfinished)
         write_card(model, config, training, kind, unfinished)
