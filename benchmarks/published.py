@@ -16,8 +16,8 @@ from sentence_transformers import SentenceTransformer
 import vtssl
 from vtssl.data.sources.splits import Splits
 from vtssl.evaluation.features import image_features
+from vtssl.evaluation.gallery import RetrievalSet
 from vtssl.evaluation.retrieval import RECALL_AT, score_retrieval
-from vtssl.inference.gallery import Gallery
 from vtssl.network.starting import starting_model
 from vtssl.runtime.distributed import ALONE
 
@@ -54,7 +54,7 @@ def embeddings(files, texts, siglip, sentences, vision):
 
 def recalls(val, siglip):
     model = vtssl.load(siglip)
-    gallery = Gallery.of(model, image_features(model, None, val, ALONE, 0), ALONE)
+    gallery = RetrievalSet.of(model, image_features(model, None, val, ALONE, 0), ALONE)
     ours = score_retrieval(gallery)
     # Its model and its tokenizer only pass the embeddings on.
     same = SimpleNamespace(encode_image=lambda x: x, encode_text=lambda s: s)

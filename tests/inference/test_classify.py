@@ -52,7 +52,8 @@ def test_by_the_fine_tuned_layer(command, fine_tuned, photos, files):
 def test_by_the_stored_probe(command, own_run, model, photos, files, exclusive):
     weight = torch.randn(3, model.width, generator=torch.Generator().manual_seed(0)) / 100
     bias = torch.tensor([2.0, -2.0, 3.0])
-    StoredProbe(weight, bias, ["a", "b", "c"], exclusive, "image").write(own_run / "eval" / "probe.safetensors")
+    probe = StoredProbe(weight.numpy(), bias.numpy(), ["a", "b", "c"], exclusive, "image")
+    probe.write(own_run / "eval" / "probe.safetensors")
     results = json.loads(command("classify", own_run, "--images", photos, "--json").out)
     logits = model.encode_images(files) @ weight.T + bias
     check(results, files, "abc", logits.softmax(dim=1) if exclusive else logits.sigmoid())
@@ -60,7 +61,7 @@ def test_by_the_stored_probe(command, own_run, model, photos, files, exclusive):
 
 
 def test_a_probe_of_another_model_is_refused(own_run, files):
-    probe = StoredProbe(torch.zeros(2, 3), torch.zeros(2), ["a", "b"], True, "image")
+    probe = StoredProbe(torch.zeros(2, 3).numpy(), torch.zeros(2).numpy(), ["a", "b"], True, "image")
     probe.write(own_run / "eval" / "probe.safetensors")
     with pytest.raises(InputError, match="not fitted to this model"):
         vtssl.load(own_run).predict(files)

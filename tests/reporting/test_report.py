@@ -29,7 +29,7 @@ def evaluated(trained, scenes, tmp_path_factory):
     (folder / "data").mkdir()
     for number, name in enumerate(captions_of(scenes)):
         photo(number).save(folder / "data" / f'"><i>{name}')
-        entries.append({"image": f'"><i>{name}', "caption": f"{MARKUP} {number}", "labels": [f"<i>{number % 3}"]})
+        entries.append({"image": f'"><i>{name}', "caption": f"{MARKUP} {number}", "labels": [f"<i>{number // 2 % 3}"]})
     run = shutil.copytree(trained, folder / "<i>run")
     vtssl.evaluate(run, {"data.train": dump(folder / "data/pairs.json", entries), "data.val_share": 0.3})
     shutil.rmtree(folder / "data")

@@ -79,7 +79,9 @@ def test_twins_of_its_training_images_are_no_longer_scored(home):
 
 @pytest.mark.parametrize("gone", ["nothing", "data", "checkpoints", "both"])
 def test_what_it_trained_on_is_found_from_what_is_left(gone, home, tmp_path):
-    rows = [{"image": home / f"pictures/{number}.jpg", "caption": f"seen {number}"} for number in range(3)]
+    # It trained on the PNGs. Their JPEG twins are known by the data's pixels, of which format 2 stored no sketch.
+    ending = "png" if gone == "data" else "jpg"
+    rows = [{"image": home / f"pictures/{number}.{ending}", "caption": f"seen {number}"} for number in range(3)]
     test = as_csv(tmp_path / "test.csv", rows + [{"image": path, "caption": path.stem} for path in INPUTS["images"]])
     for folder in {"data": ["data"], "checkpoints": ["lora/checkpoints"], "both": ["data", "lora/checkpoints"]}.get(
         gone, ()
@@ -89,6 +91,7 @@ def test_what_it_trained_on_is_found_from_what_is_left(gone, home, tmp_path):
     for run in (home / "lora", heir):
         result = vtssl.evaluate(run, {"data.test": test}, split="test")["retrieval"]
         assert result["left_out"] == (0 if gone == "both" else 3)
+        assert result.get("exact_copies_only", False) == (gone == "data")
         assert ("cannot be known" in (run / "eval/test/report.html").read_text()) == (gone == "both")
 
 

@@ -20,6 +20,6 @@ def test_an_example_trains_and_prints_a_figure(script, scenes, tmp_path, monkeyp
     monkeypatch.setenv("LIGHTLY_DID_VERSION_CHECK", "True")  # Older versions do on import.
     monkeypatch.setattr(datasets.config, "HF_HUB_OFFLINE", True)
     monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", tmp_path / "cache")
-    runpy.run_path(str(script))
+    runpy.run_path(str(script), run_name="__main__")
     assert re.search(r"\d\.\d\d", capsys.readouterr().out)
     assert len(metrics(tmp_path / "runs" / script.stem.replace("_", "-"))) == 4

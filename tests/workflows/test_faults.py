@@ -68,7 +68,7 @@ def test_results_can_go_elsewhere_and_leave_the_run_as_it_is(own_run, trained, t
 
 
 def test_a_folder_that_cannot_be_written_is_named_before_any_work(own_run, command, monkeypatch):
-    monkeypatch.delattr(Model, "restore")
+    monkeypatch.delattr("vtssl.network.loading.restore_model")
     # Permissions would not stop root.
     refused = command("evaluate", own_run, "--out", own_run / "config.yaml" / "results")
     assert (refused.code, "cannot be written" in refused.err, "--out" in refused.err) == (2, True, True)

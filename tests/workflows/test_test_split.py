@@ -45,7 +45,9 @@ def run(finished, tmp_path):
 
 
 def files(folder):
-    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file() and path.parent.name != "cache"}
+    return {
+        path: path.read_bytes() for path in folder.rglob("*") if path.is_file() and folder / "cache" not in path.parents
+    }
 
 
 def test_test_results_stand_apart_from_those_on_validation(run, command):

@@ -46,9 +46,8 @@ def program(*words: str) -> int:
     if argv and argv[0] in _RUN_TOWERS:
         restart_keeping_freed_memory(argv)
     code = main(argv)
-    if not code and (
-        launch := sys.modules.get("vtssl.runtime.launch")
-    ):  # A command that never joined need not import torch.
+    # A command that never joined a launch need not import torch.
+    if not code and (launch := sys.modules.get("vtssl.runtime.launch")):
         launch.leave_launch()
     return code
 

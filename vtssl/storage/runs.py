@@ -114,7 +114,9 @@ class Run:
         name = self.path.as_posix()
         if any((self.path / file).is_file() for file in ("config.json", "open_clip_config.json")):
             return name
-        is_name = re.fullmatch(r"hf[-_]hub:.+|local-dir:.+|\w[\w.-]*/\w[\w.-]*(@[\w./-]+)?", name)
+        if re.match("hf[-_]hub:.|local-dir:.", name) and not self.path.exists():
+            return name
+        is_name = re.fullmatch(r"\w[\w.-]*/\w[\w.-]*(@[\w./-]+)?", name)
         among_runs = is_name and (self.path.parts[0] == "runs" or any(self.path.parent.glob("*/run.json")))
         return name if is_name and not among_runs and not self.path.exists() else None
 

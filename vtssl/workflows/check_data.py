@@ -8,9 +8,6 @@ from vtssl.data.sources.hints import hint_for
 from vtssl.data.sources.inspection import Inspection, Problem
 from vtssl.data.sources.splits import Splits, lists_nothing
 from vtssl.errors import InputError
-from vtssl.network.loading import load
-from vtssl.network.towers.base import tower_type
-from vtssl.network.towers.tokenizer import Counts
 from vtssl.settings.config import Config, is_run
 from vtssl.threads import batched
 
@@ -36,6 +33,9 @@ def check_data(config: Config) -> dict[str, Any]:
 def _tokens(inspection: Inspection, config: Config) -> dict[str, int | None]:
     """Counts the texts that would be cut, and notes a problem if the tower cannot read them."""
     # Only now, since they import torch, and a mistake in the data should not wait for that.
+    from vtssl.network.loading import load
+    from vtssl.network.towers.base import tower_type
+    from vtssl.network.towers.tokenizer import Counts
 
     tokenizer = None
     try:

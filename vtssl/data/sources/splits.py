@@ -259,7 +259,15 @@ class Splits:
             return plain
         free = (plain | listed.with_copies(np.isin(listed.digests, self.trained_on.validated))) & ~self._is_trained_on
         unseen = held_out(listed, self._data, listed.first_copies(), barred=~free)
-        return plain if self._data.allow_overlap and _are_too_few(unseen.sum(), plain.sum()) else unseen
+        if not _are_too_few(unseen.sum(), plain.sum()):
+            return unseen
+        if self._data.allow_overlap:
+            return plain
+        # New images make up the fewest that can be scored, as long as half of them remain.
+        fewest = min(_FEWEST_LEFT, plain.sum())
+        few = replace(self._data, val_share=(fewest + 0.5) / len(listed))
+        has_enough = (~self._is_trained_on).sum() >= 2 * fewest
+        return held_out(listed, few, listed.first_copies(), self._is_trained_on) if has_enough else unseen
 
     @cached_property
     def _held_out(self) -> Records:
