@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import resource
 import subprocess
 import sys
 import threading
@@ -12,6 +13,7 @@ from contextlib import contextmanager
 from functools import partial
 from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import torch
@@ -163,3 +165,15 @@ def stories(count):
             animal,
             [f"first a {animal} enters {place} {number}", f"then the {animal} {SOUNDS[animal]}", "at last it sleeps"],
         )
+
+
+@contextmanager
+def full_disk(most_bytes):
+    """A limit on the size of files fails a write halfway. Python would keep cut bytecode, and fail on it later."""
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    with mock.patch.object(sys, "dont_write_bytecode", True):
+        resource.setrlimit(resource.RLIMIT_FSIZE, (most_bytes, limits[1]))
+        try:
+            yield
+        finally:
+            resource.setrlimit(resource.RLIMIT_FSIZE, limits)

@@ -1,6 +1,5 @@
 import os
 import random
-import resource
 import signal
 import sys
 import threading
@@ -11,7 +10,7 @@ import pytest
 import safetensors.torch
 from crashing import RANDOM, TEN, crash
 from launching import PRETRAIN, finish, forked, started, steps_logged, wait_until
-from support import assert_same_weights, column, edit_json, settings_file, tiny
+from support import assert_same_weights, column, edit_json, full_disk, settings_file, tiny
 
 import vtssl
 from vtssl.tasks.augmentation import transform
@@ -143,14 +142,8 @@ def test_with_every_checkpoint_damaged_nothing_is_started_over(crashed, tmp_path
 def test_a_write_that_fails_leaves_the_last_good_checkpoint(scenes, unbroken, tmp_path):
     config = tiny(scenes, tmp_path, TEN | {"train.keep_checkpoints": 1})
     crash(config, at=4)
-    # Like a full disk, a limit on file size fails a write halfway.
-    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
-    resource.setrlimit(resource.RLIMIT_FSIZE, (30_000, limits[1]))
-    try:
-        with pytest.raises(vtssl.Error, match="make room"):
-            vtssl.pretrain(config)
-    finally:
-        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    with full_disk(30_000), pytest.raises(vtssl.Error, match="make room"):
+        vtssl.pretrain(config)
     assert saved(tmp_path) == ["step-00000003"]
     assert_same_run(vtssl.pretrain(config), unbroken)
 

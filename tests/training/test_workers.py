@@ -5,6 +5,7 @@ import os
 import pickle
 import resource
 import signal
+import sys
 import time
 
 import numpy as np
@@ -41,6 +42,7 @@ def checkpoints(run):
 def test_short_shared_memory_trains_the_same_weights_and_names_the_remedy(scenes, tmp_path, monkeypatch, caplog):
     def start(worker, start=workers._start):
         start(worker)
+        sys.dont_write_bytecode = True  # It would be cut too.
         resource.setrlimit(resource.RLIMIT_FSIZE, (10_000, 10_000))  # Shared memory is a file.
 
     workers._warn_of_short_memory.cache_clear()

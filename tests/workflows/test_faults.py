@@ -1,6 +1,5 @@
 """Commands that meet, are stopped, or run out of room."""
 
-import resource
 import signal
 import subprocess
 import sys
@@ -12,7 +11,7 @@ import pytest
 import torch
 from crashing import crash
 from manifests import as_csv, png
-from support import tiny
+from support import full_disk, tiny
 
 import vtssl
 from vtssl.formats.files import locked
@@ -102,15 +101,9 @@ def test_one_long_line_does_not_pad_all_others(lines, trained, tmp_path, command
 
 @pytest.mark.parametrize("kind", ["timm", "transformers", "sentence-transformers"])
 def test_a_full_disk_in_an_export_gives_one_line_and_leaves_nothing(kind, trained, aligned, tmp_path, command):
-    model, limits = (
-        aligned("siglip") if kind.startswith("sentence") else trained,
-        resource.getrlimit(resource.RLIMIT_FSIZE),
-    )
-    resource.setrlimit(resource.RLIMIT_FSIZE, (8000, limits[1]))
-    try:
+    model = aligned("siglip") if kind.startswith("sentence") else trained
+    with full_disk(8000):
         failed = command("export", model, "--format", kind, "--out", "out")
-    finally:
-        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
     assert (failed.code, "out cannot be written" in failed.err.splitlines()[-1]) == (1, True)
     assert not list(tmp_path.iterdir())
 
