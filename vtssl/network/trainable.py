@@ -37,6 +37,13 @@ def set_trainable(network: Network, config: Config, patch_dropout: PatchDropout)
     use_fastest_kernel(network)
 
 
+def set_mode(network: Network, training: bool, frozen_batch_norm: bool) -> None:
+    network.train(training)
+    for module in network.modules() if frozen_batch_norm else ():
+        if hasattr(module, "track_running_stats"):
+            module.eval()
+
+
 def freeze(network: Network, names: Iterable[str]) -> None:
     for name in names:
         network.get_parameter(name).requires_grad_(False)

@@ -61,11 +61,7 @@ class TrainingModule(nn.Module):
     def train(self, mode: bool = True) -> Self:
         """Leaves the terms' modes alone, since a user's loss may hold a teacher in eval mode."""
         self.training = mode
-        self.model.train(mode)
-        if self._config.image.frozen_batch_norm:
-            for module in self.model.modules():
-                if hasattr(module, "track_running_stats"):
-                    module.eval()
+        trainable.set_mode(self.model, mode, self._config.image.frozen_batch_norm)
         return self
 
     @contextmanager
