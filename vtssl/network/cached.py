@@ -58,7 +58,8 @@ class Lookup(NamedTuple):
         if (known := self._entry(f"{digest} {way}")).features is not None:
             return known
         # By the bytes that are decoded, since the file may have changed since its digest was taken.
-        entry = self._entry(f"{digest_of((file := held(image)).data)} {way}")
+        now = digest_of((file := held(image)).data)
+        entry = known if now == digest else self._entry(f"{now} {way}")
         return entry if entry.features is not None else entry._replace(needs=pixels(file).numpy())
 
     def text(self, text: str) -> Entry:

@@ -1,6 +1,6 @@
 """Vectors on disk, each under a key. Training's feature cache and the search index are both such a store."""
 
-import mmap
+import os
 import struct
 import threading
 import zlib
@@ -41,16 +41,17 @@ class FeatureStore:
 
     def read(self, keys: Sequence[bytes]) -> list[np.ndarray | None]:
         """The vector of each key, or None if it has none that is sound."""
+        found: dict[bytes, np.ndarray] = {}
         if self._most_bytes and keys:
-            with suppress(OSError, ValueError):  # An empty file cannot be mapped.
-                self._catch_up()
-                # Mapped anew, so that pages that have been read stop counting as memory.
-                with self._vectors.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as vectors:
-                    return [self._vector(key, vectors) for key in keys]
-        return [None] * len(keys)
+            with suppress(OSError):
+                found |= self._sound(keys)
+            with suppress(OSError):
+                if not found.keys() >= set(keys) and self._catch_up():
+                    found |= self._sound([key for key in keys if key not in found])
+        return list(map(found.get, keys))
 
     def append(self, keys: Sequence[bytes], vectors: Iterable[np.ndarray]) -> None:
-        """A later vector takes the place of its key's earlier one. One that is not finite is left out."""
+        """A key stands for one vector, so append it again only to replace a damaged one. NaN and inf are left out."""
         new = [(k, z.astype(_FLOAT).tobytes()) for k, z in zip(keys, vectors, strict=True) if np.isfinite(z).all()]
         if not (self.takes_more and new):
             return
@@ -80,10 +81,10 @@ class FeatureStore:
                     held.enter_context(lock)
             yield
 
-    def _catch_up(self) -> None:
-        """Reads the rows that any process has added."""
+    def _catch_up(self) -> bool:
+        """Reads the rows that any process has added, and says whether there were any."""
         if (size := self._rows.stat().st_size) // _ROW.size == len(self._table) // _ROW.size:
-            return
+            return False
         with self._catching_up, self._rows.open("rb") as file:
             if size < len(self._table):  # It was deleted, and has begun again.
                 self._table, self._places = bytearray(), {}
@@ -92,14 +93,20 @@ class FeatureStore:
             self._table += added[: len(added) - len(added) % _ROW.size]
             places = range(start, len(self._table), _ROW.size)
             self._places.update((added[place - start : place - start + KEY_BYTES], place) for place in places)
+        return True
 
-    def _vector(self, key: bytes, vectors: mmap.mmap) -> np.ndarray | None:
-        if (place := self._places.get(key)) is None:
-            return None
-        _, start, size, checksum = _ROW.unpack(self._table[place : place + _ROW.size])
-        content = vectors[start : start + size] if start + size <= len(vectors) else b""
-        is_sound = content and zlib.crc32(content, zlib.crc32(key)) == checksum
-        return np.frombuffer(content, _FLOAT) if is_sound else None
+    def _sound(self, keys: Sequence[bytes]) -> Iterator[tuple[bytes, np.ndarray]]:
+        """Not through a memory map, which takes long to make, and whose pages would count as memory."""
+        if not (places := {key: self._places[key] for key in keys if key in self._places}):
+            return
+        with self._vectors.open("rb", buffering=0) as file:
+            end = file.seek(0, os.SEEK_END)
+            for key, place in places.items():
+                _, start, size, checksum = _ROW.unpack(self._table[place : place + _ROW.size])
+                if size and start + size <= end:
+                    file.seek(start)
+                    if zlib.crc32(content := file.read(size), zlib.crc32(key)) == checksum:
+                        yield key, np.frombuffer(content, _FLOAT)
 
     @contextmanager
     def _if_possible(self) -> Iterator[None]:
