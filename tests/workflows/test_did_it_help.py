@@ -54,6 +54,16 @@ def test_a_paired_interval_is_that_of_the_mean_difference():
     assert results[0]["x_low"] < results[1]["x_high"], "Intervals of their own would not tell the two apart."
 
 
+@pytest.mark.parametrize("right", [40, 93, 120])
+def test_one_more_right_image_is_no_clear_difference(right):
+    better, worse = (
+        bootstrap.with_intervals({"x": bootstrap.mean(np.arange(150) < count)}, 150) for count in (right + 1, right)
+    )
+    for result in (better, worse):
+        result["x_resamples"] = result["x_resamples"].round(7)  # As a run stores them.
+    assert bootstrap.difference(better, worse, "x")[1] == 0 == bootstrap.difference(worse, better, "x")[2]
+
+
 def test_results_on_other_data_are_kept_and_compared_only_with_their_like(evaluated, own_scenes, command, tmp_path):
     (run, first), (start, _) = evaluated
     run = shutil.copytree(run, tmp_path / "run")

@@ -42,7 +42,9 @@ def difference(
     if drawn not in result or drawn not in other:
         return gap, None, None
     low, middle, high = np.nanpercentile(result[drawn] - other[drawn], [2.5, 50, 97.5]).tolist()
-    return gap, gap + low - middle, gap + high - middle
+    # Resamples are stored to 7 places, and an interval that ends at 0 must not exclude it by a rounding error.
+    low, high = (0.0 if abs(end) < 1e-6 else end for end in (gap + low - middle, gap + high - middle))
+    return gap, low, high
 
 
 def with_intervals(statistics: Mapping[str, Statistic], images: int, most: float = 1) -> dict[str, Any]:
