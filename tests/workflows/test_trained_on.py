@@ -44,7 +44,7 @@ def test_training_images_are_left_out_and_the_result_and_the_report_say_so(split
     mixed, clean = (retrieval(home / "a", home / f"{n}.csv", tmp_path / n, split) for n in ("mixed", "clean"))
     assert (counts(mixed), counts(clean)) == ((20, 20), (20, 0))
     assert (mixed["mean_recall"], mixed["start_mean_recall"]) == (clean["mean_recall"], clean["start_mean_recall"])
-    assert "20 more images were left out" in next((tmp_path / "mixed").rglob("report.html")).read_text()
+    assert "20 images that had been trained on" in next((tmp_path / "mixed").rglob("report.html")).read_text()
 
 
 def test_too_few_exit_2_and_a_flag_scores_them_and_says_so(home, command):

@@ -72,7 +72,7 @@ def overlap_notes(result: Result) -> list[str]:
     if result.get("exact_copies_only"):
         notes.append("Of some training images, only exact copies can be recognised, and not resized ones.")
     if left_out := result.get("left_out"):
-        notes.append(f"{left_out:,} more {things} were left out, since they had been trained on.")
+        notes.append(f"{left_out:,} {things} that had been trained on were left out of the scores.")
     if result.get("allow_overlap"):
         notes.append(f"data.allow_overlap is set, and {result['trained_on']:,} of these {things} had been trained on.")
     if shared := result.get("also_in_validation"):
