@@ -27,6 +27,8 @@ READERS: dict[str, Callable[[Path, Request], SplitReaders]] = {
     "images": folders.read,
 }
 LAYOUTS = (coco, omniglot, cifar10)
+# The images of COCO 2017, COCO 2014, Omniglot and CIFAR-10. They tell those from users' own data in the same layouts.
+PUBLISHED_SIZES = {"train": (118_287, 82_783, 19_280, 50_000), "held_out": (5000, 40_504, 13_180, 10_000)}
 SUFFIXES = {".csv": "csv", ".tsv": "csv", ".json": "json", ".jsonl": "jsonl", ".ndjson": "jsonl", ".parquet": "parquet"}
 
 
@@ -42,8 +44,8 @@ def open_root(root: Path, data: Request) -> SplitReaders:
     )
 
 
-def is_official(data: Request) -> bool:
-    """Whether the training source is COCO, Omniglot or CIFAR-10 in its published layout."""
+def has_official_layout(data: Request) -> bool:
+    """Whether the training source is laid out as COCO, Omniglot or CIFAR-10 is."""
     if not (source := data.train or data.root) or not Path(source).is_dir():
         return False
     is_plain_folder = data.train and READERS.get(str(data.format)) is folders.read

@@ -15,7 +15,7 @@ from vtssl.data.records import Records
 from vtssl.data.sources.copies import pictures_of, shared
 from vtssl.data.sources.digests import image_digests, sketches_of, text_digests
 from vtssl.data.sources.earlier_splits import earlier_training_sets
-from vtssl.data.sources.formats import is_official, open_root, open_source
+from vtssl.data.sources.formats import PUBLISHED_SIZES, has_official_layout, open_root, open_source
 from vtssl.data.sources.hints import hint_for
 from vtssl.data.sources.holding_out import held_out
 from vtssl.data.sources.listing import AlsoVal, Listing, Request, SplitReaders
@@ -221,13 +221,21 @@ class Splits:
         return self._names_val or ("val" in self._parts and not (self._data.val_share and not self.stream))
 
     @cached_property
-    def _is_official(self) -> bool:
-        return "dataset" not in self._datasets and is_official(self._data)
+    def _has_official_layout(self) -> bool:
+        return "dataset" not in self._datasets and has_official_layout(self._data)
+
+    def _is_of_official_layout(self, split: str) -> bool:
+        is_own = self._data.test is None if split == "test" else not self._names_val and self._has_own_val
+        return self._has_official_layout and is_own
 
     def is_published(self, split: str) -> bool:
-        """Whether a split is that of an official layout, which stays as it is even if it shares images."""
-        is_own = self._data.test is None if split == "test" else not self._names_val and self._has_own_val
-        return self._is_official and is_own
+        """Whether a split is that of COCO, Omniglot or CIFAR-10, which stays as it is even if it shares images."""
+        return self._is_of_official_layout(split) and all(map(self._may_be_published, (split, "train")))
+
+    def _may_be_published(self, split: str) -> bool:
+        with suppress(InputError):  # Often only the validation images have been downloaded.
+            return _has_published_size(split, self.listed(split))
+        return True
 
     @cached_property
     def _is_trained_on(self) -> np.ndarray:
@@ -323,8 +331,8 @@ class Splits:
             )
         records.digests = image_digests(records) if reads_images else text_digests(records)
         records.sketches = sketches_of(records) if reads_images else records.sketches
-        is_as_published = not reads_images or self.is_published("val" if split == "train" else split)
-        records.pictures = records.digests if is_as_published else pictures_of(records)
+        is_as_published = _has_published_size(split, records) and self._is_of_official_layout(split)
+        records.pictures = records.digests if is_as_published or not reads_images else pictures_of(records)
         return records
 
 
@@ -343,6 +351,10 @@ class Shots:
         if not scored.any():
             raise InputError(f"No class of {records.source} has more than probe.shots, {shots}, images. Lower it.")
         self.train, self.val = records.select(labelled), records.select(scored)
+
+
+def _has_published_size(split: str, records: Records) -> bool:
+    return len(records) in PUBLISHED_SIZES["train" if split == "train" else "held_out"]
 
 
 def _are_too_few(left: int, whole: int) -> bool:
