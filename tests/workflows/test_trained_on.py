@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -12,10 +13,12 @@ from stand_in_hub import stand_in_hub
 from support import metrics, one_tower, serving, stories, tiny, weights
 
 import vtssl
+from vtssl.data.sources.formats import PUBLISHED_SIZES
 from vtssl.data.sources.splits import Splits
 from vtssl.data.sources.trained_on import TrainedOn
 from vtssl.errors import InputError
 from vtssl.settings.sections import Data
+from vtssl.workflows.history import trained_on_of
 
 SEEN, UNSEEN = range(20), range(100, 120)
 
@@ -76,6 +79,27 @@ def test_an_export_holds_no_sketch(home, command, tmp_path):
     assert [len(TrainedOn.read(folder).sketches) for folder in (home / "a/model", tmp_path / "export")] == [40, 0]
     assert counts(result := retrieval(tmp_path / "export", home / "mixed.csv", None)) == (20, 20)
     assert result["exact_copies_only"] and "exact_copies_only" not in retrieval(home / "a", home / "mixed.csv", "out")
+
+
+def test_a_tower_from_within_an_export_remembers(command, tmp_path):
+    seen, mixed = manifest(tmp_path / "a.csv", SEEN), manifest(tmp_path / "b.csv", [*SEEN, *UNSEEN])
+    run = vtssl.pretrain(tiny(None, tmp_path / "a", {"data.train": seen, "data.val_share": 0}))
+    assert command("export", run, "--format", "sentence-transformers", "--out", "export").code == 0
+    towers = list(tmp_path.glob("export/*_Transformer"))
+    assert len(towers) == 2 and all(trained_on_of(tower).count for tower in towers)
+    text = next(tower for tower in towers if (tower / "tokenizer.json").exists())
+    heir = {"data.train": manifest(tmp_path / "c.csv", range(60, 80)), "data.val": mixed}
+    heir |= {"text.name": str(text), "text.pretrained": True, "text.vocabulary_size": None}
+    heir = vtssl.pretrain(tiny(None, tmp_path / "b", heir))
+    assert counts(vtssl.evaluate(heir, report=False)["retrieval"]) == (20, 20)
+
+
+def test_an_export_without_its_record_says_so(home, command, tmp_path):
+    assert command("export", home / "a", "--format", "original", "--out", "export").code == 0
+    (tmp_path / "export/trained-on.npz").unlink()
+    heir = adapted(tmp_path / "export", tmp_path / "b", {"data.train": home / "other.csv"})
+    for model in (tmp_path / "export", heir):
+        assert "cannot be known" in retrieval(model, home / "mixed.csv", None, "test")["unknown_training"]
 
 
 @pytest.mark.parametrize("name", ["local-dir:export", "shop/model"])
@@ -191,6 +215,18 @@ def test_a_test_set_that_is_named_on_resuming_changes_no_training_image(aligned,
     assert counts(vtssl.evaluate(tmp_path, split="test")["retrieval"]) == (20, 20)
 
 
+@pytest.mark.parametrize("sizes", [{}, {"held_out": (24,)}])
+def test_ones_own_data_in_cocos_layout_is_no_official_split(sizes, own_scenes, tmp_path):
+    train, val = (sorted((own_scenes / f"{split}2017").iterdir()) for split in ("train", "val"))
+    with patch.dict(PUBLISHED_SIZES, sizes):
+        run = vtssl.pretrain(tiny(own_scenes, tmp_path / "a", {"train.steps": None, "train.epochs": 1}))
+        for seen, copy in zip(train[:4], val, strict=False):
+            shutil.copy(seen, copy)
+        assert len(Splits(Data(root=str(own_scenes))).train) == 68
+        assert counts(vtssl.evaluate(run, report=False)["retrieval"]) == (20, 4)
+
+
+@patch.dict(PUBLISHED_SIZES, {"train": (72,), "held_out": (24,)})
 def test_an_official_split_stays_as_published_unless_other_data_brought_its_images(own_scenes, tmp_path):
     (first, *_), (copy, *others) = (sorted((own_scenes / f"{split}2017").iterdir()) for split in ("train", "val"))
     shutil.copy(first, copy)

@@ -2,6 +2,7 @@
 
 import math
 import os
+from pathlib import Path
 
 import torch
 
@@ -64,7 +65,11 @@ def load(path: str | os.PathLike[str], device: str | torch.device = "cpu") -> Mo
 
 def exported_training(name: str) -> TrainedOn:
     """What a model in a folder or on the hub has trained on, if vtssl exported it."""
-    return ((file := find("The model", name, FILE)) and TrainedOn.read(file.parent)) or NOTHING
+    if file := find("The model", name, FILE):
+        return TrainedOn.read(file.parent) or NOTHING
+    if (card := find("The model", name, "README.md")) and b"\nExported by vtssl" in card.read_bytes():
+        return TrainedOn(unknown=(f"What {Path(name).name} trained on cannot be known, since it has no {FILE}.",))
+    return NOTHING
 
 
 def _published(name: str) -> Model:

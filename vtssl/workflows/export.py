@@ -1,5 +1,6 @@
 """`vtssl export`: saves a run's model for use without vtssl."""
 
+import json
 from pathlib import Path
 
 from vtssl.console import log
@@ -25,8 +26,10 @@ def export(run: Path, kind: str, out: Path) -> None:
         if model.task:
             model.task.export(unfinished)
         write_card(model, config, training, kind, unfinished)
-        if training.trained_on.count or training.trained_on.unknown:
-            training.trained_on.without_sketches().write(unfinished)
+        # A tower in a folder of its own, whether of transformers or of timm, can be the start of another run.
+        configs = {file.parent: json.loads(file.read_bytes()) for file in unfinished.glob("*/config.json")}
+        for holder in [unfinished, *(own for own, keys in configs.items() if {"model_type", "architecture"} & {*keys})]:
+            training.trained_on.without_sketches().write(holder)
     if model.caption_decoder and kind != "captioner":
         log.warning(f"--format {kind} has no place for the caption decoder. --format captioner holds it.")
     log.info(f"Exported. Next: run the code in {out / 'README.md'}, which reproduces vtssl's results.")

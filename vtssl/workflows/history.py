@@ -39,7 +39,7 @@ def trained_on_of(
     if run.description.exists():
         return _of_earlier_run(run, datasets, heirs)
     if not (run.path / MODEL_DESCRIPTION).exists():
-        return NOTHING
+        return exported_training(str(run.path))
     owner = next((Run(folder) for folder in run.path.parents[:2] if Run(folder).description.exists()), None)
     return _of_earlier_run(owner, datasets, heirs) if owner else _unknown(run, "it is a model without its run")
 
