@@ -128,7 +128,9 @@ def test_its_index_needs_nothing_encoded_again(home, monkeypatch, tmp_path):
 def test_its_sweep_measures_nothing_again(command, monkeypatch, tmp_path):
     shutil.copytree(STORED / "sweep", tmp_path / "sweep")
     monkeypatch.setattr(sweep, "_in_own_process", lambda *_: pytest.fail("A cell ran again."))
-    assert "0.5444" in command("sweep", STORED / "sweep.yaml", "--out", "sweep").out
+    done = command("sweep", STORED / "sweep.yaml", "--out", "sweep")
+    assert "0.5444" in done.out
+    assert "cannot be known" in done.err and "cannot be known" in (tmp_path / "sweep/report.html").read_text()
 
 
 def test_its_shards_are_fetched_by_their_index():

@@ -1,10 +1,12 @@
 """A result, a probe and a model card are of the weights and the images that they say."""
 
+import csv
 import json
 import shutil
 
 import pytest
 import yaml
+from manifests import as_csv
 from photos import adapted, label, manifest
 from PIL import Image, ImageOps
 from published import shaken
@@ -83,6 +85,21 @@ def test_a_replaced_model_loses_its_results_and_its_probe(mine, data, command, t
     assert all(first == second for first, second in recalls(command("compare", run, "runs/mine", "--json")))
 
 
+def test_classify_fits_a_probe_again_whose_labels_have_changed(mine, data, command):
+    def classes():
+        done = command("classify", "runs/mine", "--images", data["data.val"], "--json")
+        return set(json.loads(done.out)[0]["scores"]), "fitted again" in done.err
+
+    vtssl.linear_eval(mine, data)
+    names = {label(number) for number in range(30)}
+    assert classes() == (names, False)
+    for file in data.values():
+        with file.open() as lines:
+            rows = [row | {"label": f"new {row['label']}"} for row in csv.DictReader(lines)]
+        as_csv(file, rows)
+    assert [classes(), classes()] == [({f"new {name}" for name in names}, again) for again in (True, False)]
+
+
 def test_results_on_other_pixels_are_computed_again(mine, data, command, tmp_path):
     first = adapted(mine, tmp_path / "first", data)
     second = shutil.copytree(first, tmp_path / "second")
@@ -113,8 +130,14 @@ def test_a_sweep_measures_again_on_changed_images(mine, data, command, tmp_path)
         assert command("sweep", "sweep.yaml", "--out", "sweep").code == 0
         return json.loads((tmp_path / "sweep/sweep.json").read_text())["rows"][0]["figures"]["retrieval.mean_recall"]
 
-    before = measured()
+    def is_reported(figure):
+        assert command("report", "sweep").code == 0
+        assert "cannot be known" not in (tmp_path / "sweep/report.html").read_text()
+        return str(figure) in (tmp_path / "sweep/results.csv").read_text()
+
+    assert is_reported(before := measured())
     invert(tmp_path, range(30, 54))
+    assert not is_reported(before)
     assert before != measured() == vtssl.evaluate(mine, data)["retrieval"]["mean_recall"]
 
 

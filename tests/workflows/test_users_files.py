@@ -7,7 +7,7 @@ from support import draw_characters, settings_file, tiny, tiny_views
 
 import vtssl
 from vtssl.formats.files import write_versioned
-from vtssl.reporting.sweep_report import write_sweep_report
+from vtssl.workflows.sweep import sweep_report
 
 
 def contents(folder):
@@ -90,13 +90,13 @@ def swept(tmp_path):
     row = {"panel": "", "variant": "a", "point": {}, "seed": 0, "folder": "a/seed-0", "steps": None, "epochs": 1}
     row |= {"measure": ["neighbours.top1"], "figures": {"neighbours.top1": 0.5}, "failure": None}
     write_versioned(tmp_path / "out/sweep.json", {"title": "mine", "rows": [row]})
-    return write_sweep_report(tmp_path / "out").parent
+    return sweep_report(tmp_path / "out").parent
 
 
 def test_a_sweep_deletes_only_its_own_stale_plots(swept):
     shutil.copy(swept / "plots/1.svg", swept / "plots/2.svg")
     mine(swept, "plots/3.svg", "plots/2024.svg")
-    write_sweep_report(swept)
+    sweep_report(swept)
     assert {plot.stem for plot in swept.glob("plots/*")} == {"1", "3", "2024"}
 
 

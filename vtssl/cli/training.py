@@ -53,13 +53,15 @@ def run_sweep(parser: ArgumentParser, argv: list[str]) -> int:
     arguments, given = settings.parse(parser, argv, offered=lambda key: key in ("data.root", "train.epochs", "device"))
     plan, out = read_sweep(arguments.sweep, given, arguments.seeds, arguments.only), arguments.out.expanduser()
     plan = plan.on_test() if arguments.split == "test" else plan
-    from vtssl.reporting.summary import failures, summarise
+    from vtssl.reporting.summary import failures, summarise, unchecked_note
     from vtssl.reporting.tables import print_means
     from vtssl.workflows.sweep import sweep
 
     rows = sweep(plan, out)
     for summary in summarise(rows):
         print_means(summary.title, summary.final(), in_steps=any(row["steps"] is not None for row in rows))
+    if note := unchecked_note(rows):
+        log.warning(note)
     log.info(f"Next: open {plan.results(out) / 'report.html'}. Every figure is in results.csv beside it.")
     for folder, failure in (failed := failures(rows)).items():
         print(printable_lines(f"vtssl: {folder} failed: {failure}"), file=sys.stderr)

@@ -53,7 +53,7 @@ def _store(probe: "FittedProbe", context: Context) -> None:
     file = context.run.probe
     if context.replaces_probe or not file.exists() or StoredProbe.read(file).weights not in (None, context.weights):
         settings = {key: value for key, value in context.config.flat().items() if for_probes(key) and key != "device"}
-        bias, origin = probe.biases - probe.mean @ probe.weights, (context.weights, context.train.identity(), settings)
+        bias, origin = probe.biases - probe.mean @ probe.weights, (context.weights, context.source.describe(), settings)
         layer = probe.weights.T.numpy(), bias.numpy(), context.classes, context.exclusive, context.modality
         StoredProbe(*layer, *origin).write(file)
 

@@ -26,8 +26,8 @@ class StoredProbe(NamedTuple):
     modality: str
     weights: str | None = None
     """The identity of the model that it was fitted to. Probes from before format 3 lack this and what follows."""
-    fitted_on: str | None = None
-    """The identity of the labelled examples."""
+    fitted_on: dict[str, Any] | None = None
+    """What `Splits.describe` gave for the labelled examples."""
     settings: dict[str, Any] | None = None
     """What fits it again."""
 

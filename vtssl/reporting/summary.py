@@ -64,5 +64,16 @@ def summarise(rows: Sequence[SweepRow]) -> list[Summary]:
     ]
 
 
+def unchecked_note(rows: Sequence[SweepRow]) -> str | None:
+    """Figures from before format 3 do not say which images they are of."""
+    if not (folders := {row["folder"] for row in rows if row["figures"] and not row.get("has_sources")}):
+        return None
+    return (
+        f"An earlier vtssl measured {len(folders)} of these runs. Whether their images have changed since then cannot "
+        "be known, and images that they had trained on were not left out. To score a run's last epoch again, delete "
+        "its measured*.json and repeat the sweep."
+    )
+
+
 def failures(rows: Sequence[SweepRow]) -> dict[str, str]:
     return {row["folder"]: row["failure"] for row in rows if row["failure"]}

@@ -1,4 +1,4 @@
-"""A sweep's results.csv, plots and report.html, from its sweep.json."""
+"""A sweep's results.csv, plots and report.html."""
 
 import base64
 import csv
@@ -6,16 +6,14 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
-from vtssl.formats.files import atomic, check_ours, not_ours, read_versioned
+from vtssl.formats.files import atomic, check_ours, not_ours
 from vtssl.reporting.pages import write_page
 from vtssl.reporting.plots import sweep_plot
-from vtssl.reporting.summary import SweepRow, failures, summarise
-from vtssl.settings.sweeps import DESCRIPTION
+from vtssl.reporting.summary import SweepRow, failures, summarise, unchecked_note
 
 
-def write_sweep_report(folder: Path) -> Path:
-    stored = read_versioned(folder / DESCRIPTION)
-    rows, sections = stored["rows"], []
+def write_sweep_report(folder: Path, title: str, rows: Sequence[SweepRow]) -> Path:
+    sections = []
     _write_csv(folder / "results.csv", rows)
     for number, summary in enumerate(summarise(rows), start=1):
         svg = sweep_plot(summary)
@@ -31,9 +29,10 @@ def write_sweep_report(folder: Path) -> Path:
     return write_page(
         folder / "report.html",
         "sweep.html.jinja",
-        name=stored["title"],
+        name=title,
         sections=sections,
         failures=failures(rows),
+        caution=unchecked_note(rows),
         cells=len({row["folder"] for row in rows}),
         unfinished=len({row["folder"] for row in rows if not row["figures"]}),
         in_steps=any(row["steps"] is not None for row in rows),

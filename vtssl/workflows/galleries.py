@@ -1,11 +1,14 @@
 """`vtssl search`, `vtssl classify` and `vtssl caption`. What can fail without the model comes before it is loaded."""
 
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from vtssl.console import log
+from vtssl.evaluation.current import Sources
 from vtssl.inference.classification import class_names, classify_images
+from vtssl.inference.embedder import Embedder
 from vtssl.inference.gallery import open_gallery
 from vtssl.inference.search import search_images
 from vtssl.inference.stored_probe import OutdatedProbe, StoredProbe
@@ -36,14 +39,20 @@ def classify(
     names = None if classes is None else class_names(classes)
     gallery = open_gallery(images, data, "--images")
     model = _load(run, device).embedder()
-    try:
-        return classify_images(model, gallery, names, prompt)
-    except OutdatedProbe:
-        from vtssl.workflows.evaluate import linear_eval
+    with suppress(OutdatedProbe):
+        if names or not _probe_data_has_changed(model):
+            return classify_images(model, gallery, names, prompt)
+    from vtssl.workflows.evaluate import linear_eval
 
-        log.info(f"The model of {run} has changed, so its probe is fitted again.")
-        linear_eval(run, (StoredProbe.read(Run.at(run).probe).settings or {}) | {"device": device})
-        return classify_images(model, gallery, names, prompt)
+    log.info(f"The model or the labelled data of {run} has changed, so its probe is fitted again.")
+    linear_eval(run, (StoredProbe.read(Run.at(run).probe).settings or {}) | {"device": device})
+    return classify_images(model, gallery, names, prompt)
+
+
+def _probe_data_has_changed(model: Embedder) -> bool:
+    if model.classifier() or not (model.probe_file and model.probe_file.exists()):
+        return False
+    return Sources().have_changed(StoredProbe.read(model.probe_file).fitted_on)
 
 
 def caption(run: str, images: str, data: Source, device: str) -> list[dict[str, Any]]:

@@ -48,9 +48,9 @@ def sweep(plan: Sweep, out: Path) -> list[dict[str, Any]]:
 
     def record() -> list[dict[str, Any]]:
         rows = _earlier_rows(plan, out, sources)
-        rows += [row for cell in plan.cells for row in _rows(cell, _measured(cell, out, sources), failures)]
+        rows += [row for cell in plan.cells for row in _rows(cell, _version(cell, out, sources), failures)]
         write_versioned(results / DESCRIPTION, {"title": plan.title, "rows": rows, "presets": presets})
-        write_sweep_report(results)
+        write_sweep_report(results, plan.title, rows)
         return rows
 
     with locked(out, f"Another sweep is running in {out}. Stop it, or choose another --out."):
@@ -69,6 +69,20 @@ def sweep(plan: Sweep, out: Path) -> list[dict[str, Any]]:
                     failures[cell.folder] = failure
                 record()
         return record()
+
+
+def sweep_report(results: Path) -> Path:
+    """Writes the table and the page again, without the figures whose images have changed."""
+    stored, sources = read_versioned(results / DESCRIPTION), Sources()
+    out, split = (results.parent, "test") if (results.parent / DESCRIPTION).exists() else (results, "val")
+
+    def is_current(row: dict[str, Any]) -> bool:
+        versions = _versions(out / row["folder"], split)
+        figures = (own["figures"].get(str(row["epochs"]), {}) for own in _current(versions, sources))
+        return not versions or any((row["figures"] or {}).items() <= own.items() for own in figures)
+
+    rows = [row if is_current(row) else row | {"figures": {}} for row in stored["rows"]]
+    return write_sweep_report(results, stored["title"], rows)
 
 
 def _presets(plan: Sweep, out: Path) -> dict[str, Any]:
@@ -92,12 +106,13 @@ def _earlier_rows(plan: Sweep, out: Path, sources: Sources) -> list[dict[str, An
     ]
 
 
-def _rows(cell: Cell, measured: _Figures, failures: dict[Path, str]) -> list[dict[str, Any]]:
+def _rows(cell: Cell, version: dict[str, Any], failures: dict[Path, str]) -> list[dict[str, Any]]:
     about = {"panel": cell.panel, "variant": cell.variant, "point": cell.point, "seed": cell.config.seed}
     about |= {"folder": cell.folder.as_posix(), "measure": cell.measure, "steps": cell.config.train.steps}
-    about["of"], failure, rows = _identity(cell), failures.get(cell.folder), []
+    about |= {"of": _identity(cell), "has_sources": "sources" in version}
+    failure, rows = failures.get(cell.folder), []
     for epochs in cell.epochs:
-        own = measured.get(str(epochs), {})
+        own = version.get("figures", {}).get(str(epochs), {})
         figures = {name: value for name, value in own.items() if name in cell.measure}
         ends = {name: [own.get(_end(name, end)) for end in ("low", "high")] for name in figures}
         whole = len(figures) == len(cell.measure)
@@ -117,10 +132,14 @@ def _current(versions: list[dict[str, Any]], sources: Sources) -> list[dict[str,
     return [own for own in versions if not any(map(sources.have_changed, own.get("sources", ())))]
 
 
-def _measured(cell: Cell, out: Path, sources: Sources) -> _Figures:
-    """A cell's stored figures. Those from other settings do not count."""
+def _version(cell: Cell, out: Path, sources: Sources) -> dict[str, Any]:
+    """What is stored of a cell for today's data. Figures from other settings do not count."""
     current = _current(_versions(out / cell.folder, cell.split), sources)
-    return next((own["figures"] for own in current if own["of"] == _identity(cell)), {})
+    return next((own for own in current if own["of"] == _identity(cell)), {})
+
+
+def _measured(cell: Cell, out: Path, sources: Sources) -> _Figures:
+    return _version(cell, out, sources).get("figures", {})
 
 
 def _lacking(cell: Cell, measured: _Figures) -> list[int]:
