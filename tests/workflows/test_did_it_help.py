@@ -120,7 +120,7 @@ def test_the_stored_probe_makes_the_predictions_that_were_scored(drawings, tmp_p
     }
     result, probe = vtssl.linear_eval(run, data | {"probe.penalty": 1.0}), StoredProbe.read(Run(run).probe)
     files = sorted((drawings / "images_evaluation").rglob("*.png"))
-    best = (vtssl.load(run).encode_images(files) @ probe.weight.T + probe.bias).argmax(dim=1)
+    best = (vtssl.load(run).encode_images(files).numpy() @ probe.weight.T + probe.bias).argmax(axis=1)
     right = [probe.classes[column] == file.parents[1].name for column, file in zip(best, files, strict=True)]
     assert np.mean(right) == pytest.approx(result["top1"]) != 1 / len(probe.classes)
 

@@ -96,8 +96,11 @@ def _has_changes(overrides: Mapping[str, Any]) -> bool:
 
 def _usable(results: CurrentResults, kind: str, overrides: Mapping[str, Any]) -> list[Result]:
     """A figure on training images is compared only when that is asked for again."""
-    allowed = results.run.read_config().for_evaluation(overrides).data.allow_overlap
-    return [result for result in results.of_kind(kind) if allowed or not result.get("allow_overlap")]
+    return [
+        result
+        for result in results.of_kind(kind)
+        if not result.get("allow_overlap") or results.run.read_config().for_evaluation(overrides).data.allow_overlap
+    ]
 
 
 def _on_same_rows(results: CurrentResults, kind: str, first: Result, overrides: Mapping[str, Any]) -> Result:
