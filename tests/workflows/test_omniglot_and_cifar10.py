@@ -14,7 +14,8 @@ from support import serving, tiny_views
 import vtssl
 from vtssl.data.images.decoding import decode
 from vtssl.data.sources.download import Archive
-from vtssl.data.sources.splits import Shots, Splits
+from vtssl.data.sources.splits import Splits
+from vtssl.evaluation.shots import Shots
 from vtssl.network.starting import starting_model
 from vtssl.settings.sections import Data
 from vtssl.training.optimizer import learning_rate

@@ -12,10 +12,11 @@ from torch import Tensor
 from vtssl.console import log
 from vtssl.data.records import Records, distinct_classes
 from vtssl.data.sampling.samplers import labelled_share
-from vtssl.data.sources.splits import Scored, Shots, Splits
+from vtssl.data.sources.splits import Scored, Splits
 from vtssl.errors import InputError
 from vtssl.evaluation.features import Features, image_features, record_text_features
 from vtssl.evaluation.gallery import RetrievalSet
+from vtssl.evaluation.shots import Shots
 from vtssl.network.cached import CachedTower, cacheable_trunk
 from vtssl.network.identity import weights_identity
 from vtssl.network.loading import load

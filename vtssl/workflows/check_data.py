@@ -6,7 +6,8 @@ from vtssl.console import log
 from vtssl.data.records import distinct_classes
 from vtssl.data.sources.hints import hint_for
 from vtssl.data.sources.inspection import Inspection, Problem
-from vtssl.data.sources.splits import Splits, lists_nothing
+from vtssl.data.sources.listed_splits import lists_nothing
+from vtssl.data.sources.splits import Splits
 from vtssl.errors import InputError
 from vtssl.settings.config import Config, is_run
 from vtssl.threads import batched
