@@ -7,7 +7,7 @@ from support import draw_characters, settings_file, tiny, tiny_views
 
 import vtssl
 from vtssl.formats.files import write_versioned
-from vtssl.workflows.sweep import sweep_report
+from vtssl.workflows.sweep_figures import sweep_report
 
 
 def contents(folder):

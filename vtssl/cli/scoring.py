@@ -84,7 +84,7 @@ def run_report(parser: ArgumentParser, argv: list[str]) -> None:
     parser.add_argument("folder", type=Path, metavar="RUN_OR_SWEEP", help="its folder")
     folder = parser.parse_args(argv).folder.expanduser()
     from vtssl.reporting.report import write_report
-    from vtssl.workflows.sweep import sweep_report
+    from vtssl.workflows.sweep_figures import sweep_report
 
     page = sweep_report(folder) if (folder / DESCRIPTION).exists() else write_report(Run(folder))
     print(printable(str(page)))

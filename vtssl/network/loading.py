@@ -68,7 +68,7 @@ def exported_training(name: str) -> TrainedOn:
     if file := find("The model", name, FILE):
         return TrainedOn.read(file.parent) or NOTHING
     if (card := find("The model", name, "README.md")) and b"\nExported by vtssl" in card.read_bytes():
-        return TrainedOn(unknown=(f"What {Path(name).name} trained on cannot be known, since it has no {FILE}.",))
+        return TrainedOn.not_known(Path(name), f"it has no {FILE}")
     return NOTHING
 
 

@@ -26,13 +26,17 @@ def export(run: Path, kind: str, out: Path) -> None:
         if model.task:
             model.task.export(unfinished)
         write_card(model, config, training, kind, unfinished)
-        # A tower in a folder of its own, whether of transformers or of timm, can be the start of another run.
-        configs = {file.parent: json.loads(file.read_bytes()) for file in unfinished.glob("*/config.json")}
-        for holder in [unfinished, *(own for own, keys in configs.items() if {"model_type", "architecture"} & {*keys})]:
+        for holder in [unfinished, *_tower_folders(unfinished)]:
             training.trained_on.without_sketches().write(holder)
     if model.caption_decoder and kind != "captioner":
         log.warning(f"--format {kind} has no place for the caption decoder. --format captioner holds it.")
     log.info(f"Exported. Next: run the code in {out / 'README.md'}, which reproduces vtssl's results.")
+
+
+def _tower_folders(export: Path) -> list[Path]:
+    """A tower in a folder of its own, whether of transformers or of timm, can be the start of another run."""
+    configs = export.glob("*/config.json")
+    return [file.parent for file in configs if json.loads(file.read_bytes()).keys() & {"model_type", "architecture"}]
 
 
 def _training(model: Model, given: Run) -> Training:

@@ -41,7 +41,9 @@ def trained_on_of(
     if not (run.path / MODEL_DESCRIPTION).exists():
         return exported_training(str(run.path))
     owner = next((Run(folder) for folder in run.path.parents[:2] if Run(folder).description.exists()), None)
-    return _of_earlier_run(owner, datasets, heirs) if owner else _unknown(run, "it is a model without its run")
+    if owner is None:
+        return TrainedOn.not_known(run.path, "it is a model without its run")
+    return _of_earlier_run(owner, datasets, heirs)
 
 
 def trained_on_so_far(run: Run, config: Config, datasets: Mapping[str, Any]) -> TrainedOn:
@@ -65,7 +67,7 @@ def _inherited(config: Config, heirs: tuple[Path, ...]) -> TrainedOn:
     for name in dict.fromkeys([config.init] if config.init else towers):
         found |= trained_on_of(name, heirs=heirs)
         if Path(name).is_absolute() and not Path(name).exists():
-            found |= _unknown(Run(Path(name)), "it is gone")
+            found |= TrainedOn.not_known(Path(name), "it is gone")
     return found
 
 
@@ -75,7 +77,7 @@ def _of_earlier_run(run: Run, datasets: Mapping[str, Any], heirs: tuple[Path, ..
     if not (launch.steps or config.fits_heads):
         return inherited
     if launch.data_changed:
-        return inherited | _unknown(run, "its data was read by other rules")
+        return inherited | TrainedOn.not_known(run.path, "its data was read by other rules")
     sampled, sampler = _stored_digests(run), None
     with suppress(InputError):
         if not (splits := Splits(config.data, config.task.needs, datasets=datasets)).stream:
@@ -89,7 +91,7 @@ def _of_earlier_run(run: Run, datasets: Mapping[str, Any], heirs: tuple[Path, ..
         return inherited | same | TrainedOn(sampled=np.setdiff1d(sampled, now))
     if len(sampled):
         return inherited | TrainedOn(sampled=sampled, exact_only=True)
-    return inherited | _unknown(run, "its data is gone or streamed, or reads differently now")
+    return inherited | TrainedOn.not_known(run.path, "its data is gone or streamed, or reads differently now")
 
 
 def _stored_digests(run: Run) -> np.ndarray:
@@ -97,7 +99,3 @@ def _stored_digests(run: Run) -> np.ndarray:
         with suppress(OSError, KeyError, InputError, safetensors.SafetensorError):
             return np.setdiff1d(safetensors.numpy.load_file(folder / "images.safetensors")["digests"], 0)
     return np.zeros(0, np.int64)
-
-
-def _unknown(run: Run, reason: str) -> TrainedOn:
-    return TrainedOn(unknown=(f"What {run.path.name} trained on cannot be known, since {reason}.",))

@@ -25,10 +25,10 @@ from vtssl.storage.runs import Run
 from vtssl.training.workers import start_method
 from vtssl.workflows.evaluate import measure
 from vtssl.workflows.pretrain import pretrain
+from vtssl.workflows.sweep_figures import MEASURED, still_current, versions_of
 
 # By the number of epochs, and then by name.
 _Figures = dict[str, dict[str, float]]
-_MEASURED = {"val": "measured.json", "test": "measured-test.json"}
 _HAS_FORKSERVER = "forkserver" in multiprocessing.get_all_start_methods()
 
 
@@ -71,20 +71,6 @@ def sweep(plan: Sweep, out: Path) -> list[dict[str, Any]]:
         return record()
 
 
-def sweep_report(results: Path) -> Path:
-    """Writes the table and the page again, without the figures whose images have changed."""
-    stored, sources = read_versioned(results / DESCRIPTION), Sources()
-    out, split = (results.parent, "test") if (results.parent / DESCRIPTION).exists() else (results, "val")
-
-    def is_current(row: dict[str, Any]) -> bool:
-        versions = _versions(out / row["folder"], split)
-        figures = (own["figures"].get(str(row["epochs"]), {}) for own in _current(versions, sources))
-        return not versions or any((row["figures"] or {}).items() <= own.items() for own in figures)
-
-    rows = [row if is_current(row) else row | {"figures": {}} for row in stored["rows"]]
-    return write_sweep_report(results, stored["title"], rows)
-
-
 def _presets(plan: Sweep, out: Path) -> dict[str, Any]:
     """The values of each preset when the sweep first used it, so that seeds added later are comparable."""
     stored = upgrade.sweep_presets(read_versioned(out / DESCRIPTION)) if (out / DESCRIPTION).exists() else {}
@@ -101,7 +87,7 @@ def _earlier_rows(plan: Sweep, out: Path, sources: Sources) -> list[dict[str, An
         for row in stored
         if (folder := Path(row["folder"])) not in chosen
         and folder.parent.name in plan.groups
-        and (not row["figures"] or _current(_versions(out / folder, plan.split)[:1], sources))
+        and (not row["figures"] or still_current(versions_of(out / folder, plan.split)[:1], sources))
         and identities.get(folder.parent, row["of"]) == row["of"]
     ]
 
@@ -121,20 +107,9 @@ def _rows(cell: Cell, version: dict[str, Any], failures: dict[Path, str]) -> lis
     return rows
 
 
-def _versions(folder: Path, split: str) -> list[dict[str, Any]]:
-    """What has been measured of a cell, the latest first. Figures on earlier data stay, since that may come back."""
-    stored = read_versioned(file) if (file := folder / _MEASURED[split]).exists() else {}
-    return [stored, *stored.pop("on_other_data", ())] if stored else []
-
-
-def _current(versions: list[dict[str, Any]], sources: Sources) -> list[dict[str, Any]]:
-    """Figures on images that have changed since must not be averaged with new ones."""
-    return [own for own in versions if not any(map(sources.have_changed, own.get("sources", ())))]
-
-
 def _version(cell: Cell, out: Path, sources: Sources) -> dict[str, Any]:
     """What is stored of a cell for today's data. Figures from other settings do not count."""
-    current = _current(_versions(out / cell.folder, cell.split), sources)
+    current = still_current(versions_of(out / cell.folder, cell.split), sources)
     return next((own for own in current if own["of"] == _identity(cell)), {})
 
 
@@ -203,8 +178,8 @@ def _report_failure(cell: Cell, out: Path, scratch: str, workers_by: str, sendin
 
 def _run(cell: Cell, out: Path) -> None:
     run, now = Run(out / cell.folder, cell.split), Sources()
-    measured, versions = _measured(cell, out, now), _versions(run.path, cell.split)
-    outdated = [own for own in versions if not _current([own], now)]
+    measured, versions = _measured(cell, out, now), versions_of(run.path, cell.split)
+    outdated = [own for own in versions if not still_current([own], now)]
     before = run.read_config() if run.read_metrics() else None
     if before and _deciding_length(before) != _deciding_length(cell.config):
         raise InputError(f"{run.path} has another length, and so another schedule. Choose another --out.")
@@ -221,7 +196,7 @@ def _run(cell: Cell, out: Path) -> None:
             )
             sources = [source_of(run, name, result) for name, result in results.items()]
             stored = {"of": _identity(cell), "figures": measured, "sources": sources, "on_other_data": outdated}
-            write_versioned(run.path / _MEASURED[cell.split], stored)
+            write_versioned(run.path / MEASURED[cell.split], stored)
         elif outdated:
             log.warning(f"The data of {run.path} has changed, and it cannot go back to epoch {epochs} to be scored.")
 

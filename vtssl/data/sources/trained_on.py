@@ -55,6 +55,10 @@ class TrainedOn:
         return cls(digests, sketched[keep], sketches[keep])
 
     @classmethod
+    def not_known(cls, model: Path, reason: str) -> "TrainedOn":
+        return cls(unknown=(f"What {model.name} trained on cannot be known, since {reason}.",))
+
+    @classmethod
     def read(cls, folder: Path) -> "TrainedOn | None":
         """None if the folder has no such record."""
         if not (file := folder / FILE).is_file():
