@@ -3,6 +3,7 @@
 import csv
 import json
 import shutil
+from contextlib import chdir
 
 import pytest
 import yaml
@@ -131,7 +132,8 @@ def test_a_sweep_measures_again_on_changed_images(mine, data, command, tmp_path)
         return json.loads((tmp_path / "sweep/sweep.json").read_text())["rows"][0]["figures"]["retrieval.mean_recall"]
 
     def is_reported(figure):
-        assert command("report", "sweep").code == 0
+        with chdir(tmp_path / "sweep"):
+            assert command("report", ".").code == 0
         assert "cannot be known" not in (tmp_path / "sweep/report.html").read_text()
         return str(figure) in (tmp_path / "sweep/results.csv").read_text()
 

@@ -25,7 +25,8 @@ def still_current(versions: list[dict[str, Any]], sources: Sources) -> list[dict
 def sweep_report(results: Path) -> Path:
     """Writes the table and the page again, without the figures whose images have changed."""
     stored, sources = read_versioned(results / DESCRIPTION), Sources()
-    out, split = (results.parent, "test") if (results.parent / DESCRIPTION).exists() else (results, "val")
+    above = results.resolve().parent
+    out, split = (above, "test") if (above / DESCRIPTION).exists() else (results, "val")
 
     def is_current(row: dict[str, Any]) -> bool:
         versions = versions_of(out / row["folder"], split)
