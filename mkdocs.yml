@@ -47,7 +47,11 @@ nav:
   - Home: README.md
   - Guides:
       - Your data: docs/your-data.md
+      - A catalogue: docs/catalogue.md
+      - docs/audit.md
       - Adapting: docs/adapting.md
+      - docs/time.md
+      - docs/classes.md
       - docs/models.md
       - docs/comparing.md
       - docs/using.md

@@ -11,7 +11,7 @@ from measure import megabytes
 from torch import Tensor
 
 from vtssl.evaluation.metrics import multi_label_metrics
-from vtssl.evaluation.probe import fit_probe
+from vtssl.evaluation.probe_fitting import fit_probe
 
 VAL, CLASSES = 5_000, 80
 

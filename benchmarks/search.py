@@ -22,8 +22,8 @@ import vtssl
 from vtssl.data.scenes import draw_scenes
 from vtssl.data.sources.readers.folders import image_files
 from vtssl.inference.gallery import open_gallery
+from vtssl.inference.index import open_index
 from vtssl.inference.keys import image_keys
-from vtssl.inference.search import open_index
 from vtssl.network.model import Model
 
 QUERY, WIDTH, IN_A_FOLDER = "a red circle", 768, 1000

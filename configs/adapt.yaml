@@ -14,6 +14,8 @@ text:
   trainable_blocks: 1
   lr_scale: 1.0
 objective:
+  bound: cpc  # In small batches it gains far more than SigLIP's own sigmoid loss.
+  temperature: 0.03
   inverse: 0.0
   inverse_on: projections
 train:

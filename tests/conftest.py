@@ -5,11 +5,13 @@ import shutil
 from pathlib import Path
 from types import SimpleNamespace
 
+import colours
 import published
 import pytest
 from accelerators import DEVICE
 from adapting import save_towers
 from hypothesis import settings
+from playwright.sync_api import sync_playwright
 from support import draw_characters, one_tower, stories, tiny
 
 import vtssl
@@ -170,6 +172,16 @@ def command(capsys, monkeypatch, tmp_path):
     return run
 
 
+@pytest.fixture(scope="module")
+def browser():
+    program = shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")
+    if program is None:
+        pytest.skip("needs Chromium")
+    with sync_playwright() as playwright:
+        # No name resolves, so the browser's own services reach nothing either.
+        yield playwright.chromium.launch(executable_path=program, args=["--host-resolver-rules=MAP * ~NOTFOUND"])
+
+
 def _saved_once(save, tmp_path_factory):
     return functools.cache(lambda kind: save(kind, tmp_path_factory.mktemp(kind)))
 
@@ -188,3 +200,8 @@ def vision_model(tmp_path_factory):
 @pytest.fixture(scope="session")
 def towers(scenes, tmp_path_factory):
     return save_towers(tmp_path_factory.mktemp("towers"), scenes)
+
+
+@pytest.fixture(scope="session")
+def deep_siglip(aligned, tmp_path_factory):
+    return colours.save_siglip(aligned("siglip"), tmp_path_factory.mktemp("deep-siglip"))

@@ -1,5 +1,7 @@
 """Each script in benchmarks/ runs at a tiny size, with no network. Its figures mean nothing here."""
 
+import itertools
+import json
 import os
 import re
 import runpy
@@ -16,8 +18,7 @@ import pytest
 import timm
 import torch
 from huggingface_hub import constants
-from manifests import captions_of, dump
-from photos import photo
+from photos import label, manifest, photo
 from PIL import Image
 from preloaded import LIBRARIES, Preloaded
 from sentence_transformers import SentenceTransformer
@@ -29,7 +30,7 @@ import vtssl
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(sys.platform != "linux", reason="needs Linux")]
 
 FOLDER = ROOT / "benchmarks"
-NOT_SCRIPTS = {"arithmetic", "inference", "loading", "measure", "trainers"}
+NOT_SCRIPTS = {"arithmetic", "inference", "loading", "measure", "peer", "trainers"}
 # With GLIBC_TUNABLES set, a script does not replace this process with one that has a tuned allocator.
 ENV = {"HF_HUB_OFFLINE": "1", "CUDA_VISIBLE_DEVICES": "", "GLIBC_TUNABLES": ""}
 SPREAD = r"[\d.]+ \([\d.]+ to [\d.]+\)"
@@ -100,6 +101,13 @@ def figures(printed):
 
 def test_every_script_has_a_test():
     assert {path.stem for path in FOLDER.glob("*.py") if f"test_{path.stem}" not in globals()} == NOT_SCRIPTS
+
+
+def test_audit(run, aligned, tmp_path):
+    assert len(re.findall(r"\d+ s, [\d,]+ MB", run("size", "--pairs", 90))) == 2
+    given = [manifest(tmp_path / "m.csv", range(90)), "--model", aligned("clip"), "--seeds", 1]
+    assert figures(run("shuffled", *given)) == 4
+    assert run("leaving_out", *given).count("the gain without") == 3
 
 
 def test_check_data(run, forked_commands):
@@ -210,12 +218,32 @@ def test_text_towers(run, scenes, corpus, config, tmp_path):
     assert figures(run(scenes, corpus, tmp_path / "out", "--config", config, "--small", small, *sizes)) == 4
 
 
-def test_time_to_quality(run, forked_commands, scenes, pair, tmp_path):
-    rows = [{"image": str(scenes / "train2017" / name), "caption": own[0]} for name, own in captions_of(scenes).items()]
-    data = ["--train", dump(tmp_path / "train.json", rows[:48]), "--val", dump(tmp_path / "val.json", rows[48:])]
-    shared = [*data, "--size", 32, "--towers", *pair]
-    run("open_clip", *shared, "--out", "a", "--curves", "a.json", "--lr", 1e-3, "--epochs", 1, "--batch-size", 16)
-    run("vtssl", *shared, "--out", "b", "--curves", "b.json", "--train.steps", 2, "--train.batch_size", 16)
-    printed = run("compare", "a.json", "b.json")
-    assert "Not comparable" not in printed
-    assert re.search(r"open_clip's best is [\d.]+% at .*\nvtssl .* (first|never) reaches that", printed)
+def splits_of(folder, counts=(48, 12, 12)):
+    """The three manifests of a data set with captions and labels."""
+    (folder / "images").mkdir(parents=True)
+    numbers = iter(range(sum(counts)))
+    for split, count in zip(("train", "val", "test"), counts, strict=True):
+        rows = []
+        for number in itertools.islice(numbers, count):
+            photo(number).save(folder / f"images/{number}.png")
+            rows.append({"image": f"images/{number}.png", "caption": f"a picture {number}", "label": label(number)})
+        (folder / f"{split}.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    return folder
+
+
+def test_time_to_quality(run, forked_commands, aligned, tmp_path):
+    shared = [splits_of(tmp_path / "photos"), "--out", "out", "--model", aligned("siglip")]
+    run("pass", *shared)
+    run("start", *shared)
+    run("vtssl", *shared, "--minutes", 9, "--train.steps", 2, "--train.precision", "fp32")
+    run("open_clip", *shared, "--images", 40, "--lr", 1e-3, "--same-model", aligned("open_clip_siglip"))
+    points = [json.loads(line) for line in (tmp_path / "out/points.jsonl").read_text().splitlines()]
+    assert [point["trainer"] for point in points] == ["one pass", "the start", "vtssl", "open_clip"]
+    assert all(0 < point["recall"] <= 1 for point in points[1:])
+    assert Image.open(run("plot", "--out", "out").strip()).width > 500
+
+
+def test_few_shots(run, aligned, tmp_path):
+    printed = run(splits_of(tmp_path / "photos"), "--model", aligned("siglip"), "--shots", 6, "--seeds", 1)
+    assert re.search(rf"balanced accuracy of adapt \| {SPREAD}", printed)
+    assert re.search(rf"others rejected \| {SPREAD}", printed)

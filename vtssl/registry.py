@@ -131,14 +131,21 @@ TOWERS = {
 ALIGNED = {"open_clip": "network.published.from_open_clip", "transformers": "network.published.from_transformers"}
 
 # The kinds of stage that `settings.plan.make_plan` may put in a plan.
-STAGES = {"fit_heads": "training.fitted_heads:FitHeads", "train": "training.optimisation:Optimisation"}
+STAGES = {
+    "fit_heads": "training.fitted_heads:FitHeads",
+    "fit_text_head": "training.text_head:FitTextHead",
+    "fit_classifier": "training.classes:FitClassifier",
+    "train": "training.optimisation:Optimisation",
+}
 
 # Each writes eval/<name>.json. They run, and the report shows them, in this order.
 EVALUATIONS = {
     "blanks": "evaluation.cloze:Cloze",
     "lean": "evaluation.bias:BiasDirection",
     "retrieval": "evaluation.retrieval:Retrieval",
+    "attributes": "evaluation.attributes:Attributes",
     "captions": "evaluation.captions:Captioning",
+    "classifier": "evaluation.finetuned:Classified",
     "zero_shot": "evaluation.zero_shot:ZeroShot",
     "pretext": "evaluation.pretext:Pretext",
     "finetuned": "evaluation.finetuned:FineTuned",

@@ -62,8 +62,8 @@ def test_what_is_beyond_a_limit_is_refused_and_the_rest_is_scored(
 def test_training_ranks_only_a_part_of_a_large_validation_set(towers, aligned, monkeypatch, tmp_path):
     sizes = []
     monkeypatch.setattr(recall, "standard_ranks", lambda x, *rest: sizes.append(len(x)) or standard_ranks(x, *rest))
-    monkeypatch.setattr("vtssl.training.optimisation._MOST_TO_CHOOSE_BY", 20)
-    monkeypatch.setattr("vtssl.training.fitted_heads._MOST_TO_CHOOSE_BY", 10)
+    monkeypatch.setattr("vtssl.training.start.MOST_TO_CHOOSE_BY", 20)
+    monkeypatch.setattr("vtssl.training.fitted_heads.MOST_TO_FIT_BY", 10)
     data = {
         "data.train": manifest(tmp_path / "a.csv", range(16)),
         "data.val": manifest(tmp_path / "b.csv", range(20, 50)),

@@ -41,6 +41,19 @@ def test_the_interval_of_a_share_is_the_binomial_one_and_an_images_captions_coun
     assert ends == pytest.approx([0.451, 0.549] * 2, abs=0.008)
 
 
+def test_a_group_is_drawn_whole_and_without_groups_the_draws_are_numpys():
+    right, rng = np.arange(400) % 2 == 0, np.random.default_rng(0)
+    plain = [right[rng.integers(400, size=400)].mean() for _ in range(bootstrap.RESAMPLES)]
+    for values, groups in [(right, 400), (right, np.arange(400) * 3), (np.tile(right, 5), np.tile(np.arange(400), 5))]:
+        assert bootstrap.intervals({"x": bootstrap.mean(values)}, groups)["x_resamples"] == pytest.approx(plain)
+
+
+def test_results_of_one_group_have_no_paired_interval():
+    result = bootstrap.with_intervals({"x": bootstrap.mean(np.arange(40) < 9)}, 40)
+    assert bootstrap.difference(result, result, "x") == (0, 0, 0)
+    assert bootstrap.difference(*[result | {"groups": 1}] * 2, "x") == (0, None, None)
+
+
 def test_neighbours_equal_scikit_learns_by_cosine():
     rng = np.random.default_rng(0)
     classes = rng.integers(3, size=200)

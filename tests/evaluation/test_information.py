@@ -66,7 +66,8 @@ def test_tracking_changes_no_bit_and_an_extended_run_has_each_point_once(command
     assert [row.pop("epoch") for row in tracked] == [0, 3, 4]
     assert command("information", plain).code == command("report", run).code == 0
     asked = json.loads((plain / "eval/information.json").read_text())
-    assert {key: value for key, value in asked.items() if key not in ("weights", "rows", "left_out")} == tracked[-1]
+    origin = ("weights", "rows", "left_out", "groups", "validated_on")
+    assert {key: value for key, value in asked.items() if key not in origin} == tracked[-1]
     assert (run / "report.html").read_text().count('by epoch"') == 9
 
 

@@ -6,7 +6,7 @@ from sklearn.linear_model import LogisticRegression
 import vtssl
 from vtssl.evaluation import gallery, retrieval
 from vtssl.evaluation.metrics import average_precisions, multi_label_metrics, single_label_metrics
-from vtssl.evaluation.probe import fit_probe
+from vtssl.evaluation.probe_fitting import fit_probe
 
 
 def test_multi_label_metrics_match_a_case_worked_by_hand():

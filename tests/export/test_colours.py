@@ -3,6 +3,7 @@
 import struct
 
 import numpy as np
+import pillow_heif
 import pytest
 from PIL import ExifTags, Image, ImageCms
 from published import pictures
@@ -39,7 +40,8 @@ def paths(tmp_path):
     }
     for name, (image, options) in files.items():
         image.save(tmp_path / name, **options)
-    return [tmp_path / name for name in files]
+    pillow_heif.from_pillow(picture).save(tmp_path / "PHONE.HEIC", icc_profile=SWAPPED, exif=turned.tobytes())
+    return [tmp_path / name for name in (*files, "PHONE.HEIC")]
 
 
 @pytest.mark.parametrize("kind", ["timm", "original", "sentence-transformers"])

@@ -6,6 +6,7 @@ import json
 import tarfile
 
 import numpy as np
+import openpyxl
 import pyarrow.parquet
 from PIL import Image
 
@@ -22,6 +23,18 @@ def png(number):
 def as_csv(path, rows, **dialect):
     with path.open("w", newline="", encoding="utf-8") as file:
         csv.writer(file, **dialect).writerows([rows[0].keys(), *(row.values() for row in rows)])
+    return path
+
+
+def as_workbook(path, rows, **sheets):
+    """Each further sheet has the rows that are given under its name."""
+    book = openpyxl.Workbook()
+    book.remove(book.active)
+    for name, own in ({"Sheet": rows} | sheets if rows else sheets).items():
+        sheet = book.create_sheet(name)
+        for cells in [own[0].keys(), *(row.values() for row in own)]:
+            sheet.append(list(cells))
+    book.save(path)
     return path
 
 

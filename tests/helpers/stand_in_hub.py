@@ -12,7 +12,7 @@ import pytest
 from huggingface_hub import constants
 from transformers.utils import hub as transformers_hub
 
-from vtssl.network.towers import hub
+from vtssl.network.towers import hub, layouts
 
 
 class Hub(ThreadingHTTPServer):
@@ -32,7 +32,7 @@ class Hub(ThreadingHTTPServer):
 
     def new_process(self):
         """Makes vtssl forget what it has learned about the hub."""
-        for memory in (hub._commits, hub._loaded, hub._paused_until):
+        for memory in (hub._commits, hub._loaded, hub._paused_until, layouts._known):
             memory.clear()
         self.requests.clear()
 

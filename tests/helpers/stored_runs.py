@@ -17,7 +17,8 @@ from vtssl.settings.config import SCHEMA
 
 # A run stores absolute paths, which the tests replace.
 HOME = Path("/tmp/vtssl-stored")
-AS_IN_FORMAT_1 = {"data.split_column": None, "data.label_separator": ",;|"}
+AS_IN_FORMAT_1 = {"data.group_column": None, "data.split_column": None, "data.label_separator": ",;|"}
+AS_IN_FORMAT_1 |= {"train.drop_wrong_pairs": False}
 TEXTS = ["a red star", "There is a blue ring near a green bar."]
 
 

@@ -7,7 +7,7 @@ pytestmark = pytest.mark.slow
 
 EVERY_MODULE = """
 import importlib, pkgutil, sys
-for name in ("inference", "data", "storage", "settings", "formats"):
+for name in ("auditing", "inference", "data", "storage", "settings", "formats"):
     for module in pkgutil.walk_packages(importlib.import_module(f"vtssl.{name}").__path__, f"vtssl.{name}."):
         importlib.import_module(module.name)
 print("vtssl.data.sampling.stream" in sys.modules, "torch" in sys.modules)

@@ -4,22 +4,11 @@ import shutil
 import pytest
 from manifests import captions_of, dump
 from photos import photo
-from playwright.sync_api import sync_playwright
 from support import tiny
 
 import vtssl
 
 MARKUP = "<b>{{ 7*7 }}</b> & </q><script>document.title='run'</script> <img src=x> $\\frac$"
-
-
-@pytest.fixture(scope="module")
-def browser():
-    program = shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")
-    if program is None:
-        pytest.skip("needs Chromium")
-    with sync_playwright() as playwright:
-        # No name resolves, so the browser's own services reach nothing either.
-        yield playwright.chromium.launch(executable_path=program, args=["--host-resolver-rules=MAP * ~NOTFOUND"])
 
 
 @pytest.fixture(scope="module")
@@ -30,8 +19,9 @@ def evaluated(trained, scenes, tmp_path_factory):
     for number, name in enumerate(captions_of(scenes)):
         photo(number).save(folder / "data" / f'"><i>{name}')
         entries.append({"image": f'"><i>{name}', "caption": f"{MARKUP} {number}", "labels": [f"<i>{number // 2 % 3}"]})
+        entries[-1]["<u>colour"] = ["<img src=x>red", "=</td>" + "W" * 33][number % 2]
     run = shutil.copytree(trained, folder / "<i>run")
-    vtssl.evaluate(run, {"data.train": dump(folder / "data/pairs.json", entries), "data.val_share": 0.3})
+    vtssl.evaluate(run, {"data.train": dump(folder / "data/pairs.json", entries), "data.val_share": 0.5})
     shutil.rmtree(folder / "data")
     return run
 
@@ -43,7 +33,12 @@ def test_a_browser_finds_the_figures_and_markup_as_typed_and_asks_for_nothing_el
     page.on("console", lambda message: errors.append(message.text))
     page.goto((evaluated / "report.html").as_uri())
     assert ([url for url in requests if not url.startswith("data:")], errors) == ([page.url], [])
+    assert page.inner_text("#retrieval").count("recall at") == 0
+    for fold in page.locator("details:not([open]) > summary").element_handles():
+        fold.click()
+    assert page.inner_text("#retrieval").count("recall at") == 12
     for name, key in {
+        "attributes": "precision_at_10",
         "retrieval": "text_to_image_r5",
         "linear": "top1",
         "zero_shot": "top1",
@@ -55,12 +50,19 @@ def test_a_browser_finds_the_figures_and_markup_as_typed_and_asks_for_nothing_el
     assert [page.locator(parts).count() for parts in ("#training img", "#classes li", "circle", "#failures q")] == [
         4,
         3,
-        21,
+        36,
         5,
     ]
     assert page.evaluate("[...document.images].every(image => image.naturalWidth > 0)")
     assert page.evaluate("document.documentElement.scrollWidth") <= width
     assert all(caption.startswith(MARKUP) for caption in page.locator("q").all_inner_texts())
+    assert "<img src=x>red (" in page.inner_text("#attribute-queries")
+    assert all(text in page.inner_text("#by-value") for text in ("<u>colour", "<img src=x>red (", "=</td>WWW"))
+    assert page.inner_text("#answer").startswith("This model")
+    confusion = json.loads((evaluated / "eval/linear.json").read_text())["confusion"]
+    head, *rows = (row.locator("th, td").all_inner_texts() for row in page.locator("#confusion-linear tr").all())
+    shown = {row[0]: {n: int(c) for n, c in zip(head[1:-1], row[1:-1], strict=True) if int(c)} for row in rows}
+    assert shown == confusion
     assert page.get_attribute("#searches img", "alt").startswith('"><i>')
     assert (page.inner_text("h1"), page.inner_text("#classes li span")[:3]) == ("<i>run", "<i>")
 

@@ -18,7 +18,7 @@ def test_fitting_heads_is_a_stage_with_settings_of_its_own():
     assert stages(plan) == [("fit_heads", 3), ("train", 25)]
     fitting, training = (stage.config for stage in plan.stages)
     assert (fitting.data.captions_per_image, fitting.augment.flip, training) == (5, False, plan.config)
-    assert [stage.name for stage in plan.stages_from("train")] == ["train"]
+    assert plan.index_at(25) == 1
     assert stages(make_plan(Layers.of(vtssl.Config.load("coco-paper")), DataFacts(1280))) == [("train", 100)]
 
 
@@ -56,5 +56,6 @@ def test_a_config_that_lacks_its_presets_options_does_not_get_them_back():
 
 def test_a_run_records_its_stages_and_who_set_what(scenes, tmp_path):
     launch = Run(vtssl.pretrain(tiny(scenes, tmp_path, {"head.start": "fitted", "head.kind": "linear"}))).read_launch()
-    assert launch.stages == [{"name": "fit_heads", "steps": 5}, {"name": "train", "steps": 4}]
+    own = {"data.captions_per_image": 3, "augment.flip": False}
+    assert launch.stages == [{"name": "fit_heads", "steps": 5, "settings": own}, {"name": "train", "steps": 4}]
     assert (launch.set_by["head.start"], "train.lr" in launch.set_by) == ("user", False)

@@ -33,6 +33,7 @@ def manifest(folder, name, captions):
 
 def config(bert, source, out, changes=None):
     own = {"data.train": source, "data.val_share": 0, "train.batch_size": 8, "train.steps": 2, "text.dropout": 0.0}
+    own["data.group_column"] = None  # Or equal captions would make a group, and their variants none.
     return tiny(
         None,
         out,

@@ -27,8 +27,8 @@ def peaks(monkeypatch):
     """Makes the score high only for the weights whose temperature is among these."""
     peaks = {}
 
-    def score(recall, stopping=bool):
-        value = peaks.get(round(recall._model.log_temperature.item(), 6), 0.1)
+    def score(recall, stopping=bool, is_trained=False):
+        value = peaks.get(round(recall.model.log_temperature.item(), 6), 0.1)
         return Scores(value, torch.full((12,), value, dtype=torch.float64), {"mean_recall": value})
 
     monkeypatch.setattr(Recall, "__call__", score)

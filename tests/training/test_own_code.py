@@ -67,8 +67,9 @@ FORMS = {
 def test_a_data_set_in_any_form_is_evaluated_as_its_files_are(form, splits, own_run):
     expected = vtssl.evaluate(own_run, report=False)
     found = vtssl.evaluate(own_run, **{name: FORMS[form](rows) for name, rows in splits.items()})
-    # `rows` is a hash of the images' names, which a data set gives in its own way.
-    assert found["retrieval"] == expected["retrieval"] | {"data": "val_dataset", "rows": found["retrieval"]["rows"]}
+    # `rows` is a hash of the images' names, and `validated_on` goes by their bytes. A data set has its own of both.
+    own = {key: found["retrieval"][key] for key in ("rows", "validated_on")}
+    assert found["retrieval"] == expected["retrieval"] | own | {"data": "val_dataset"}
     for key in ("micro_roc_auc", "average_precision/star", "train_images"):
         assert found["linear"][key] == pytest.approx(expected["linear"][key], abs=1e-3)
 

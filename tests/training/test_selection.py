@@ -6,8 +6,9 @@ import torch
 import vtssl
 from vtssl.settings.sections import Train
 from vtssl.training.logger import TimeLeft
-from vtssl.training.recall import Scores
-from vtssl.training.selection import Selection, verdict
+from vtssl.training.recall import PairFeatures, Scores
+from vtssl.training.selection import Selection
+from vtssl.training.verdict import verdict
 
 
 def scores(mean, spread=0.0, images=100):
@@ -17,7 +18,8 @@ def scores(mean, spread=0.0, images=100):
 
 def followed(model, by_step, settings=None):
     """At step n the temperature's logarithm is n."""
-    selection = Selection(model, settings or Train(keep="best"))
+    selection = Selection(model)
+    selection.follow(settings or Train(keep="best"))
     for step, found in enumerate(by_step):
         model.log_temperature.data.fill_(step)
         selection.note(step, found) if step else selection.begin(found)
@@ -52,6 +54,14 @@ def test_the_start_is_kept_unless_the_gain_is_clear(trained_weights, step, model
     assert ("did not clearly beat" in verdict(kept | {"metric": "mean_recall"})) == (step == 0)
 
 
+def test_what_was_kept_gives_way_to_the_start_if_other_images_score_it_lower(model):
+    selection = followed(model, [scores(0.2), scores(0.6)])
+    assert selection.choose(1)["step"] == 1
+    selection.follow(Train(keep="best"), "a larger set")
+    selection.rescore(lambda: scores(0.5 - 0.1 * model.log_temperature.item()))
+    assert selection.choose(1)["step"] == model.log_temperature.item() == 0
+
+
 def test_two_images_that_agree_prove_nothing(model):
     assert followed(model, [scores(0.5, images=2), scores(1, images=2)]).choose(1, lambda: scores(0))["step"] == 0
 
@@ -65,6 +75,33 @@ def test_chance_seldom_beats_the_start(model):
 
     fooled = sum(followed(model, [drawn() for _ in range(8)]).choose(7, drawn)["step"] > 0 for _ in range(100))
     assert fooled <= 8
+
+
+def test_a_gain_in_two_products_is_noise_however_many_pictures_they_have(model):
+    def chosen(groups):
+        features = PairFeatures(torch.eye(100), torch.eye(100), torch.arange(100).repeat(2, 1).T, groups, None)
+        lost = torch.eye(100) * torch.where(torch.arange(100) < 20, -1, 1)
+        before, after = (features.scored(torch.eye(100), texts) for texts in (lost, torch.eye(100)))
+        assert (before.score, before.by_group.mean().item(), after.score) == pytest.approx((0.8, 0.8, 1))
+        return followed(model, [before, after]).choose(1, lambda: before)["step"]
+
+    assert (chosen(torch.arange(100)), chosen(torch.arange(100) // 10)) == (1, 0)
+
+
+@pytest.mark.parametrize(
+    ("facts", "said", "unsaid"),
+    [
+        ({}, ["more validation images", "300 images", "vtssl audit MODEL --data.train SOURCE"], "train.lr"),
+        ({"best": 0.4}, ["a lower train.lr"], "more validation"),
+        ({"groups": 5000, "train_images": 50_000}, ["train.epochs", "vtssl audit"], "more training pairs"),
+        ({"start": 0.99, "best": 0.995}, ["almost nothing to gain"], "audit"),
+        ({"metric": "loss"}, ["train.lr"], "audit"),
+    ],
+)
+def test_the_advice_on_a_kept_start_fits_the_facts(facts, said, unsaid):
+    kept = {"metric": "mean_recall", "step": 0, "start": 0.5, "best": 0.51, "noise": 0.03}
+    words = verdict(kept | {"groups": 30, "train_images": 300} | facts)
+    assert ([part for part in said if part not in words], unsaid in words) == ([], False)
 
 
 def test_patience_counts_from_the_best_trained_weights(model):

@@ -172,7 +172,7 @@ def test_adapt_fits_itself_to_fifty_pairs_and_what_the_user_sets_wins(kind, alig
     assert (config.data.captions_per_image, config.data.image_size, config.train.lr) == (1, 32, preset.train.lr)
     assert "is finished" in command(*flags).err
     assert command(*flags, "--train.batch_size", 40, "--train.epochs", 1, "--out", "mine").code == 0
-    assert column(tmp_path / "mine", "step") == [1, 2]
+    assert [own["steps"] for own in Run(tmp_path / "mine").read_launch().stages if own["name"] == "train"] == [2, 2]
 
 
 def test_small_images_are_not_enlarged_beyond_half_of_the_presets_size(towers, tmp_path):

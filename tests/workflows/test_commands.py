@@ -163,7 +163,7 @@ def test_the_help_of_pretrain_shows_the_common_settings_and_where_the_rest_are(c
 
     short, whole = (set(re.findall(r"^  --([\w.]+)\s", shown(flag), re.MULTILINE)) for flag in ("--help", "--help-all"))
     assert whole - {"config"} == vtssl.Config().flat().keys() - {"preset"}
-    assert (len(short - {"config"}), "--help-all" in shown("--help")) == (16, True)
+    assert (len(short - {"config"}), "--help-all" in shown("--help")) == (17, True)
 
 
 def test_each_command_names_a_next_one_that_works(command, small, scenes):

@@ -1,9 +1,11 @@
 import csv
+import json
 import re
 import shlex
 import shutil
 
 import pytest
+from photos import label, photo
 from support import ROOT
 
 from vtssl.data.sources.splits import Splits
@@ -45,6 +47,23 @@ def test_the_guide_leads_from_a_spreadsheet_to_a_search_and_an_export(follow, tm
     assert [(tmp_path / line.split()[-1]).is_file() for line in printed["search"].splitlines()] == [True] * 5
     written = ("runs/photos/report.html", "found.html", "my-siglip/model.safetensors")
     assert all((tmp_path / name).exists() for name in written)
+
+
+def test_the_catalogue_leads_from_an_export_to_a_search(aligned, command, tmp_path):
+    example, _, settings, *steps = blocks_of("docs/catalogue.md")
+    (downloads := tmp_path / "photos/cdn.example/files").mkdir(parents=True)
+    lines = example.splitlines()[:1]
+    for n in range(60):
+        photo(n).save(downloads / f"{n}.png?v=1", "PNG")  # As wget names it.
+        own = ",,," if n % 2 else f'sticker {n},{label(n)},"a, b",'
+        lines.append(f"p{n // 2},{own}https://cdn.example/files/{n}.png?v=1")
+    (tmp_path / "products_export.csv").write_text("\n".join(lines))
+    (tmp_path / "shop.yaml").write_text(f"{settings}init: {aligned('siglip')}\n")
+    for line in "".join(steps).replace("google/siglip-base-patch16-224", str(aligned("siglip"))).splitlines():
+        done = command(*shlex.split(line)[1:])
+        assert done.code == 0, done.out + done.err
+    assert [hit["fields"]["Handle"][0] for hit in json.loads(done.out)] == ["p"] * 3
+    assert all((tmp_path / name).exists() for name in ("audit/audit.html", "runs/shop/report.html", "found.html"))
 
 
 def test_the_first_commands_of_the_readme_work(follow, tmp_path):

@@ -15,6 +15,7 @@ COMMANDS = {
     "demo": ("training", "generate a small data set, pretrain on it and evaluate; needs no network"),
     "prepare": ("data", "download or generate a data set, or pack one into shards"),
     "check-data": ("data", "read every row and image of a data set, and list its problems"),
+    "audit": ("data", "find the pairs that are most likely to be wrong, with wrong labels, copies and strays"),
     "pretrain": ("training", "train the towers, or resume a run"),
     "linear-eval": ("scoring", "fit a linear probe on a run's features"),
     "evaluate": ("scoring", "run every evaluation that the data allows, and write the run's report"),
@@ -23,7 +24,7 @@ COMMANDS = {
     "sweep": ("training", "train and evaluate a grid of settings over several seeds"),
     "report": ("scoring", "write the report.html of a run or a sweep again, from its stored results"),
     "search": ("using", "find the images that best match a text, or that are most like an image"),
-    "classify": ("using", "label images by class names alone, by a fine-tuned model or by a run's linear probe"),
+    "classify": ("using", "label images by class names alone, by a run's own classifier or by its linear probe"),
     "caption": ("using", "write a caption for each image, with a run's caption decoder"),
     "embed": ("using", "write the features of images or texts to an .npz file"),
     "word2vec": ("training", "train word vectors on text, and score them on analogies"),
@@ -32,7 +33,7 @@ COMMANDS = {
 
 
 _RUN_TOWERS = {"demo", "pretrain", "linear-eval", "evaluate", "information", "sweep"}
-_RUN_TOWERS |= {"embed", "search", "classify", "caption"}
+_RUN_TOWERS |= {"audit", "embed", "search", "classify", "caption"}
 
 
 class _Parser(argparse.ArgumentParser):

@@ -10,12 +10,15 @@ from typing import Any
 
 from vtssl.cli import settings
 from vtssl.console import log, printable, say_next
+from vtssl.errors import InputError
 from vtssl.settings.config import SCHEMA, names_data
 from vtssl.settings.schema import DEFAULT_PRESET
+from vtssl.settings.sections import Source
 
 # More than this is nearly always one mistake, a wrong folder.
 _MOST_MISSING_LISTED = 100
-_MOST_CLASSES_LISTED = 30
+_MOST_CLASSES_LISTED, _MOST_PAIRS_LISTED = 30, 10
+_NOT_FOR_AUDIT = ("data.val_share", "data.hold_out", "data.samples", "data.allow_overlap")
 
 
 def run_check_data(parser: ArgumentParser, argv: list[str]) -> int:
@@ -47,6 +50,8 @@ def _lines(found: dict[str, Any]) -> list[str]:
         lines.append(f"{len(missing):,} images are missing in all; --json lists each. Is data.images their folder?")
     for split, counts in found["splits"].items():
         lines.append(f"{split}: " + ", ".join(f"{count:,} {name}" for name, count in counts.items()))
+    if found.get("groups", 0) < found.get("images", 0):
+        lines.append(f"The images make {found['groups']:,} groups, none of which a held-out share divides.")
     if classes := found["classes"]:
         more = ", ..." if len(classes) > _MOST_CLASSES_LISTED else ""
         lines.append(f"{len(classes):,} classes: {', '.join(map(repr, classes[:_MOST_CLASSES_LISTED]))}{more}")
@@ -54,6 +59,42 @@ def _lines(found: dict[str, Any]) -> list[str]:
         lines.append(f"{found['cut_captions']:,} {list(counts)[-1]} will be cut to {found['max_tokens']} tokens.")
     summary = ", ".join(f"{count:,} {kind.replace('_', ' ')}" for kind, count in kinds.items())
     return [*lines, f"Problems: {summary or 'none'}."]
+
+
+def run_audit(parser: ArgumentParser, argv: list[str]) -> None:
+    parser.epilog = "Embeddings are cached, so a later audit encodes only what is new. Your files are never changed."
+    about = "a CLIP, SigLIP or open_clip model, such as google/siglip-base-patch16-224, or a run"
+    parser.add_argument("model", metavar="MODEL", help=about)
+    about = "a new folder for audit.html and pairs.csv (default: one in audits/)"
+    parser.add_argument("--out", type=Path, metavar="DIR", help=about)
+    parser.add_argument("--json", action="store_true", help="print every pair as JSON, the worst first")
+    settings.add_config_flag(parser, DEFAULT_PRESET)
+    arguments, given = settings.parse(parser, argv, _for_audit)
+    if not given.keys() & {"data.train", "data.root"}:
+        raise InputError("Name the data to audit with --data.train.")
+    config = SCHEMA.build(given).resolved()
+    from vtssl.reporting.audit import PAGE, TABLE
+    from vtssl.workflows.audit import audit
+
+    findings, out = audit(arguments.model, config.data, arguments.out and arguments.out.expanduser(), config.device)
+    if arguments.json:
+        print("[", end="")
+        for number, result in enumerate(findings.results()):
+            print("," * bool(number) + f"\n  {json.dumps(result)}", end="")
+        print("\n]")
+    else:
+        for entry, score, _ in findings.worst(_MOST_PAIRS_LISTED):
+            about = entry.caption or ", ".join(entry.row.record.labels)
+            print(printable(f"{score:.2f}  {entry.row.place}  {entry.row.record.image.name}  {about[:100]}"))
+    for line in findings.summary():
+        (log.info if arguments.json else print)(line)
+    log.info(
+        f"Open {out / PAGE}. To train without some pairs, mark them in {out / TABLE}, and pass it as data.leave_out."
+    )
+
+
+def _for_audit(key: str) -> bool:
+    return key == "device" or (key.startswith("data.") and hasattr(Source, key[5:]) and key not in _NOT_FOR_AUDIT)
 
 
 def run_prepare(parser: ArgumentParser, argv: list[str]) -> None:

@@ -18,12 +18,15 @@ def run_evaluate(parser: ArgumentParser, argv: list[str]) -> None:
     parser.add_argument("--split", choices=("val", "test"), default="val", help=about)
     _add_out(parser)
     arguments, given = settings.parse(parser, argv, for_probes, lambda key: not key.startswith("information."))
+    from vtssl.reporting.answer import answer
     from vtssl.reporting.tables import print_results
+    from vtssl.workflows.borrowed_run import run_for
     from vtssl.workflows.evaluate import evaluate
 
-    results = evaluate(arguments.run, given, split=arguments.split, out=arguments.out)
+    run = run_for(Run.at(arguments.run, arguments.split, arguments.out), given)
+    results = evaluate(run.path, given, split=run.split, out=run.out)
     if is_main_process():
-        print_results(results)
+        print_results(results, answer(run, results))
     inputs = ["--images", "FOLDER"] if any("images" in result for result in results.values()) else ["--texts", "FILE"]
     say_next("embed", arguments.run, *inputs, "--out", "features.npz")
 

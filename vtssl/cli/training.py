@@ -1,6 +1,7 @@
 """The commands that train."""
 
 import sys
+import time
 from argparse import ArgumentParser, ArgumentTypeError
 from pathlib import Path
 
@@ -30,13 +31,19 @@ def run_demo(parser: ArgumentParser, argv: list[str]) -> None:
 
 
 def run_pretrain(parser: ArgumentParser, argv: list[str]) -> None:
+    started = time.monotonic()
     settings.add_config_flag(parser, DEFAULT_PRESET)
+    about = "print the plan, with its time, memory and disk, and train nothing"
+    parser.add_argument("--dry-run", action="store_true", help=about)
     parser.epilog = "--help-all and docs/settings.md list every setting. Repeat a command to resume its run."
     arguments, given = settings.parse(parser, argv, offered=lambda key: key != "preset", short_help=True)
     config = SCHEMA.build(given, arguments.typed)
-    from vtssl.workflows.pretrain import pretrain
+    from vtssl.training.own_code import OwnCode
+    from vtssl.workflows.pretrain import launch_run
 
-    folder = pretrain(config)
+    folder = launch_run(config, OwnCode({}, None, {}, ()), started, print if arguments.dry_run else None)
+    if arguments.dry_run:
+        return
     if is_main_process():
         print(printable(str(folder)))
     say_next("evaluate", folder)

@@ -11,7 +11,9 @@ from vtssl.errors import InputError
 from vtssl.registry import EXPORTS
 from vtssl.settings.config import SCHEMA
 
-_READING = "year images format encoding image_column caption_column label_column label_separator"
+_READING = "year images format encoding label_separator caption_template"
+_READING += " image_column caption_column group_column label_column"
+_SOURCES = "a folder with its subfolders, an image, a manifest such as a CSV or Parquet file, or shards"
 
 
 def run_search(parser: ArgumentParser, argv: list[str]) -> None:
@@ -23,7 +25,7 @@ def run_search(parser: ArgumentParser, argv: list[str]) -> None:
     _add_images(parser)
     parser.add_argument("--like", type=Path, metavar="FILE", help="look for images like this one, in place of TEXT")
     parser.add_argument("--top", type=int, default=10, metavar="N", help="how many to list (default: %(default)s)")
-    parser.add_argument("--json", action="store_true", help="print a JSON list of image and score, best first")
+    parser.add_argument("--json", action="store_true", help="print a JSON list of image, score and fields, best first")
     parser.add_argument("--html", type=Path, metavar="FILE", help="also write a page with thumbnails")
     arguments, given = settings.parse(parser, argv, _for_reading, takes=_for_reading)
     if (arguments.text is None) == (arguments.like is None):
@@ -44,8 +46,7 @@ def run_search(parser: ArgumentParser, argv: list[str]) -> None:
 
 
 def _add_images(parser: ArgumentParser) -> None:
-    about = "a folder with its subfolders, an image, a manifest such as a CSV or Parquet file, or shards"
-    parser.add_argument("--images", required=True, metavar="SOURCE", help=about)
+    parser.add_argument("--images", required=True, metavar="SOURCE", help=_SOURCES)
 
 
 def _for_reading(key: str) -> bool:
@@ -54,10 +55,14 @@ def _for_reading(key: str) -> bool:
 
 
 def run_classify(parser: ArgumentParser, argv: list[str]) -> None:
-    parser.epilog = "Without --classes it uses the fine-tuned layer, or else the probe that `vtssl linear-eval` stored."
+    parser.epilog = (
+        "Without --classes it uses the run's own classifier, or else the probe that `vtssl linear-eval` stored."
+    )
     _add_model(parser)
     _add_images(parser)
     parser.add_argument("--classes", metavar="A,B", help="choose among these names, with no training")
+    parser.add_argument("--allow-none", action="store_true", help="give no label to an image that is of no class")
+    parser.add_argument("--multi-label", action="store_true", help="list every class that fits")
     parser.add_argument("--json", action="store_true", help="print a JSON list, with the score of every class")
     arguments, given = settings.parse(parser, argv, _for_classify, takes=_for_classify)
     config = SCHEMA.build(given)
@@ -68,7 +73,10 @@ def run_classify(parser: ArgumentParser, argv: list[str]) -> None:
         raise InputError("probe.prompt needs {} where the name of a class goes.")
     from vtssl.workflows.galleries import classify
 
-    results = classify(arguments.run, arguments.images, config.data, arguments.classes, prompt, config.device)
+    answers = {"allow_none": arguments.allow_none, "multi_label": arguments.multi_label}
+    results = classify(
+        arguments.run, arguments.images, config.data, arguments.classes, prompt, config.device, **answers
+    )
     # Printed at the end, so that results do not break up the progress bar and an error leaves no half of a list.
     if arguments.json:
         print("[\n" + ",\n".join(f"  {json.dumps(result)}" for result in results) + "\n]")
@@ -81,8 +89,9 @@ def _for_classify(key: str) -> bool:
 
 
 def _line(result: dict[str, Any]) -> str:
-    labels = [f"{label} ({result['scores'][label]:.2f})" for label in result.get("labels", [result["label"]])]
-    return printable(f"{result['image']}  {', '.join(labels) or 'no label above 0.5'}")
+    given = filter(None, result.get("labels", [result["label"]]))
+    labels = [f"{label} ({result['scores'][label]:.2f})" for label in given]
+    return printable(f"{result['image']}  {', '.join(labels) or 'no class fits'}")
 
 
 def run_caption(parser: ArgumentParser, argv: list[str]) -> None:
@@ -101,7 +110,7 @@ def run_caption(parser: ArgumentParser, argv: list[str]) -> None:
 def run_embed(parser: ArgumentParser, argv: list[str]) -> None:
     _add_model(parser)
     inputs = parser.add_mutually_exclusive_group(required=True)
-    inputs.add_argument("--images", type=Path, metavar="PATH", help="an image, or a folder with its subfolders")
+    inputs.add_argument("--images", metavar="SOURCE", help=_SOURCES)
     inputs.add_argument("--texts", type=Path, metavar="FILE", help="a file with one text on each line")
     parser.add_argument("--out", type=Path, required=True, metavar="FILE.npz", help="the new file to write")
     parser.add_argument(
@@ -109,20 +118,16 @@ def run_embed(parser: ArgumentParser, argv: list[str]) -> None:
         action="store_true",
         help="embeddings in the space that images and texts share; use these to compare the two",
     )
-    arguments, given = settings.parse(parser, argv, _for_embed, takes=_for_embed)
+    arguments, given = settings.parse(parser, argv, _for_reading, takes=_for_reading)
     config, out = SCHEMA.build(given), arguments.out.expanduser()
     from vtssl.workflows.embed import embed_images, embed_texts
 
-    if arguments.images:
-        embed_images(arguments.run, arguments.images.expanduser(), out, arguments.projected, config.device)
+    if arguments.images is not None:
+        embed_images(arguments.run, arguments.images, config.data, out, arguments.projected, config.device)
     else:
         embed_texts(
             arguments.run, arguments.texts.expanduser(), config.data.encoding, out, arguments.projected, config.device
         )
-
-
-def _for_embed(key: str) -> bool:
-    return key in ("data.encoding", "device")
 
 
 def _add_model(parser: ArgumentParser) -> None:

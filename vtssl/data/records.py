@@ -2,9 +2,10 @@
 
 import copy
 import hashlib
+import json
 import unicodedata
 from array import array
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -15,6 +16,7 @@ from vtssl.errors import CannotScore
 from vtssl.seeds import stable_hash
 
 Warn = Callable[[str], None]
+Fields = Mapping[str, str | list[str]]
 
 # ImageNet-21k has fewer classes, and ImageNet fewer examples times classes.
 MAX_CLASSES, MAX_LABEL_CELLS = 25_000, 2_000_000_000
@@ -24,6 +26,18 @@ class Record(NamedTuple):
     image: StoredImage
     captions: Sequence[str] = ()
     labels: Collection[str] = ()
+
+
+class Row(NamedTuple):
+    """A record as its file lists it."""
+
+    place: str
+    """Where a person would look for it, such as "row 12"."""
+    record: Record
+    ids: Sequence[str] = ()
+    """What it is a part of, such as a product or a patient. Rows that share one are a group."""
+    fields: Fields = {}
+    """Its other columns."""
 
 
 def document(sentences: Sequence[str], labels: Collection[str], place: str) -> Record:
@@ -96,12 +110,12 @@ class Records:
     """
 
     def __init__(
-        self, source: str, records: Iterable[Record], classes: Iterable[str] = (), multi_label: bool = False
+        self, source: str, records: Iterable[Record | Row], classes: Iterable[str] = (), multi_label: bool = False
     ) -> None:
         self.source = source
-        self.names, self.captions = Strings(), Strings()
-        self._places, self._label_ids = array("q"), array("q")
-        self._caption_ends, self._label_ends = array("q", [0]), array("q", [0])
+        self.names, self.captions, self._fields = Strings(), Strings(), Strings()
+        self._places, self._label_ids, self._ids = array("q"), array("q"), array("q")
+        self._caption_ends, self._label_ends, self._id_ends = array("q", [0]), array("q", [0]), array("q", [0])
         containers: dict[str, int] = {}
         self.classes = distinct_classes(classes)
         class_ids = {class_key(name): index for index, name in enumerate(self.classes)}
@@ -111,7 +125,8 @@ class Records:
                 self.classes.append(name)
             return index
 
-        for image, captions, labels in records:
+        for entry in records:
+            _, (image, captions, labels), ids, fields = entry if isinstance(entry, Row) else Row("", entry)
             self.names.append(image.name)
             container = containers.setdefault(image.container, len(containers))
             self._places.extend((container, image.offset, image.size))
@@ -121,11 +136,16 @@ class Records:
             self._caption_ends.append(len(self.captions))
             self._label_ids.extend(sorted(set(map(class_id, labels))))
             self._label_ends.append(len(self._label_ids))
+            self._ids.extend(map(stable_hash, ids))
+            self._id_ends.append(len(self._ids))
+            self._fields.append(json.dumps(fields, ensure_ascii=False) if fields else "")
         self._containers = list(containers)
         self.digests = np.zeros(len(self), dtype=np.int64)
         """Of each image's bytes, or of each text, once its source has read them. 0 where they are not known."""
         self.pictures = self.digests
         """The same, but equal for all copies of a picture, even those that were resized or saved again."""
+        self.groups = self.digests
+        """The same, but equal for all of a group, such as the photographs of one product."""
         self.sketches = np.zeros((len(self), 0), dtype=np.uint8)
         self.multi_label = multi_label or bool((self.label_counts() > 1).any())
 
@@ -144,6 +164,24 @@ class Records:
         container, offset, size = self._places[3 * row : 3 * row + 3]
         return StoredImage(self.names[row], self._containers[container], offset, size)
 
+    def fields(self, row: int) -> dict[str, str | list[str]]:
+        """The other columns of the record's first row, if the source was read with its labels."""
+        return json.loads(self._fields[row] or "{}")
+
+    def ids(self) -> tuple[np.ndarray, np.ndarray]:
+        """The hash of every id, and the row that has it."""
+        return np.array(self._ids, np.int64), np.repeat(np.arange(len(self)), np.diff(self._id_ends))
+
+    def keep_ids(self, keep: np.ndarray) -> None:
+        """`keep` is a mask of what `ids` gives."""
+        ids, rows = self.ids()
+        self._ids, self._id_ends = _array(ids[keep]), _array(rows[keep].searchsorted(np.arange(len(self) + 1)))
+
+    def sharing_ids(self, other: "Records") -> np.ndarray:
+        """A mask of the records that have an id which one of `other` has too."""
+        ids, rows = self.ids()
+        return np.bincount(rows[np.isin(ids, other.ids()[0])], minlength=len(self)) > 0
+
     def having(self, keep: np.ndarray, what: str, warn: Warn, unit: str = "images") -> "Records":
         """Like `select`, with a warning that the others lack `what`."""
         if not keep.all():
@@ -157,19 +195,29 @@ class Records:
         """The records where the mask `keep` is true."""
         return self if keep.all() else self._joined(np.flatnonzero(keep), np.arange(keep.sum() + 1))
 
+    def with_captions(self, keep: np.ndarray) -> "Records":
+        """Only the captions where the mask `keep` is true, and the records that still have one."""
+        records = copy.copy(self)
+        records.captions = self.captions.take(np.flatnonzero(keep))
+        records._caption_ends = _array(np.concatenate([[0], keep.cumsum()])[self._caption_ends])
+        return records.select(records.caption_counts() > 0)
+
     def merged(self) -> "Records":
         """Merges the records of each image into one, which takes the place of the first."""
         # Digests, since a dictionary of a million images would take more memory than the records.
         images = (hashlib.blake2b(ascii(tuple(self.image(row))).encode(), digest_size=16) for row in range(len(self)))
         digests = np.fromiter((image.digest() for image in images), "S16", len(self))
         _, first, group = np.unique(digests, return_index=True, return_inverse=True)
-        return self if len(first) == len(self) else self._joined(*_grouped(first[group]))
+        return self if len(first) == len(self) else self._joined(*grouped(first[group]))
 
     def _joined(self, rows: np.ndarray, bounds: np.ndarray) -> "Records":
         """Joins rows[bounds[i] : bounds[i + 1]] into record i, which has the image of the first of them."""
         joined, first = copy.copy(self), rows[bounds[:-1]]
         joined.names, joined.digests = self.names.take(first), self.digests[first]
         joined.pictures, joined.sketches = self.pictures[first], self.sketches[first]
+        joined.groups, joined._fields = self.groups[first], self._fields.take(first)
+        ids, ends = _items(self._id_ends, rows)
+        joined._ids, joined._id_ends = _array(np.asarray(self._ids)[ids]), _array(ends[bounds])
         joined._places = _array(np.asarray(self._places).reshape(-1, 3)[first])
         captions, ends = _items(self._caption_ends, rows)
         joined.captions, joined._caption_ends = self.captions.take(captions), _array(ends[bounds])
@@ -184,15 +232,20 @@ class Records:
         """For each record, the first that has the same picture."""
         return first_rows(self.pictures)
 
+    def first_in_group(self) -> np.ndarray:
+        """For each record, the first of its group. The copies of a picture are always in one."""
+        return first_rows(np.where(self.groups == 0, self.pictures, self.groups))
+
     def with_copies(self, mask: np.ndarray) -> np.ndarray:
         """A mask of these records and of their copies."""
         first = self.first_copies()
         return np.isin(first, first[mask])
 
     def captioned_by_labels(self) -> "Records":
-        named = (Record(image, as_captions(labels), labels) for image, _, labels in self)
-        records = Records(self.source, named, self.classes, self.multi_label)
-        records.digests, records.pictures, records.sketches = self.digests, self.pictures, self.sketches
+        records = copy.copy(self)
+        records.captions, records._caption_ends = Strings(), self._label_ends
+        for caption in as_captions(self.classes[index] for index in self._label_ids):
+            records.captions.append(caption.strip() or "_")
         return records
 
     def caption_counts(self) -> np.ndarray:
@@ -204,6 +257,10 @@ class Records:
 
     def label_counts(self) -> np.ndarray:
         return np.diff(self._label_ends)
+
+    def label_pairs(self) -> tuple[np.ndarray, np.ndarray]:
+        """For each label that a record has, the record's row and the number of the class."""
+        return np.repeat(np.arange(len(self)), self.label_counts()), np.array(self._label_ids, np.int64)
 
     def answered(self, multi_label: bool) -> np.ndarray:
         """A mask of the records whose labels are known. Only in multi-label data is having no label an answer."""
@@ -222,12 +279,13 @@ class Records:
         column = {class_key(name): index for index, name in enumerate(classes)}
         columns = np.array([column[class_key(name)] for name in self.classes], dtype=np.int64)
         matrix = np.zeros((len(self), len(classes)), dtype=bool)
-        matrix[np.repeat(np.arange(len(self)), self.label_counts()), columns[np.asarray(self._label_ids)]] = True
+        rows, own = self.label_pairs()
+        matrix[rows, columns[own]] = True
         return matrix
 
     def by_class(self) -> tuple[np.ndarray, np.ndarray]:
         """The rows sorted by class, and the bounds of each class among them. Every record must have one label."""
-        return _grouped(np.asarray(self._label_ids))
+        return grouped(np.asarray(self._label_ids))
 
     def fingerprint(self) -> str:
         """A hash that changes when the images' names, their captions or their order do."""
@@ -246,12 +304,13 @@ class Records:
         return f"{stable_hash(*self.classes, self._label_ids.tobytes(), self._label_ends.tobytes()):x}"
 
     def identity(self) -> str:
-        """A hash that changes with any name, caption or label, and with the bytes of any image."""
-        content = hashlib.sha256(self.digests.tobytes()).hexdigest()
-        return f"{stable_hash(self.fingerprint(), self.label_fingerprint(), content):x}"
+        """A hash that changes with any name, caption, label, group or other column, and with any image's bytes."""
+        content = hashlib.sha256(self.digests.tobytes() + self.first_in_group().tobytes())
+        content.update(self._fields.data)
+        return f"{stable_hash(self.fingerprint(), self.label_fingerprint(), content.hexdigest()):x}"
 
 
-def _grouped(keys: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def grouped(keys: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """The rows in the order of their keys, which are 0 or more, and the bounds of each key's rows."""
     rows = keys.argsort(kind="stable")
     return rows, np.flatnonzero(np.diff(keys[rows], prepend=-1, append=-1))

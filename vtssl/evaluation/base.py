@@ -20,6 +20,10 @@ class Evaluation(ABC):
     """The sentence below its table, which is filled from the result."""
     headlines: ClassVar[dict[str, str]] = {}
     """For the metrics that head the report: the words that follow the number."""
+    folded: ClassVar[tuple[str, ...]] = ()
+    """The metrics that the report puts under a fold. The terminal shows only those of them that are headlines."""
+    details: ClassVar[tuple[str, ...]] = ()
+    """The metrics that get the start's figure like the others, but are too many for a table of results."""
     needs_data = True
     scores_start = True
     """Whether the run's starting weights are scored too."""

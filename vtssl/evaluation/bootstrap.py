@@ -1,7 +1,7 @@
-"""Bootstrap 95% intervals, from resampling the validation images with replacement.
+"""Bootstrap 95% intervals, from resampling the groups of validation images with replacement.
 
 A statistic takes how often each image was drawn. The ranking ones sort once, where scikit-learn's would
-sort for every draw. The draws depend on the number of images alone, so two models that are scored on the same images
+sort for every draw. The draws depend on the groups alone, so two models that are scored on the same images
 get the same ones, and the difference between them has a paired interval.
 """
 
@@ -11,15 +11,33 @@ from typing import Any
 import numpy as np
 from scipy.sparse import csr_array
 
+from vtssl.data.records import Records
+
 RESAMPLES = 500
 
 Statistic = Callable[[np.ndarray], float]
 
 
-def intervals(statistics: Mapping[str, Statistic], images: int, most: float = 1) -> dict[str, Any]:
-    """Each statistic's `<name>_resamples`, and its interval within 0 and `most`, as `<name>_low` and `_high`."""
-    rng = np.random.default_rng(0)
-    draws = (np.bincount(rng.integers(images, size=images), minlength=images) for _ in range(RESAMPLES))
+def groups_of(records: Records) -> np.ndarray:
+    """A number for each record, which is equal for those that are drawn together. Copies alone make no groups."""
+    groups = records.first_in_group()
+    return np.arange(len(records)) if np.array_equal(groups, records.first_copies()) else groups
+
+
+def suffixed(key: str, suffix: str) -> str:
+    """The key of something about a figure. For one of a part of the data, such as top1/verbs, it is top1_low/verbs."""
+    name, slash, part = key.partition("/")
+    return f"{name}_{suffix}{slash}{part}"
+
+
+def intervals(statistics: Mapping[str, Statistic], groups: np.ndarray | int, most: float = 1) -> dict[str, Any]:
+    """Each statistic's `<name>_resamples`, and its interval within 0 and `most`, as `<name>_low` and `_high`.
+
+    `groups` has each image's group. For independent examples it is their number.
+    """
+    distinct, group_of = np.unique(_listed(groups), return_inverse=True)
+    rng, count, images = np.random.default_rng(0), len(distinct), len(group_of)
+    draws = (np.bincount(rng.integers(count, size=count), minlength=count)[group_of] for _ in range(RESAMPLES))
     # A draw with no positive at all has no ranking figure.
     with np.errstate(invalid="ignore", divide="ignore"):
         values = np.array([[statistic(counts) for statistic in statistics.values()] for counts in draws])
@@ -29,17 +47,17 @@ def intervals(statistics: Mapping[str, Statistic], images: int, most: float = 1)
     ends = {"low": (low + shift).clip(0, most), "high": (high + shift).clip(0, most)}
     # Where every draw agrees, as when all of five images are right, the bootstrap knows nothing.
     varying = [(column, name) for column, name in enumerate(statistics) if low[column] < high[column]]
-    resamples = {f"{name}_resamples": column for name, column in zip(statistics, values.T, strict=True)}
-    return {f"{name}_{end}": float(ends[end][column]) for column, name in varying for end in ends} | resamples
+    resamples = {suffixed(name, "resamples"): column for name, column in zip(statistics, values.T, strict=True)}
+    return {suffixed(name, end): float(ends[end][column]) for column, name in varying for end in ends} | resamples
 
 
 def difference(
     result: Mapping[str, Any], other: Mapping[str, Any], key: str
 ) -> tuple[float, float | None, float | None]:
     """How much higher a figure is in `result` than in `other`, and the paired interval of that if there is one."""
-    name, slash, group = key.partition("/")
-    gap, drawn = result[key] - other[key], f"{name}_resamples{slash}{group}"
-    if drawn not in result or drawn not in other:
+    gap, drawn = result[key] - other[key], suffixed(key, "resamples")
+    # A single group is all of every draw, so any difference would look certain.
+    if drawn not in result or drawn not in other or result.get("groups") == 1:
         return gap, None, None
     low, middle, high = np.nanpercentile(result[drawn] - other[drawn], [2.5, 50, 97.5]).tolist()
     # Resamples are stored to 7 places, and an interval that ends at 0 must not exclude it by a rounding error.
@@ -47,9 +65,15 @@ def difference(
     return gap, low, high
 
 
-def with_intervals(statistics: Mapping[str, Statistic], images: int, most: float = 1) -> dict[str, Any]:
-    figures = {name: float(statistic(np.ones(images))) for name, statistic in statistics.items()}
-    return figures | intervals(statistics, images, most)
+def with_intervals(statistics: Mapping[str, Statistic], groups: np.ndarray | int, most: float = 1) -> dict[str, Any]:
+    once = np.ones(len(_listed(groups)))
+    return {name: float(statistic(once)) for name, statistic in statistics.items()} | intervals(
+        statistics, groups, most
+    )
+
+
+def _listed(groups: np.ndarray | int) -> np.ndarray:
+    return groups if isinstance(groups, np.ndarray) else np.arange(groups)
 
 
 def mean(values: np.ndarray, image_of: np.ndarray | slice = slice(None)) -> Statistic:

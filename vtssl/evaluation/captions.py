@@ -52,14 +52,14 @@ class Captioning(Evaluation):
         except InputError as error:  # Before the work, if the library is missing.
             raise CannotScore(str(error)) from None
         records, captions = generated(context)
-        references = [record.captions for record in records]
+        references, groups = [record.captions for record in records], bootstrap.groups_of(records)
         result = context.about(len(records)) | {"distinct_captions": len(set(captions))}
-        result |= _figures("", captions, references)
+        result |= _figures("", captions, references, groups)
         order = np.random.default_rng(stable_hash(context.config.seed, "shuffled")).permutation(len(captions))
         ciders, bleu = score_captions([captions[row] for row in np.roll(order, 1)[order.argsort()]], references)
         result |= {"baseline_cider": float(ciders.mean()), "baseline_bleu_4": bleu}
         if nearest := _nearest_captions(context):
-            result |= _figures("nearest_", nearest, references)
+            result |= _figures("nearest_", nearest, references, groups)
         return result | {
             "generated": [{"image": n, "caption": c} for n, c in zip(records.names, captions, strict=True)]
         }
@@ -93,9 +93,9 @@ def score_captions(captions: Sequence[str], references: Sequence[Sequence[str]])
     return Cider().compute_score(truth, written)[1], float(Bleu(4).compute_score(truth, written, verbose=0)[0][3])
 
 
-def _figures(prefix: str, captions: Sequence[str], references: Sequence[Sequence[str]]) -> Result:
+def _figures(prefix: str, captions: Sequence[str], references: Sequence[Sequence[str]], groups: np.ndarray) -> Result:
     ciders, bleu = score_captions(captions, references)
-    cider = bootstrap.with_intervals({f"{prefix}cider": bootstrap.mean(ciders)}, len(ciders), _MOST_CIDER)
+    cider = bootstrap.with_intervals({f"{prefix}cider": bootstrap.mean(ciders)}, groups, _MOST_CIDER)
     return cider | {f"{prefix}bleu_4": bleu}
 
 

@@ -10,7 +10,7 @@ from typing import NamedTuple, cast
 import numpy as np
 
 from vtssl.console import track
-from vtssl.data.sources.readers.columns import plain
+from vtssl.data.sources.readers.column_names import plain
 from vtssl.data.sources.readers.table import DELIMITERS, Table
 from vtssl.data.sources.readers.text import read_lines
 from vtssl.errors import InputError

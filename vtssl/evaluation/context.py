@@ -14,6 +14,7 @@ from vtssl.data.records import Records, distinct_classes
 from vtssl.data.sampling.samplers import labelled_share
 from vtssl.data.sources.splits import Scored, Splits
 from vtssl.errors import InputError
+from vtssl.evaluation.bootstrap import groups_of
 from vtssl.evaluation.features import Features, image_features, record_text_features
 from vtssl.evaluation.gallery import RetrievalSet
 from vtssl.evaluation.shots import Shots
@@ -26,7 +27,6 @@ from vtssl.runtime.kernels.precision import evaluation_precision
 from vtssl.seeds import stable_hash
 from vtssl.settings.config import Config
 from vtssl.storage.runs import Result, Run
-from vtssl.tasks.augmentation.augment import is_random
 
 T = TypeVar("T")
 _NOT_TRAINING = {"train.micro_batch_size": None, "train.checkpoint_activations": False}
@@ -80,6 +80,11 @@ class Context:
         vars(other).update({name: value for name, value in vars(self).items() if name in shared})
         return other
 
+    @property
+    def other_start(self) -> "Context | None":
+        """The same, unless the model is its start, which then need not be scored again."""
+        return self.untrained if self.untrained and self.untrained.weights != self.weights else None
+
     @cached_property
     def rows(self) -> str:
         """A hash of the examples that are scored, which tells whether two results can be compared."""
@@ -97,6 +102,10 @@ class Context:
             "exact_copies_only": self.source.trained_on.exact_only,
         }
         about = {"weights": self.weights, "rows": self.rows, "left_out": left_out}
+        if (count := len(np.unique(groups := groups_of(self.val)))) < len(groups):
+            about["groups"] = count
+        if len(validated := self.source.trained_on.validated):
+            about["validated_on"] = int(np.isin(self.val.digests, validated).sum())
         return about | overlap | {key: value for key, value in notes.items() if value}
 
     @cached_property
@@ -105,7 +114,7 @@ class Context:
         precision = evaluation_precision(self.config.train.precision, self.model.device)
         config = self.trained.changed({"data.cache_gigabytes": self.config.data.cache_gigabytes, **_NOT_TRAINING})
         # With augmentation, training has left no such cache, and filling one would take more room than it is worth.
-        trunk = None if is_random(config.augment) else cacheable_trunk(self.model, "image", config)
+        trunk = None if config.augment.is_random else cacheable_trunk(self.model, "image", config)
         return CachedTower(self.model, "image", trunk, self._cache, config, precision)
 
     @cached_property
@@ -190,6 +199,16 @@ class Context:
         if not (labelled := self._answered(records)):
             raise InputError(f"No image of {records.source} that has a label could be read.")
         return Labelled(z[torch.from_numpy(records.answered(not self.exclusive))], labelled.label_matrix(self.classes))
+
+    @cached_property
+    def val_groups(self) -> np.ndarray:
+        """The group of each row of `val_features`."""
+        return groups_of(self.val_features.records)
+
+    @cached_property
+    def labelled_groups(self) -> np.ndarray:
+        """The group of each row of `labelled_val`."""
+        return self.val_groups[self.val_features.records.answered(not self.exclusive)]
 
     def about(self, count: int) -> Result:
         """The keys that say what a result was scored on."""

@@ -23,6 +23,7 @@ from vtssl.evaluation.captions import Generated, generated
 from vtssl.evaluation.context import Context
 from vtssl.evaluation.features import Features
 from vtssl.evaluation.gallery import RetrievalSet
+from vtssl.evaluation.queries import first_caption
 
 QUERIES, RETRIEVED, CAPTIONED = 5, 5, 30
 _REFERENCES = 5
@@ -36,7 +37,8 @@ def examples(context: Context, with_searches: bool) -> dict[str, Any]:
     if context.modality != "image":
         return {"map": None, "searches": None}
     features, seed = context.val_features, context.config.seed
-    found = searches(features.records, context.gallery, seed) if with_searches else None
+    start = context.other_start.gallery if with_searches and context.other_start else None
+    found = searches(features.records, context.gallery, start, seed) if with_searches else None
     written = written_captions(generated(context), seed) if evaluation("captions").applies(context) else None
     return {"map": embedding_map(features, seed), "searches": found, "captions": written}
 
@@ -71,16 +73,18 @@ def embedding_map(features: Features, seed: int) -> dict[str, Any] | None:
     return {"points": points, "mosaic": _mosaic(records, rows, places), "multi_label": records.multi_label}
 
 
-def searches(records: Records, gallery: RetrievalSet, seed: int) -> dict[str, Any]:
-    """Captions drawn at random, and those whose image ranks lowest, each with the images that it retrieves."""
-    ranks = gallery.ranks["text_to_image"]
+def searches(records: Records, gallery: RetrievalSet, start: RetrievalSet | None, seed: int) -> dict[str, Any]:
+    """Captions drawn at random, the worst, and those that fell most since the `start`, each with what it retrieves."""
+    ranks, before = gallery.ranks["text_to_image"], (start or gallery).ranks["text_to_image"]
+    # By ratio, since a fall from 1 to 20 matters more than one from 200 to 260.
+    fallen = ((ranks + 1).double() / (before + 1)).argsort(descending=True, stable=True)[: int((ranks > before).sum())]
     drawn = torch.randperm(len(ranks), generator=torch.Generator().manual_seed(seed))
     failures = ranks.argsort(descending=True, stable=True)[: int((ranks >= RETRIEVED).sum())]
     pictures: dict[str, Any] = {}
 
     def picture(image: int) -> str:
-        stored = records.image(gallery.rows[image])
-        pictures[str(image)] = {"name": stored.name, "jpeg": _jpeg(_thumbnail(decode(stored)))}
+        stored, caption = records.image(gallery.rows[image]), first_caption(records, gallery.rows[image])
+        pictures[str(image)] = {"name": stored.name, "caption": caption, "jpeg": _jpeg(_thumbnail(decode(stored)))}
         return str(image)
 
     def search(pair: int) -> dict[str, Any]:
@@ -88,13 +92,16 @@ def searches(records: Records, gallery: RetrievalSet, seed: int) -> dict[str, An
         best = (gallery.images @ gallery.text_features[text]).argsort(descending=True, stable=True)[:RETRIEVED]
         right = gallery.pairs[gallery.pairs[:, 1] == text, 0]
         found = [{"picture": picture(other), "right": other in right} for other in best.tolist()]
-        return {"caption": gallery.texts[text], "rank": int(ranks[pair]) + 1, "own": picture(image), "found": found}
+        places = {"rank": int(ranks[pair]) + 1} | ({"start_rank": int(before[pair]) + 1} if start else {})
+        return {"caption": gallery.texts[text], **places, "own": picture(image), "found": found}
 
     def of_different_images(order: torch.Tensor) -> list[dict[str, Any]]:
         _, first = np.unique(gallery.pairs[order, 0].numpy(), return_index=True)
         return [search(int(order[place])) for place in np.sort(first)[:QUERIES]]
 
-    return {"random": of_different_images(drawn), "worst": of_different_images(failures), "pictures": pictures}
+    shown = {"random": of_different_images(drawn), "worst": of_different_images(failures), "pictures": pictures}
+    moved = {"better": int((ranks < before).sum()), "worse": len(fallen), "all": len(ranks)}
+    return shown | ({"worse": of_different_images(fallen), "moved": moved} if start else {})
 
 
 def _mosaic(records: Records, rows: np.ndarray, places: np.ndarray) -> str:

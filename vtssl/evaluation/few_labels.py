@@ -56,7 +56,7 @@ class FewLabels(Evaluation):
             found = [accuracy(np.flatnonzero(places < k)) for places in draws]
             accuracies[f"top1_{k}"] = bootstrap.mean(np.array(found))
         figures = bootstrap.with_intervals(accuracies, count) if accuracies else {}
-        figures |= bootstrap.with_intervals({"top1_all": right}, len(val.z))
+        figures |= bootstrap.with_intervals({"top1_all": right}, context.labelled_groups)
         chance = {f"baseline_{key}": float(val.labels.mean()) for key in self.metrics if key in figures}
         about = {"draws": count, "labels_a_class": float(train.labels.sum() / train.labels.any(axis=0).sum())}
         return context.about(len(val.z)) | context.about_train() | about | figures | chance

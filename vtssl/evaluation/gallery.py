@@ -59,6 +59,11 @@ class RetrievalSet(NamedTuple):
         images, encoded = model.project(z[rows], "image"), model.project(text_features(model, texts, processes), "text")
         return cls(rows, images, texts, encoded, pairs, retrieval_ranks(images, encoded, pairs))
 
+    def best_images(self) -> Tensor:
+        """The image that each text finds first."""
+        blocks = self.text_features.split(max(1, _SCORES_AT_ONCE // len(self.images)))
+        return torch.cat([(block @ self.images.T).argmax(dim=1) for block in blocks])
+
 
 def retrieval_ranks(images: Tensor, texts: Tensor, pairs: Tensor) -> dict[str, Tensor]:
     """For each query, how many wrong answers come before its first right one.

@@ -1,5 +1,8 @@
 """Classification metrics, for logits (images, classes) and labels that are booleans of the same shape."""
 
+from collections import Counter
+from collections.abc import Sequence
+
 import numpy as np
 import torch
 from sklearn import metrics
@@ -46,12 +49,21 @@ def score_logits(context: Context, logits: np.ndarray, train_labels: np.ndarray)
     return {
         **context.about(len(truth)),
         **measure(truth, logits),
-        **bootstrap.intervals(statistics, len(truth)),
+        **bootstrap.intervals(statistics, context.labelled_groups),
         **{f"baseline_{name}": value for name, value in measure(truth, guess).items()},
         "classes": len(classes),
         "classes_without_positives": precisions.count(None),
         **{f"average_precision/{name}": value for name, value in zip(classes, precisions, strict=True)},
+        **({"confusion": confusion(truth, logits, classes)} if exclusive else {}),
     }
+
+
+def confusion(truth: np.ndarray, scores: np.ndarray, classes: Sequence[str]) -> dict[str, dict[str, int]]:
+    """For each true class, how many of its examples got each class. Zeros are left out, as there may be millions."""
+    counts: dict[str, dict[str, int]] = {}
+    for (true, given), count in sorted(Counter(zip(truth.argmax(axis=1), scores.argmax(axis=1), strict=True)).items()):
+        counts.setdefault(classes[true], {})[classes[given]] = count
+    return counts
 
 
 def best_is_right(truth: np.ndarray, scores: np.ndarray) -> np.ndarray:

@@ -23,16 +23,20 @@ class NearestNeighbour(Evaluation):
         return context.has_labels
 
     def run(self, context: Context) -> Result:
-        scores = score_neighbours(context.labelled_train, context.labelled_val, context.model.device)
+        groups, device = context.labelled_groups, context.model.device
+        scores = score_neighbours(context.labelled_train, context.labelled_val, device, groups)
         return context.about(len(context.labelled_val.z)) | context.about_train() | scores
 
 
-def score_neighbours(train: Labelled, val: Labelled, device: torch.device = CPU) -> Result:
+def score_neighbours(
+    train: Labelled, val: Labelled, device: torch.device = CPU, groups: np.ndarray | None = None
+) -> Result:
     """The share of images whose nearest training image, by cosine, has one of their labels."""
     nearest = nearest_rows(train.z, val.z, device)
     right = bootstrap.mean((train.labels[nearest] & val.labels).any(axis=1))
     commonest = val.labels[:, train.labels.sum(axis=0).argmax()]
-    return bootstrap.with_intervals({"top1": right}, len(nearest)) | {"baseline_top1": float(commonest.mean())}
+    scores = bootstrap.with_intervals({"top1": right}, len(nearest) if groups is None else groups)
+    return scores | {"baseline_top1": float(commonest.mean())}
 
 
 def nearest_rows(known: Tensor, queries: Tensor, device: torch.device) -> np.ndarray:

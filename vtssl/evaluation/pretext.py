@@ -66,11 +66,12 @@ def _score(context: Context, task: Task) -> Result:
         result |= {"images": read, "unreadable_images": len(sampler.records) - read}
     else:
         result["texts"] = sampler.epoch_size
+    groups = bootstrap.groups_of(sampler.records)
     for term, own in zip(head.terms, sums, strict=True):
         name = "top1" if term == "forward" else f"{term}_top1"
-        result |= _figure(name, own, _RIGHT, _GUESSED)
+        result |= _figure(name, own, groups, _RIGHT, _GUESSED)
         if term in guesses:
-            nats = _figure("perplexity", own, _NATS, _GUESS_NATS, math.inf)
+            nats = _figure("perplexity", own, groups, _NATS, _GUESS_NATS, math.inf)
             result["perplexity_resamples"] = np.exp(nats.pop("perplexity_resamples").clip(max=700))
             result |= {key: math.exp(min(value, 700)) for key, value in nats.items()}
     return result
@@ -137,9 +138,9 @@ def _unigrams(model: Model, head: LanguageModel, train: Records) -> Tensor:
     return (counts / counts.sum()).log()
 
 
-def _figure(name: str, sums: np.ndarray, own: int, guessed: int, most: float = 1) -> Result:
+def _figure(name: str, sums: np.ndarray, groups: np.ndarray, own: int, guessed: int, most: float = 1) -> Result:
     def statistic(drawn: np.ndarray) -> float:
         return drawn @ sums[:, own] / (drawn @ sums[:, _TARGETS])
 
     baseline = float(sums[:, guessed].sum() / sums[:, _TARGETS].sum())
-    return bootstrap.with_intervals({name: statistic}, len(sums), most) | {f"baseline_{name}": baseline}
+    return bootstrap.with_intervals({name: statistic}, groups, most) | {f"baseline_{name}": baseline}

@@ -1,5 +1,6 @@
 """Image-text retrieval: finding an image by its caption, and a caption by its image."""
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -27,6 +28,7 @@ class Retrieval(Evaluation):
         "Standard recalls are those of papers, in which equal captions are not merged."
     )
     headlines = {"text_to_image_r5": "of captions find their image among the first five"}
+    folded = tuple(metrics)[:-1]
 
     def applies(self, context: Context) -> bool:
         return context.aligned and len(context.val.captions) > 0
@@ -38,11 +40,11 @@ class Retrieval(Evaluation):
                 f"Name a part of them with --data.{context.run.split}."
             )
         gallery = context.gallery
-        scores = score_retrieval(gallery)
+        scores = score_retrieval(gallery, context.val_groups[gallery.rows])
         return context.about(len(gallery.rows)) | {"captions": len(gallery.pairs)} | scores
 
 
-def score_retrieval(gallery: RetrievalSet) -> Result:
+def score_retrieval(gallery: RetrievalSet, groups: np.ndarray | None = None) -> Result:
     """Recalls, chance levels and intervals. The bootstrap resamples the queries, and keeps the answers."""
     images, pairs = len(gallery.rows), gallery.pairs
     standard = standard_ranks(gallery.images, gallery.text_features, pairs)
@@ -63,12 +65,12 @@ def score_retrieval(gallery: RetrievalSet) -> Result:
         "standard_text_to_image": (torch.ones(1), images),
         "standard_image_to_text": (pairs[:, 0].bincount(), len(pairs)),
     }
-    chance = {f"baseline_{way}_r{k}": _chance(*odds[way], k) for way in odds for k in RECALL_AT}
+    chance = {f"baseline_{way}_r{k}": chance_recall(*odds[way], k) for way in odds for k in RECALL_AT}
     chance["baseline_mean_recall"] = sum(chance[f"baseline_{name}"] for name in six) / len(six)
-    return bootstrap.with_intervals(statistics, images) | chance
+    return bootstrap.with_intervals(statistics, images if groups is None else groups) | chance
 
 
-def _chance(right: Tensor, answers: int, k: int) -> float:
+def chance_recall(right: Tensor, answers: int, k: int) -> float:
     """The recall of a random order, for queries that each have `right` of the answers."""
     left = answers - torch.arange(min(k, answers), dtype=torch.float64)
     return 1 - (1 - right[:, None] / left).clamp(min=0).prod(dim=1).mean().item()

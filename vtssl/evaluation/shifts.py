@@ -42,7 +42,8 @@ class Shifts(Evaluation):
         right = {
             f"top1_{name}": best_is_right(labels, probe(_shifted(context, SHIFTS[name])).numpy()) for name in SHIFTS
         }
-        figures = bootstrap.with_intervals({key: bootstrap.mean(found) for key, found in right.items()}, len(z))
+        statistics = {key: bootstrap.mean(found) for key, found in right.items()}
+        figures = bootstrap.with_intervals(statistics, context.labelled_groups)
         unchanged = float(best_is_right(labels, probe(z).numpy()).mean())
         return context.about(len(z)) | context.about_train() | figures | {f"baseline_{key}": unchanged for key in right}
 

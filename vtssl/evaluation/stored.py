@@ -20,6 +20,11 @@ def same_test(result: Result, other: Result) -> bool:
     return all(result[key] == other[key] for key in keys if key in result and key in other)
 
 
+def is_start(result: Result) -> bool:
+    """Whether the weights that were scored are the run's starting weights."""
+    return "weights" in result and result.get("start_weights") == result["weights"]
+
+
 def without_resamples(result: Result, step: int) -> Result:
     """The result as it is stored and returned."""
     figures = {key: value for key, value in result.items() if not isinstance(value, np.ndarray)}
@@ -36,6 +41,8 @@ def write_result(run: Run, name: str, result: Result, step: int, source: dict[st
             key: [round(v, 7) if np.isfinite(v) else None for v in row.tolist()] for key, row in resamples.items()
         }
         write_versioned(run.resamples / _file_name(name, result), listed)
+    for queries in run.own_queries() if name == "retrieval" else ():
+        queries.unlink()
     write_json(run.result(name), without_resamples(result, step))
     for other, file in _others(run, name):
         if same_test(result, other):

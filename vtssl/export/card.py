@@ -28,6 +28,8 @@ class Training(NamedTuple):
     """0 for the weights that the run started from, whatever it did afterwards."""
     share: float
     """How far they lie on the way from the start to that step."""
+    fitted: str | None
+    """What was fitted to the data with no steps, if the rest is the start."""
     weights: str
     trained_on: TrainedOn
     revisions: dict[str, str]
@@ -48,6 +50,7 @@ def write_card(model: Model, config: Config | None, training: Training, kind: st
         text=model.text_tower,
         width=model.width,
         task=model.task,
+        classifier=model.fitted_classifier,
         decoder=model.caption_decoder,
         origin=model.origin,
         has_bias=model.logit_bias is not None,

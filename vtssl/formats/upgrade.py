@@ -18,7 +18,10 @@ Stored = dict[str, Any]
 # A new setting needs a line here, and no line may change. The defaults themselves are then free to.
 _ADDED: Stored = {
     "data.allow_overlap": False,
+    "data.caption_template": None,
     "data.captions_per_image": 1,
+    "data.group_column": None,
+    "data.leave_out": None,
     "data.split_column": "split",
     "data.test": None,
     "decoder.input": "features",
@@ -35,8 +38,10 @@ _ADDED: Stored = {
     "init": None,
     "text.lora_rank": None,
     "text.trainable_blocks": None,
+    "train.drop_wrong_pairs": False,
     "train.fit_to_data": False,
     "train.keep": "last",
+    "train.minutes": None,
     "train.patience": None,
     "train.sync_batch_norm": True,
 }
@@ -59,15 +64,15 @@ def launch(stored: Stored, stored_settings: Stored) -> Stored:
 
 def model(stored: Stored) -> Stored:
     """The content of model.json."""
-    return {"caption_decoder": None, "task": None, "origin": None, "logit_bias": False} | stored
+    return {"caption_decoder": None, "task": None, "origin": None, "logit_bias": False, "classifier": None} | stored
 
 
 def progress(stored: Stored) -> Stored:
     """The plain values in a checkpoint's state.json."""
-    current = {"stage": "train"} | stored
+    current = {key: value for key, value in stored.items() if key != "stage"}
     if selection := stored.get("selection"):
         whole_shares = {name: [*selection[name], 1.0][:3] for name in selection.keys() & {"start", "best"}}
-        current["selection"] = {"scored_on": ""} | selection | whole_shares
+        current["selection"] = {"scored_on": "", "about_fit": {}} | selection | whole_shares
     return current
 
 

@@ -8,16 +8,17 @@ import numpy as np
 from scipy.special import softmax
 
 from vtssl.console import log
-from vtssl.data.records import as_captions
+from vtssl.data.records import as_captions, class_key
 from vtssl.errors import InputError
 from vtssl.inference.embedder import Embedder
 from vtssl.inference.extraction import extract_texts, finite, in_order
 from vtssl.inference.gallery import Gallery
-from vtssl.inference.stored_probe import OutdatedProbe, StoredProbe
+from vtssl.inference.stored_probe import Limits, OutdatedProbe, StoredProbe
 from vtssl.settings.sections import Probe
 from vtssl.storage.runs import Run
 
 _THRESHOLD = 0.5
+_AGAIN = "`vtssl linear-eval` fits it again."
 
 
 class Scorer(NamedTuple):
@@ -25,17 +26,25 @@ class Scorer(NamedTuple):
     exclusive: bool
     probabilities: Callable[[np.ndarray], np.ndarray]
     """From the images' features to (images, classes)."""
+    limits: Limits | None = None
 
 
 def classify_images(
-    model: Embedder, gallery: Gallery, classes: Iterable[str] | None, prompt: str | None = None
+    model: Embedder,
+    gallery: Gallery,
+    classes: Iterable[str] | None,
+    prompt: str | None = None,
+    allow_none: bool = False,
+    multi_label: bool = False,
 ) -> Iterator[dict[str, Any]]:
     """A result for each image that can be read, in order. `prompt` replaces the run's probe.prompt."""
     blocks, scorer = gallery.extract(model.encoder("image")), _scorer(model, classes, prompt)
+    if scorer.exclusive and (allow_none or multi_label):
+        scorer = scorer._replace(limits=_limits(model, scorer.classes))
     return (
-        {"image": gallery.name(row)} | _result(scorer, probabilities)
+        {"image": gallery.name(row)} | result
         for rows, z in blocks
-        for row, probabilities in zip(rows, scorer.probabilities(finite(z)).tolist(), strict=True)
+        for row, result in zip(rows, _results(scorer, finite(z), allow_none, multi_label), strict=True)
     )
 
 
@@ -50,11 +59,41 @@ def class_names(classes: Iterable[str]) -> list[str]:
     return names
 
 
-def _result(scorer: Scorer, probabilities: list[float]) -> dict[str, Any]:
-    scores = dict(zip(scorer.classes, probabilities, strict=True))
-    ranked = sorted(scores, key=scores.__getitem__, reverse=True)
-    labels = {} if scorer.exclusive else {"labels": [name for name in ranked if scores[name] > _THRESHOLD]}
-    return {"label": ranked[0], "score": scores[ranked[0]], "scores": scores, **labels}
+def _results(scorer: Scorer, z: np.ndarray, allow_none: bool, multi_label: bool) -> Iterator[dict[str, Any]]:
+    probabilities = scorer.probabilities(z)
+    fits = probabilities > _THRESHOLD
+    is_known: np.ndarray = fits.sum(axis=1) > 0
+    if limits := scorer.limits:
+        closeness = limits.scores(z)
+        is_known = closeness.max(axis=1) >= limits.floor
+        # The best class is among an image's labels unless the image is of none, so that the two answers agree.
+        is_best = probabilities == probabilities.max(axis=1, keepdims=True)
+        fits = ((closeness >= limits.thresholds) | is_best) & is_known[:, None]
+    for own, fitting, known in zip(probabilities, fits, is_known, strict=True):
+        scores, order = dict(zip(scorer.classes, own.tolist(), strict=True)), (-own).argsort(kind="stable")
+        best = scorer.classes[order[0]]
+        result = {"label": best if known or not allow_none else None, "score": scores[best], "scores": scores}
+        labels = [scorer.classes[column] for column in order[fitting[order]]]
+        yield result | ({"labels": labels} if multi_label or not scorer.exclusive else {})
+
+
+def _limits(model: Embedder, classes: list[str]) -> Limits:
+    """Those of the model's classifier or of its probe, whichever knows all of these classes."""
+
+    def probes() -> Iterator[StoredProbe]:
+        yield from filter(None, [model.classifier()])
+        if model.probe_file and model.probe_file.exists():
+            yield _current_probe(model, model.probe_file)
+
+    for probe in probes():
+        columns = {class_key(name): column for column, name in enumerate(probe.classes)}
+        if probe.limits and columns.keys() >= set(map(class_key, classes)):
+            return probe.limits.of_classes([columns[class_key(name)] for name in classes])
+    raise InputError(
+        "--allow-none and --multi-label take their thresholds from held-out images of these classes, and this model "
+        "has none. Make a folder for each class, with two or more images in each and ten in all, and run `vtssl "
+        "pretrain --config adapt --data.train FOLDERS`. For a run that has labelled data, `vtssl linear-eval` does too."
+    )
 
 
 def _scorer(model: Embedder, classes: Iterable[str] | None, prompt: str | None) -> Scorer:
@@ -89,16 +128,21 @@ def _by_names(model: Embedder, classes: list[str], prompt: str) -> Scorer:
     return Scorer(classes, True, lambda z: softmax(model.logits(model.project(z, "image") @ texts.T), axis=1))
 
 
-def _by_probe(model: Embedder, file: Path) -> Scorer:
-    probe, again = StoredProbe.read(file), "`vtssl linear-eval` fits it again."
+def _current_probe(model: Embedder, file: Path) -> StoredProbe:
+    probe = StoredProbe.read(file)
     if probe.weights not in (None, model.identity()):
-        raise OutdatedProbe(f"{file} was fitted to other weights. {again}")
+        raise OutdatedProbe(f"{file} was fitted to other weights. {_AGAIN}")
     if probe.weights is None and not Run(file.parents[1]).model.exists():
-        log.warning(f"Whether {file} is of today's weights cannot be known. {again}")
+        log.warning(f"Whether {file} is of today's weights cannot be known. {_AGAIN}")
+    return probe
+
+
+def _by_probe(model: Embedder, file: Path) -> Scorer:
+    probe = _current_probe(model, file)
 
     def probabilities(z: np.ndarray) -> np.ndarray:
         if probe.modality != "image" or probe.weight.shape != (len(probe.classes), z.shape[1]):
-            raise InputError(f"{file} was not fitted to this model's image features. {again}")
+            raise InputError(f"{file} was not fitted to this model's image features. {_AGAIN}")
         return probe.probabilities(z)
 
     return Scorer(probe.classes, probe.exclusive, probabilities)

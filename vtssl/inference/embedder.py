@@ -44,4 +44,4 @@ class Embedder(Protocol):
     def logits(self, cosines: np.ndarray) -> np.ndarray: ...
 
     def classifier(self) -> StoredProbe | None:
-        """The last layer of a fine-tuned model."""
+        """The last layer of a fine-tuned model, or the classifier that `adapt` fitted."""

@@ -1,5 +1,6 @@
 """The images that a search or a classification is about, and what results call them."""
 
+import json
 import os
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
@@ -12,6 +13,7 @@ from PIL import Image
 
 from vtssl.console import log
 from vtssl.data.images.decoding import BadImage, StoredImage, decode, is_image_name
+from vtssl.data.records import Fields, Strings
 from vtssl.data.sources.formats import READERS, open_source
 from vtssl.data.sources.listing import AlsoVal, Request
 from vtssl.data.sources.readers import coco, folders
@@ -35,6 +37,11 @@ class Hit(NamedTuple):
 class Gallery(NamedTuple):
     source: str
     images: list[GalleryImage]
+    table: Strings | None = None
+    """If the source has other columns, those of each image as JSON, which takes far less memory than dictionaries."""
+
+    def fields(self, row: int) -> Fields:
+        return json.loads(self.table[row] or "{}") if self.table else {}
 
     def name(self, row: int) -> str | Image.Image:
         """A file's path, or where an image lies in a shard or table. A PIL image stands for itself."""
@@ -46,7 +53,10 @@ class Gallery(NamedTuple):
         return str(image.file() if image.exists() else image)
 
     def results(self, hits: Iterable[Hit]) -> list[dict[str, Any]]:
-        return [{"image": self.name(row), "score": score} for row, score in hits]
+        return [
+            {"image": self.name(row), "score": score} | ({"fields": self.fields(row)} if self.table else {})
+            for row, score in hits
+        ]
 
     def extract(
         self, encoder: Encoder, rows: list[int] | None = None, title: str = "Encoding images"
@@ -81,9 +91,14 @@ def open_gallery(images: Images | None, data: Source | None = None, key: str = "
     if isinstance(images, str | os.PathLike):
         if not (source := os.path.expanduser(images)):  # noqa: PTH111, as Path would spoil a URL.
             raise InputError(f"{key} is empty. Name a folder, an image, a manifest or shards.")
-        if not (found := list[GalleryImage](all_images(source, data or Source(), key))):
+        found, table = dict[GalleryImage, None](), Strings()
+        for image, fields in _listed(source, data or Source(), key):
+            if image not in found:
+                found[image] = None
+                table.append(json.dumps(fields, ensure_ascii=False) if fields else "")
+        if not found:
             raise InputError(f"{source} holds no image. Name a folder of images, an image, a manifest or shards.")
-        return Gallery(source, found)
+        return Gallery(source, list(found), table if table.data else None)
     if not isinstance(images, Image.Image | Iterable):
         raise InputError(f"{key} is {images!r}. Pass the path of a source, or a list of paths and PIL images.")
     return Gallery("the list", [_taken(image) for image in ([images] if isinstance(images, Image.Image) else images)])
@@ -100,19 +115,19 @@ def _taken(image: object) -> GalleryImage:
     return image
 
 
-def all_images(source: str, data: Source, key: str) -> Iterator[StoredImage]:
-    """Yields each image once. `source` may also be one image, and `key` is its name in messages."""
-    request = Request.of(replace(data, split_column=None), Needs(images=True))
+def _listed(source: str, data: Source, key: str) -> Iterator[tuple[StoredImage, Fields]]:
+    """`source` may also be one image, and `key` is its name in messages."""
+    request = Request.of(replace(data, split_column=None), Needs(images=True), wants_fields=True)
     path = Path(source)
     if is_image_name(source) and path.is_file():
-        yield StoredImage(source, "")
+        yield StoredImage(source, ""), {}
     elif _holds_image_files(path, request):
         # Not through the readers, which would refuse folders that make no sense as splits or classes.
         files = folders.image_files(path, warn=not coco.fits(path, request))
-        yield from (StoredImage(name, source) for name, _ in files)
+        yield from ((StoredImage(name, source), {}) for name, _ in files)
     else:
         parts = [read for read in open_source(source, request, key).values() if not isinstance(read, AlsoVal)]
-        yield from dict.fromkeys(row.record.image for read in parts for row in read().checked_rows())
+        yield from ((row.record.image, row.fields) for read in parts for row in read().checked_rows())
 
 
 def _holds_image_files(path: Path, data: Request) -> bool:

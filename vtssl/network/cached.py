@@ -26,7 +26,7 @@ from vtssl.storage.features import KEY_BYTES, FeatureStore
 from vtssl.threads import batched
 
 # Raise it when vtssl's decoding or pooling changes.
-_CACHE_VERSION = 5
+_CACHE_VERSION = 6
 _LIBRARIES = ("pillow", "timm", "tokenizers", "torch", "transformers")
 
 
@@ -71,13 +71,25 @@ class Lookup(NamedTuple):
 
 
 class CachedTower:
-    """A whole tower behind its cache, or only its `trunk`. The text map and G always train, and come after it."""
+    """A whole tower behind its cache, or only its `trunk`. The text map and G always train, and come after it.
+
+    What it lacks goes through `beneath`, a shorter trunk, so that one pass fills both caches.
+    """
 
     def __init__(
-        self, network: Network, side: str, trunk: Trunk | None, folder: Path, config: Config, precision: str = "fp32"
+        self,
+        network: Network,
+        side: str,
+        trunk: Trunk | None,
+        folder: Path,
+        config: Config,
+        precision: str = "fp32",
+        beneath: "CachedTower | None" = None,
     ) -> None:
         self._network, self._side, self._tower, self._trunk = network, side, network.tower(side), trunk
-        self.precision = precision
+        self.precision, self._beneath = precision, beneath
+        # A trunk that computes in half precision is stored so. NumPy has no bfloat16, and takes its bits as integers.
+        self._is_half = trunk is not None and precision in ("bf16", "fp16")
         self.at_once = min(at_once(side, network.device), config.train.micro_batch_size or 2**31)
         self.computed, self.seconds = 0, 0.0
         """How many inputs were not in the cache, and how long they took."""
@@ -86,7 +98,8 @@ class CachedTower:
         weights = trunk.weights() if trunk else self._tower.state_dict()
         name = f"{side}-{fingerprint([*about, self._tower.identity()], weights.items())}"
         remedy = "Raise data.cache_gigabytes, or make room."
-        self.cache = Lookup(FeatureStore(folder / name, remedy, config.data.cache_gigabytes * 1e9))
+        most_bytes, dtype = config.data.cache_gigabytes * 1e9, "<i2" if self._is_half else "<f4"
+        self.cache = Lookup(FeatureStore(folder / name, remedy, most_bytes, dtype))
 
     def __call__(self, entries: Sequence[Entry], tokens: Any = None) -> Cached:
         """What `Tower.features` takes in the place of these inputs."""
@@ -94,9 +107,10 @@ class CachedTower:
         if not self._trunk:
             return Cached({STATES: send(torch.from_numpy(np.array(rows)), self._network.device)})
         shape, finish = self._trunk.row_shape, self._trunk.finish
+        dtype = torch.bfloat16 if self._is_half else torch.float32
         if self._side == "image":
-            return Cached({STATES: torch.from_numpy(np.array(rows)).unflatten(1, shape)}, finish)
-        states = pad_sequence([torch.tensor(row).view(-1, shape[-1]) for row in rows], batch_first=True)
+            return Cached({STATES: torch.from_numpy(np.array(rows)).view(dtype).unflatten(1, shape)}, finish)
+        states = pad_sequence([torch.tensor(row).view(dtype).view(-1, shape[-1]) for row in rows], batch_first=True)
         return Cached((tokens or self._tower.collate([entry.needs for entry in entries])) | {STATES: states}, finish)
 
     def encoder(self, precision: str = "fp32") -> Encoder:
@@ -120,18 +134,19 @@ class CachedTower:
         # Looked up again: a worker runs ahead, and the batch before this one may have brought them.
         asked = {key: needs for key, _, needs in entries if key not in known}
         known |= {key: z for key, z in zip(asked, self.cache.store.read([*asked]), strict=True) if z is not None}
-        if new := {key: needs for key, needs in asked.items() if key not in known}:
+        if new := [Entry(key, None, needs) for key, needs in asked.items() if key not in known]:
             started = time.perf_counter()
             with self._network.inferring(self.precision):
-                vectors = [z.numpy() for batch in batched(new.values(), self.at_once) for z in self._vectors(batch)]
+                vectors = [z.numpy() for batch in batched(new, self.at_once) for z in self._vectors(batch)]
             self.computed, self.seconds = self.computed + len(new), self.seconds + time.perf_counter() - started
-            self.cache.store.append([*new], vectors)
-            known.update(zip(new, vectors, strict=True))
+            self.cache.store.append(keys := [entry.key for entry in new], vectors)
+            known.update(zip(keys, vectors, strict=True))
         return [known[entry.key] for entry in entries]
 
-    def _vectors(self, needs: list[Any]) -> Iterable[Tensor]:
-        inputs = self._tower.collate(needs)
-        states = (self._trunk.states if self._trunk else self._tower)(inputs).float().cpu()
+    def _vectors(self, entries: list[Entry]) -> Iterable[Tensor]:
+        inputs = self._beneath(entries) if self._beneath else self._tower.collate([entry.needs for entry in entries])
+        states = (self._trunk.states if self._trunk else self._tower.features)(inputs)
+        states = states.bfloat16().cpu().view(torch.int16) if self._is_half else states.float().cpu()
         if not self._has_padding:
             return states.flatten(1)
         return [row[:length].flatten() for row, length in zip(states, inputs["attention_mask"].sum(dim=1), strict=True)]
@@ -144,11 +159,21 @@ class CachedTower:
         return self._tower.collate(["a"])["input_ids"].shape[1] != self._tower.other_example()["input_ids"].shape[1]
 
 
-def frozen_parts(network: Network, config: Config, folder: Path, precision: str) -> dict[str, CachedTower]:
-    """For each side, all that `config` freezes of its tower, if that can be cached."""
-    trunks = {side: cacheable_trunk(network, side, config) for side in config.towers}
-    sides = [side for side, settings in config.towers.items() if settings.frozen or trunks[side]]
-    return {side: CachedTower(network, side, trunks[side], folder, config, precision) for side in sides}
+def frozen_parts(
+    network: Network, config: Config, folder: Path, precision: str, later: Config | None = None
+) -> dict[str, CachedTower]:
+    """For each side, all that `config` freezes of its tower, if that can be cached.
+
+    If the settings of a `later` stage freeze less, their caches are filled on the way.
+    """
+    parts = {}
+    for side, settings in config.towers.items():
+        if (trunk := cacheable_trunk(network, side, config)) or settings.frozen:
+            shorter, beneath = cacheable_trunk(network, side, later) if later else None, None
+            if shorter and not (trunk and trunk.depth <= shorter.depth):
+                beneath = CachedTower(network, side, shorter, folder, config, precision)
+            parts[side] = CachedTower(network, side, trunk, folder, config, precision, beneath)
+    return parts
 
 
 def cacheable_trunk(network: Network, side: str, config: Config) -> Trunk | None:
@@ -157,5 +182,5 @@ def cacheable_trunk(network: Network, side: str, config: Config) -> Trunk | None
     recomputes = side == "image" and config.train.checkpoint_activations
     if settings.frozen or not settings.pretrained or recomputes or not config.data.cache_gigabytes:
         return None
-    trunk = tower.trunk or tower.split(settings.trainable_blocks)
+    trunk = tower.split(settings.trainable_blocks)
     return trunk if trunk and trunk.is_separable else None

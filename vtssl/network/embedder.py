@@ -36,6 +36,8 @@ class TorchEmbedder:
         return self._network.project(torch.from_numpy(z), side).numpy()
 
     def classifier(self) -> StoredProbe | None:
+        if self._network.fitted_classifier:
+            return self._network.fitted_classifier.probe()
         if not isinstance(head := self._network.task, Classifier):
             return None
         weight, bias = (part.detach().float().cpu().numpy() for part in (head.linear.weight, head.linear.bias))

@@ -39,6 +39,7 @@ def begin_saving(model: Network, folder: Path, step: int, trained_on: TrainedOn 
         "caption_decoder": model.caption_decoder and model.caption_decoder.describe(folder / _CAPTION_DECODER),
         "head": model.head_settings.shape(),
         "task": model.task and {"name": model.task.name, "arguments": model.task.arguments()},
+        "classifier": model.fitted_classifier and model.fitted_classifier.arguments(),
         "origin": model.origin,
         "logit_bias": model.logit_bias is not None,
     }
@@ -85,4 +86,5 @@ def _description(stored: dict[str, Any], folder: Path) -> Description:
         decoder=stored["decoder"],
         caption_decoder=captions and (lambda tower: CaptionDecoder.restore(tower, captions, folder / _CAPTION_DECODER)),
         predictor=task and predictor_of(task["name"], lambda kind, tower: kind(tower, **task["arguments"])),
+        classifier=stored["classifier"],
     )

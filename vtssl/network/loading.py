@@ -13,7 +13,7 @@ from vtssl.network.files import restore_model
 from vtssl.network.model import Model
 from vtssl.network.network import Description
 from vtssl.network.published import read_published
-from vtssl.network.towers.hub import find
+from vtssl.network.towers.layouts import Place, layout_of
 from vtssl.runtime.devices import choose_device
 from vtssl.settings.sections import Head
 from vtssl.storage.runs import MODEL_DESCRIPTION, Run
@@ -25,7 +25,8 @@ def load(path: str | os.PathLike[str], device: str | torch.device = "cpu") -> Mo
 
     Args:
         path: A run's folder, its `model/` alone or one of its checkpoints. Or a CLIP, SigLIP or open_clip model, by
-            its folder or by a hub name that may end in `@REVISION`.
+            its folder or by a hub name that may end in `@REVISION`. It may be wrapped by sentence-transformers,
+            or be a peft adapter or the file of an open_clip checkpoint.
         device: Any of torch's devices, or "auto" for a GPU if there is one.
 
     Raises:
@@ -64,11 +65,12 @@ def load(path: str | os.PathLike[str], device: str | torch.device = "cpu") -> Mo
 
 
 def exported_training(name: str) -> TrainedOn:
-    """What a model in a folder or on the hub has trained on, if vtssl exported it."""
-    if file := find("The model", name, FILE):
-        return TrainedOn.read(file.parent) or NOTHING
-    if (card := find("The model", name, "README.md")) and b"\nExported by vtssl" in card.read_bytes():
-        return TrainedOn.not_known(Path(name), f"it has no {FILE}")
+    """What a model in a folder or on the hub has trained on, if vtssl exported it or the base of its adapter."""
+    for place in dict.fromkeys((Place(name), layout_of(name).base)):
+        if file := place.find(FILE):
+            return TrainedOn.read(file.parent) or NOTHING
+        if (card := place.find("README.md")) and b"\nExported by vtssl" in card.read_bytes():
+            return TrainedOn.not_known(Path(place.name), f"it has no {FILE}")
     return NOTHING
 
 

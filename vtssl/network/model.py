@@ -37,8 +37,8 @@ class Model(Network):
 
     @property
     def classes(self) -> list[str]:
-        """The class names of a fine-tuned model, in the order of the columns that `classify` returns."""
-        return self.classifier.classes
+        """The class names of the model's own classifier, in the order of the columns that `classify` returns."""
+        return (self.fitted_classifier or self.classifier).classes
 
     @property
     def transform(self) -> Callable[[ImageInput], Tensor]:
@@ -88,7 +88,9 @@ class Model(Network):
         return self.logits(cosines) if logits else cosines
 
     def classify(self, z: Tensor) -> Tensor:
-        """A fine-tuned model's probabilities (n, classes), for features that were encoded without `projected`."""
+        """A classifier's probabilities (n, classes), for features that were encoded without `projected`."""
+        if self.fitted_classifier:
+            return torch.from_numpy(self.fitted_classifier.probe().probabilities(z.detach().float().cpu().numpy()))
         head = self.classifier
         with self.inferring():
             logits = head.linear(z.to(self.log_temperature)).float().cpu()
@@ -107,13 +109,21 @@ class Model(Network):
         return gallery.results(search_images(self.embedder(), gallery, query, like, top))
 
     @checks_arguments
-    def predict(self, images: Images, classes: Iterable[str] | None = None) -> list[dict[str, Any]]:
+    def predict(
+        self,
+        images: Images,
+        classes: Iterable[str] | None = None,
+        *,
+        allow_none: bool = False,
+        multi_label: bool = False,
+    ) -> list[dict[str, Any]]:
         """Each `image` with its best `label`, that label's `score`, and the `scores` of all classes.
 
-        It goes by the names in `classes`, or else by the fine-tuned layer, or else by the run's linear probe. If an
-        image may have several labels, `labels` lists those above 0.5. `images` is as in `search`.
+        It goes by the names in `classes`, or else by the model's own classifier, or else by the run's linear probe.
+        With `allow_none`, `label` is None for an image of no class. With `multi_label`, or if the training images had
+        several labels, `labels` lists every class that fits. `images` is as in `search`.
         """
-        return list(classify_images(self.embedder(), open_gallery(images), classes))
+        return list(classify_images(self.embedder(), open_gallery(images), classes, None, allow_none, multi_label))
 
     @checks_arguments
     def caption(self, images: Images) -> list[dict[str, Any]]:

@@ -13,6 +13,7 @@ from torch.nn import functional as F
 from vtssl.errors import InputError, unknown
 from vtssl.network.heads.caption_decoder import CaptionDecoder
 from vtssl.network.heads.classifier import Classifier
+from vtssl.network.heads.fitted_classifier import FittedClassifier
 from vtssl.network.heads.image_decoder import ImageDecoder
 from vtssl.network.heads.predictor import Predictor
 from vtssl.network.towers.base import Tower
@@ -39,6 +40,8 @@ class Description(NamedTuple):
     caption_decoder: Callable[[ImageTower], CaptionDecoder] | None = None
     predictor: Callable[[Any], Predictor] | None = None
     """The head of a tower that trains alone."""
+    classifier: dict[str, Any] | None = None
+    """The arguments of a `FittedClassifier`."""
 
 
 class Output(NamedTuple):
@@ -73,6 +76,7 @@ class Network(nn.Module):
         self.decoder = ImageDecoder(images) if description.decoder else None
         self.caption_decoder = description.caption_decoder(towers["image"]) if description.caption_decoder else None
         self.task = description.predictor(self.first_tower) if description.predictor else None
+        self.fitted_classifier = FittedClassifier(**description.classifier) if description.classifier else None
         self.log_temperature = nn.Parameter(torch.tensor(math.log(description.temperature)))
         self.logit_bias = None if bias is None else nn.Parameter(torch.tensor(bias))
         self.head_settings, self.origin = head, origin

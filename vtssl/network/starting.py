@@ -18,6 +18,7 @@ from vtssl.network.model import Model
 from vtssl.network.network import Description
 from vtssl.network.towers.base import Tower, tower_type
 from vtssl.network.towers.image import ImageTower
+from vtssl.network.towers.layouts import further_modules
 from vtssl.settings.config import Config, is_run
 from vtssl.settings.layers import preset_values
 from vtssl.settings.schema import Layer
@@ -50,7 +51,9 @@ def starting_model(
     description = Description(
         {side: _tower(side, config, runs.get(side), for_tower) for side in config.towers},
         config.head,
-        config.objective.temperature,
+        _temperature(start)
+        if start and _keeps_heads(start, config) and _is_tuned(config)
+        else config.objective.temperature,
         _logit_bias(config, start),
         start.origin if start and _keeps_heads(start, config) else None,
         decoder=config.task.sides == ("image", "image") and config.objective.forward > 0,
@@ -84,18 +87,29 @@ def implied_settings(start: Model, config: Config) -> Layer:
         } | values
     if start.caption_decoder and config.writes_captions:
         values |= {"decoder.name": None, "decoder.input": start.caption_decoder.input}
-    if _keeps_heads(start, config):
-        values["objective.temperature"] = max(start.log_temperature.cpu().double().exp().item(), 1e-4)
+    if _keeps_heads(start, config) and not _is_tuned(config):
+        values["objective.temperature"] = _temperature(start)
         if start.logit_bias is not None and config.objective.negatives != "both_views":
             values["objective.bound"] = "sigmoid"
-        # A preset that names a model of its own was tuned for one.
-        values |= _FOR_PUBLISHED if start.origin and not preset_values(config.preset)["init"] else {}
+        values |= _FOR_PUBLISHED if start.origin else {}
     return values
+
+
+def _is_tuned(config: Config) -> bool:
+    """A preset that names a model of its own was tuned for one. Its temperature applies from the first step."""
+    return bool(preset_values(config.preset)["init"])
+
+
+def _temperature(model: Model) -> float:
+    return max(model.log_temperature.cpu().double().exp().item(), 1e-4)
 
 
 def _tower(side: str, config: Config, run: Model | None, captions: Iterable[str]) -> Tower:
     if run is None:
-        return tower_type(side, config).build(config, captions)
+        tower, settings = tower_type(side, config).build(config, captions), config.towers[side]
+        if settings.pretrained and tower.stored_key != "sentence" and (others := further_modules(settings.name)):
+            log.warning(f"The {side} tower is the first module of {settings.name}, without its {' and '.join(others)}.")
+        return tower
     if side not in run.towers():
         raise InputError(f"{side}.name is {config.towers[side].name}, a run that has no {side} tower.")
     return run.tower(side).restarted(config)

@@ -2,14 +2,18 @@
 
 import copy
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from typing import TypeVar
 
 import torch
 from timm.layers import convert_sync_batchnorm
 from torch import Tensor, nn
+from torch.nn import functional as F
 
 from vtssl.console import is_main_process, log
 from vtssl.network.heads.canonical import Canonical, Directions
+from vtssl.network.heads.fitted_classifier import FittedClassifier
 from vtssl.network.network import Network
 from vtssl.network.towers.patch_dropout import PatchDropout
 from vtssl.runtime.kernels.onednn import use_fastest_kernel
@@ -17,14 +21,19 @@ from vtssl.seeds import stable_hash
 from vtssl.settings.config import Config
 from vtssl.settings.sections import MIN_TEMPERATURE
 
+M = TypeVar("M", bound=Network)
+
 # The size of the rows that a fit leaves over. At zero they would never get a gradient.
 _SPARE = 0.01
+# As the sigmoid loss would have them in a batch of this size.
+_ODDS, _MOST_TO_CALIBRATE = 64, 2000
 
 
 def set_trainable(network: Network, config: Config, patch_dropout: PatchDropout) -> None:
     """Freezes the towers, or their trunks, and gives them the adapters and the patch dropout that `config` asks for."""
     for side, tower in network.towers().items():
         settings = config.towers[side]
+        tower.thaw()
         if settings.frozen:
             tower.freeze()
         elif settings.pretrained:
@@ -35,6 +44,23 @@ def set_trainable(network: Network, config: Config, patch_dropout: PatchDropout)
     if images and not patch_dropout.attach(images) and is_main_process():
         log.info("image.patch_dropout has no effect, since this tower's blocks need all of the patches in order.")
     use_fastest_kernel(network)
+
+
+@contextmanager
+def rehearsing(network: M, config: Config) -> Iterator[M]:
+    """For steps at a learning rate of 0, after which the network is as it was. Adapters need a copy."""
+    if any(tower.lora_rank for tower in config.towers.values()):
+        yield copy.deepcopy(network)
+        return
+    changing = [*network.buffers(), network.log_temperature.data]
+    before, trains = [values.clone() for values in changing], {w: w.requires_grad for w in network.parameters()}
+    yield network
+    for values, earlier in zip(changing, before, strict=True):
+        values.copy_(earlier)
+    for tower in network.towers().values():
+        tower.thaw()
+    for weight, requires_grad in trains.items():
+        weight.requires_grad_(requires_grad)
 
 
 def set_mode(network: Network, training: bool, frozen_batch_norm: bool) -> None:
@@ -60,6 +86,50 @@ def save_time_or_memory(network: Network, config: Config) -> None:
 
 def synchronise_batch_norm(network: Network) -> None:
     convert_sync_batchnorm(network)
+
+
+def set_image_size(network: Network, size: int) -> None:
+    with torch.random.fork_rng(devices=[]):
+        network.image_tower = network.needed_image_tower().at_size(size).to(network.device)
+
+
+@torch.no_grad()
+def set_temperature(network: Network, temperature: float) -> None:
+    """The bias follows, so that the same cosine has a probability of a half."""
+    if not math.isclose(before := network.log_temperature.exp().item(), temperature, rel_tol=1e-5):
+        network.log_temperature.fill_(math.log(temperature))
+        if network.logit_bias is not None:
+            network.logit_bias.mul_(before / temperature)
+
+
+@torch.no_grad()
+def calibrate_bias(network: Network, images: Tensor, texts: Tensor) -> None:
+    """For a SigLIP whose scores another loss has moved, from the embeddings of some images and texts.
+
+    A softmax learns the odds of a pair only up to a constant. This makes them even at `_ODDS` times a random pair's.
+    """
+    if network.logit_bias is not None and len(images):
+        x, s = (F.normalize(side[:_MOST_TO_CALIBRATE].float()) for side in (images, texts))
+        typical = (s @ x.T / network.log_temperature.exp().item()).logsumexp(dim=1).median() - math.log(len(x))
+        network.logit_bias.fill_(-typical.nan_to_num().item() - math.log(_ODDS))
+
+
+@torch.no_grad()
+def map_text_head(network: Network, mean: Tensor, matrix: Tensor) -> None:
+    """Makes each text embedding s into `matrix @ (s - mean)`. With no bias, it drops the mean's direction instead."""
+    head = network.text_head
+    assert isinstance(head, nn.Linear)
+    matrix, mean = matrix.to(head.weight), mean.to(head.weight)
+    if head.bias is None:
+        matrix = matrix - (matrix @ (along := F.normalize(mean, dim=0))).outer(along)
+    matrix = matrix * _scale(head.weight, matrix @ head.weight)
+    head.weight.copy_(matrix @ head.weight)
+    if head.bias is not None:
+        head.bias.copy_(matrix @ (head.bias - mean))
+
+
+def add_classifier(network: Network, classifier: FittedClassifier) -> None:
+    network.fitted_classifier = classifier.to(network.device)
 
 
 def clamp_temperature(network: Network, start: float) -> None:

@@ -3,12 +3,16 @@
 from typing import NamedTuple
 
 from vtssl.evaluation.base import evaluation
+from vtssl.evaluation.bootstrap import suffixed
+from vtssl.evaluation.stored import is_start
 from vtssl.storage.runs import SPLITS, Result
 
 UNCHECKED = (
     "An earlier vtssl stored these results. Whether the weights or the images have changed since then cannot be known, "
     "and images that the model had trained on were not left out. `vtssl evaluate` scores them again."
 )
+_LOWER_IS_BETTER = ("perplexity", "hamming_loss")
+_FORMS = {"micro_roc_auc": ".3f", "mean_average_precision": ".3f", "cider": ".2f", "perplexity": ",.1f"}
 
 
 class Figure(NamedTuple):
@@ -20,28 +24,49 @@ class Figure(NamedTuple):
     baseline: float | None
     start: float | None
     """The figure of the starting weights."""
-    change: str
+    change_low: float | None
+    change_high: float | None
     """The paired interval of what training added to it."""
+
+    @property
+    def change(self) -> str:
+        return signed_interval(self.change_low, self.change_high)
+
+    @property
+    def sign(self) -> int:
+        """1 if it is clearly better than the start's, -1 if it is clearly worse, and otherwise 0."""
+        if self.change_low is None or self.change_high is None:
+            return 0
+        return ((self.change_low > 0) - (self.change_high < 0)) * (-1 if self.key in _LOWER_IS_BETTER else 1)
+
+
+def figure_of(result: Result, key: str, title: str) -> Figure:
+    """If the model is its start, that has no figure of its own."""
+    own = (suffixed(key, "low"), suffixed(key, "high"), f"baseline_{key}")
+    start = (f"start_{key}", suffixed(f"change_{key}", "low"), suffixed(f"change_{key}", "high"))
+    return Figure(key, title, result[key], *map(result.get, own), *map(({} if is_start(result) else result).get, start))
+
+
+def formatted(key: str, value: float) -> str:
+    """A figure as a sentence gives it."""
+    return format(value, _FORMS.get(key, ".1%"))
 
 
 def figures(name: str, result: Result) -> list[Figure]:
     """The metrics of an evaluation's result: first those of all the data, then those of each group."""
-    groups = {key[5:]: f" of {key[6:]} ({count:,})" for key, count in result.items() if key.startswith("texts/")}
+    groups = {f"/{group}": f" of {group} ({count:,})" for group, count in parts(result, "texts").items()}
+    groups |= {f"/{kind}": f", by {kind} ({count:,})" for kind, count in parts(result, "queries").items()}
     return [
-        Figure(
-            key + group,
-            title + of_group,
-            result[key + group],
-            result.get(f"{key}_low{group}"),
-            result.get(f"{key}_high{group}"),
-            result.get(f"baseline_{key}{group}"),
-            result.get(f"start_{key}{group}"),
-            signed_interval(result.get(f"change_{key}_low{group}"), result.get(f"change_{key}_high{group}")),
-        )
+        figure_of(result, key + group, title + of_group)
         for group, of_group in ({"": ""} | groups).items()
         for key, title in evaluation(name).metrics.items()
-        if key + group in result
+        if key + group in result and key not in evaluation(name).details
     ]
+
+
+def parts(result: Result, key: str) -> Result:
+    """The values of all `<key>/<part>`, by their parts."""
+    return {name.removeprefix(f"{key}/"): value for name, value in result.items() if name.startswith(f"{key}/")}
 
 
 def signed_interval(low: float | None, high: float | None) -> str:
@@ -82,8 +107,11 @@ def overlap_notes(result: Result) -> list[str]:
 
 def leans(result: Result) -> dict[str, float | None]:
     """The words' biases, from the highest to the lowest, and then the words that the tower does not know."""
-    found = {key.removeprefix("lean/"): lean for key, lean in result.items() if key.startswith("lean/")}
-    return dict(sorted(found.items(), key=lambda item: 2 if item[1] is None else -item[1]))
+    return dict(sorted(parts(result, "lean").items(), key=lambda item: 2 if item[1] is None else -item[1]))
+
+
+def start_leans(result: Result) -> dict[str, float | None]:
+    return {} if is_start(result) else parts(result, "start_lean")
 
 
 def lean_note(result: Result) -> str:
@@ -92,8 +120,7 @@ def lean_note(result: Result) -> str:
 
 def class_precisions(linear: Result) -> dict[str, float]:
     """The average precision of each class that has a positive, best first. Of over 100, only both ends."""
-    prefix = "average_precision/"
-    found = {key.removeprefix(prefix): ap for key, ap in linear.items() if key.startswith(prefix) and ap is not None}
+    found = {name: ap for name, ap in parts(linear, "average_precision").items() if ap is not None}
     ranked = sorted(found.items(), key=lambda item: -item[1])
     return dict(ranked if len(ranked) <= 100 else ranked[:20] + ranked[-20:])
 

@@ -54,14 +54,14 @@ def _harmless(value: object) -> object:
 def write_search_page(
     path: Path, model: str, gallery: Gallery, hits: list[Hit], text: str | None, like: Path | None
 ) -> None:
-    thumbnails = in_threads(_thumbnail, (gallery.images[hit.row] for hit in hits), ahead=8)
+    thumbnails = in_threads(thumbnail, (gallery.images[hit.row] for hit in hits), ahead=8)
     query = text or f"Images like {like}"
     write_page(
         path,
         "search.html.jinja",
         name=query[:_LONGEST_TITLE],
         query=query,
-        like=like and _thumbnail(like),
+        like=like and thumbnail(like),
         model=model,
         source=gallery.source,
         count=len(gallery.images),
@@ -69,7 +69,7 @@ def write_search_page(
     )
 
 
-def _thumbnail(source: ImageInput) -> str | None:
+def thumbnail(source: ImageInput) -> str | None:
     """A small JPEG in base64. None if the image has become unreadable since it was indexed."""
     try:
         image = decode(source, MinimumSize(_SIDE**2, _SIDE))

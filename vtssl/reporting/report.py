@@ -13,22 +13,25 @@ from vtssl.formats.files import read_rows
 from vtssl.network.identity import weights_identity
 from vtssl.network.loading import load
 from vtssl.registry import EVALUATIONS, TERMS
-from vtssl.reporting import estimates
+from vtssl.reporting import breakdowns, estimates
+from vtssl.reporting.answer import answer, kept_its_start
 from vtssl.reporting.figures import (
     UNCHECKED,
     class_precisions,
     classes_note,
     counts,
     figures,
+    formatted,
     lean_note,
     leans,
     overlap_notes,
+    start_leans,
     unit,
 )
 from vtssl.reporting.pages import write_page
 from vtssl.reporting.plots import COLOURS, information_curve, labels_curve, loss_curve, recall_curve
 from vtssl.storage.runs import EXAMPLES, INFORMATION, SPLITS, Run, is_term
-from vtssl.training.selection import verdict
+from vtssl.training.verdict import verdict
 
 _WHAT_WAS_MEASURED = ("data", "images", "labelled_images", "estimator")
 _MOST_MISSED = 20
@@ -46,12 +49,18 @@ def write_report(run: Run, weights: str | None = None, sources: Sources | None =
     for name, start in run.untrained.read_results().items():
         if name in results and same_test(start, results[name]):
             results[name] = upgrade.result(results[name], start)
+    said = answer(run, results)
+    if is_kept := kept_its_start(run, results):  # Earlier releases did not note it in each result.
+        results = {name: _without_start(result) for name, result in results.items()}
     return write_page(
         run.report,
         "report.html.jinja",
         name=run.path.resolve().name,
         split=SPLITS[run.split],
         config=config,
+        answer=said,
+        formatted=formatted,
+        groups=next((result["groups"] for result in results.values() if "groups" in result), None),
         last=rows[-1] if rows else None,
         notes=[_OUTDATED] * bool(current.outdated) + [UNCHECKED] * any(map(is_unchecked, shown)),
         overlap=dict.fromkeys(note for result in results.values() for note in overlap_notes(result)),
@@ -64,29 +73,40 @@ def write_report(run: Run, weights: str | None = None, sources: Sources | None =
         ],
         tables=[_table(name, result) for name, result in results.items() if figures(name, result)],
         other_tables=[
-            _table(name, other) for name in EVALUATIONS for other in current.others[name] if figures(name, other)
+            _table(name, _without_start(other) if is_kept else other)
+            for name in EVALUATIONS
+            for other in current.others[name]
+            if figures(name, other)
         ],
-        curves=_recall(rows, kept if config.chooses_by_recall else {})
+        curves=_recall(rows, kept if kept.get("metric") == "mean_recall" else {})
         + [_curve(rows, k) for k in (rows[0] if rows else ()) if k == "loss" or is_term(k)],
-        verdict=verdict(kept) if "start" in kept else "",
+        verdict=verdict(kept) if "fitted" in kept or ("start" in kept and kept["step"]) else "",
         information=_information(results.get(INFORMATION), read_rows(run.information)),
         classes_note=classes_note(results["linear"]) if "linear" in results else "",
         precisions=class_precisions(results.get("linear", {})),
         leans=leans(results.get("lean", {})),
-        start_leans={
-            key.removeprefix("start_lean/"): value
-            for key, value in results.get("lean", {}).items()
-            if key.startswith("start_lean/")
-        },
+        start_leans=start_leans(results.get("lean", {})),
         lean_note=lean_note(results["lean"]) if "lean" in results else "",
         missed=[row for row in results.get("blanks", {}).get("filled", ()) if row["rank"] > 1][:_MOST_MISSED],
         unused=tuple(f"{section}." for section in config.task.unused_sections),
         map=examples.get("map"),
         colours=_class_colours(examples["map"]["points"]) if examples.get("map") else {},
         searches=examples.get("searches"),
+        queries_file=run.queries.relative_to(run.out) if "retrieval" in results and run.own_queries() else None,
+        attribute_queries=breakdowns.attribute_queries(results.get("attributes", {})),
+        by_value=breakdowns.recall_by_value(results.get("attributes", {})),
+        confusions=[
+            (name, evaluation(name).title, breakdowns.confusion_matrix(result))
+            for name, result in results.items()
+            if "confusion" in result
+        ],
         captions=examples.get("captions"),
         few_labels=_embedded(labels_curve(few)) if "top1_1" in (few := results.get("few_labels", {})) else None,
     )
+
+
+def _without_start(result: dict[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in result.items() if not key.startswith(("start_", "change_"))}
 
 
 def _recall(rows: list[dict[str, Any]], kept: dict[str, Any]) -> list[tuple[str, str, str]]:
@@ -103,13 +123,16 @@ def _curve(rows: list[dict[str, Any]], key: str) -> tuple[str, str, str]:
 
 
 def _table(name: str, result: dict[str, Any]) -> dict[str, Any]:
+    kind, shown = evaluation(name), figures(name, result)
+    # A result of an earlier release may have nothing but what is now folded.
+    leading = [figure for figure in shown if figure.key not in kind.folded] or shown
     return {
         "name": name,
-        "kind": evaluation(name),
-        "figures": figures(name, result),
+        "kind": kind,
+        "figures": leading,
+        "folded": [figure for figure in shown if figure not in leading],
         "counts": counts(name, result),
         "data": Path(result["data"]).name,
-        "has_start": any(figure.start is not None for figure in figures(name, result)),
     }
 
 

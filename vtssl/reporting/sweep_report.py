@@ -1,11 +1,10 @@
 """A sweep's results.csv, plots and report.html."""
 
 import base64
-import csv
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
+from vtssl.formats.csv_files import BOM, write_csv
 from vtssl.formats.files import atomic, check_ours, not_ours
 from vtssl.reporting.pages import write_page
 from vtssl.reporting.plots import sweep_plot
@@ -45,19 +44,11 @@ def _is_our_plot(path: Path) -> bool:
 
 
 def _write_csv(path: Path, rows: Sequence[SweepRow]) -> None:
-    check_ours(path, "\ufeffpanel,variant,")
+    check_ours(path, f"{BOM}panel,variant,")
     varied, figures = (dict.fromkeys(key for row in rows for key in row[part]) for part in ("point", "measure"))
     columns = ["panel", "variant", *varied, "seed", "epochs", *figures, "failure", "folder"]
-    # With a byte-order mark, or Excel would misread any letter beyond ASCII.
-    with atomic(path) as partial, partial.open("w", newline="", encoding="utf-8-sig") as file:
-        writer = csv.writer(file)
-        writer.writerow(_inert(columns))
-        for row in rows:
-            cells = {**row, **row["point"], **(row["figures"] or {})}
-            cells["epochs"] = row["epochs"] if row["steps"] is None else None
-            writer.writerow(_inert(map(cells.get, columns)))
-
-
-def _inert(cells: Iterable[Any]) -> list[Any]:
-    """Quotes text that starts like a formula, which a spreadsheet would run."""
-    return [f"'{c}" if isinstance(c, str) and c.lstrip().startswith(("=", "+", "-", "@")) else c for c in cells]
+    cells = (
+        {**row, **row["point"], **(row["figures"] or {}), "epochs": row["epochs"] if row["steps"] is None else None}
+        for row in rows
+    )
+    write_csv(path, cells, columns)

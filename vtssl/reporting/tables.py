@@ -14,15 +14,39 @@ from rich.text import Text
 from vtssl.console import printable, printable_lines
 from vtssl.evaluation.base import evaluation
 from vtssl.reporting import estimates
-from vtssl.reporting.figures import class_precisions, classes_note, counts, figures, lean_note, leans, signed_interval
+from vtssl.reporting.answer import Answer
+from vtssl.reporting.breakdowns import commonest_mistakes, weakest_values
+from vtssl.reporting.figures import (
+    class_precisions,
+    classes_note,
+    counts,
+    figures,
+    lean_note,
+    leans,
+    signed_interval,
+    start_leans,
+)
 from vtssl.reporting.summary import Mean
 from vtssl.storage.runs import Result
 
 
-def print_results(results: Mapping[str, Result]) -> None:
+def print_results(results: Mapping[str, Result], answer: Answer | None = None) -> None:
     console = _console()
+    if answer:
+        # Lines are left for the terminal to wrap, so that a command in them can be copied.
+        console.print(answer.sentence, style="bold", soft_wrap=True)
+        for note in answer.notes:
+            console.print(note, soft_wrap=True)
+    for name, result in results.items():
+        if name == "lean":
+            console.print(_leans(result), lean_note(result), sep="")
+        elif figures(name, result):
+            rest = f" The report and {name}.json have the other figures." if evaluation(name).folded else ""
+            console.print(_figures(name, result), counts(name, result) + rest, sep="")
+        for line in filter(None, [weakest_values(result), commonest_mistakes(result)]):
+            console.print(line)
     if linear := results.get("linear"):
-        console.print("Average precision of the linear probe, by class")
+        console.print("\nAverage precision of the linear probe, by class")
         console.print(
             Columns(
                 [Text(printable(f"{ap:.2f} {name}")) for name, ap in class_precisions(linear).items()], padding=(0, 2)
@@ -30,18 +54,20 @@ def print_results(results: Mapping[str, Result]) -> None:
         )
         if note := classes_note(linear):
             console.print(note)
-    for name, result in results.items():
-        if name == "lean":
-            console.print(_leans(result), lean_note(result), sep="")
-            continue
-        shown = figures(name, result)
-        start = ["Start", "Change, 95% interval"] if any(figure.start is not None for figure in shown) else []
-        table = _table(evaluation(name).title, "Model", "95% interval", *start, evaluation(name).baseline)
-        for figure in shown:
-            interval = "" if figure.low is None else f"{figure.low:.3f} to {figure.high:.3f}"
-            change = [_number(figure.start), figure.change] if start else []
-            table.add_row(figure.title, _number(figure.value), interval, *change, _number(figure.baseline))
-        console.print(table, counts(name, result), sep="")
+
+
+def _figures(name: str, result: Result) -> Table:
+    kind = evaluation(name)
+    shown = [
+        figure for figure in figures(name, result) if figure.key not in kind.folded or figure.key in kind.headlines
+    ]
+    start = ["Start", "Change, 95% interval"] if any(figure.start is not None for figure in shown) else []
+    table = _table(kind.title, "Model", "95% interval", *start, kind.baseline)
+    for figure in sorted(shown, key=lambda figure: figure.key in kind.folded):
+        interval = "" if figure.low is None else f"{figure.low:.3f} to {figure.high:.3f}"
+        change = [_number(figure.start), figure.change] if start else []
+        table.add_row(figure.title, _number(figure.value), interval, *change, _number(figure.baseline))
+    return table
 
 
 def print_comparison(rows: Sequence[Mapping[str, Any]]) -> None:
@@ -51,14 +77,18 @@ def print_comparison(rows: Sequence[Mapping[str, Any]]) -> None:
         for row in own:
             table.add_row(row["title"], *map(_compared, row["runs"]))
         console.print(table, f"On {'the test set, ' if rows[0].get('split') == 'test' else ''}{data}.", sep="")
-    console.print(
-        f"\nIn brackets is the difference from {names[0]}, as a paired 95% interval, with * if it excludes 0. "
-        "It does not cover training with another seed."
-    )
+    cells = [cell for row in rows for cell in row["runs"][1:]]
+    if same := dict.fromkeys(cell["run"] for cell in cells if cell.get("same_weights")):
+        console.print(f"\n{names[0]} has the same weights as {' and '.join(same)}.")
+    if len(same) < len(names) - 1:
+        console.print(
+            f"\nIn brackets is the difference from {names[0]}, as a paired 95% interval, with * if it excludes 0. "
+            "It does not cover training with another seed."
+        )
 
 
 def _compared(cell: Mapping[str, Any]) -> str:
-    if cell.get("low") is None:
+    if cell.get("low") is None or (cell.get("same_weights") and cell["low"] == cell["high"] == 0):
         return _number(cell["value"])
     clear = " " if cell["low"] <= 0 <= cell["high"] else "*"
     return f"{_number(cell['value'])} ({signed_interval(cell['low'], cell['high'])}){clear}"
@@ -103,7 +133,7 @@ def print_means(title: str, means: Iterable[Mean], in_steps: bool) -> None:
 
 
 def _leans(result: Result) -> Table:
-    has_start = any(key.startswith("start_") for key in result)
+    has_start = bool(start_leans(result))
     table = _table("Word", "Bias", *["Start"] * has_start)
     for word, lean in leans(result).items():
         both = [lean, result.get(f"start_lean/{word}")][: 1 + has_start]

@@ -85,6 +85,8 @@ class Config(Section):
             raise InputError("The settings views.* do not go with captions. Unset them, or set data.pairs.")
 
     def _check_together(self) -> None:
+        if self.data.caption_template and self.data.caption_column:
+            raise InputError("data.caption_template takes the place of data.caption_column. Set only one of them.")
         if self.decoder.name and not self.writes_captions:
             raise InputError("decoder.name has no effect unless captions are predicted. Set --objective.forward 1.")
         if self.objective.bound == "sigmoid" and self.objective.negatives == "both_views":
@@ -213,6 +215,14 @@ class Config(Section):
 def is_run(path: str | Path) -> bool:
     """Whether `path` is a run folder, its model/ alone, or a checkpoint."""
     return any(Path(path, file).is_file() for file in ("run.json", "model.json"))
+
+
+def is_weights_file(path: str | Path) -> bool:
+    """Whether `path` is a file that torch or safetensors wrote."""
+    if not (path := Path(path)).is_file() or path.suffix not in (".pt", ".pth", ".ckpt", ".safetensors", ".bin"):
+        return False
+    with path.open("rb") as file:  # Word vectors end in .bin too, but are no zip archive.
+        return path.suffix != ".bin" or file.read(2) == b"PK"
 
 
 def _brings_weights(name: str) -> bool:

@@ -1,8 +1,9 @@
 """What a run will do: its settings and its stages, from layers of settings and plain facts about its data."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import Any, NamedTuple, Self
 
 from vtssl.errors import InputError
 from vtssl.settings.config import Config
@@ -16,10 +17,15 @@ _SMALLEST_BATCH = 32
 _VALIDATIONS = 10
 # More would not change the covariances of a few thousand features, and would delay training.
 _MOST_IMAGES_TO_FIT, _MOST_CAPTIONS_TO_FIT = 100_000, 8
+# With more images than this, the blocks are what gains, so the cheaper stages should not keep them waiting.
+_MOST_IMAGES_FOR_HEADS = 10_000
+_EPOCHS_FOR_HEADS = 3
+# Fewer validation images cannot show that trained blocks classify better, so the classifier has more use for them.
+_FEWEST_TO_JUDGE_BLOCKS, _FEWEST_OF_A_CLASS = 100, 5
 
 
 class DataFacts(NamedTuple):
-    """What a plan needs to know of the training set. A stream tells nothing of its captions and images."""
+    """What a plan needs to know of the data. A stream tells nothing of its captions and images."""
 
     examples: int
     unit: str = "images"
@@ -30,6 +36,16 @@ class DataFacts(NamedTuple):
     """The median side of the images, in pixels."""
     patch: int | None = None
     """The side of the image tower's patches, if its image size is free to follow the data."""
+    val_examples: int = 0
+    is_val_held_out: bool = False
+    classes: int = 0
+    """Their number, if the images have labels and no captions."""
+    has_own_code: bool = False
+    """Whether the user's transform or terms take part, which the cheaper stages would pass over."""
+
+    @property
+    def can_judge_classes(self) -> bool:
+        return self.val_examples >= max(_FEWEST_TO_JUDGE_BLOCKS, _FEWEST_OF_A_CLASS * self.classes)
 
     def epoch_size(self, batch_size: int) -> int:
         """A stream's epoch is whole batches."""
@@ -41,43 +57,131 @@ class Stage(NamedTuple):
 
     name: str
     steps: int
+    """Of gradient descent if it `trains`, and otherwise the batches that its pass over the data takes."""
     config: Config
+    images: int | None = None
+    """How many of the training images it uses, if not all."""
+    captions: int | None = None
+    """The most captions of an image that it uses, if not all."""
+    val_images: int | None = None
+
+    @property
+    def trains(self) -> bool:
+        return self.name == "train"
+
+    @property
+    def blocks(self) -> float:
+        """How many blocks of the image tower train."""
+        image = self.config.image
+        return 0 if image.frozen else math.inf if image.trainable_blocks is None else image.trainable_blocks
+
+    def stored(self, run: Config) -> dict[str, Any]:
+        usual = run.flat()
+        settings = {key: value for key, value in self.config.flat().items() if value != usual[key]}
+        parts = {"settings": settings, "images": self.images, "captions": self.captions, "val_images": self.val_images}
+        return {"name": self.name, "steps": self.steps} | {key: value for key, value in parts.items() if value}
+
+    @classmethod
+    def restored(cls, stored: dict[str, Any], run: Config) -> Self:
+        own = {key: value for key, value in stored.items() if key != "settings"}
+        return cls(config=run.changed(stored.get("settings", {})), **own)
 
 
 @dataclass(frozen=True)
 class Plan:
+    """Steps are counted through all of the stages that train."""
+
     config: Config
     layers: Layers
+    data: DataFacts
     stages: tuple[Stage, ...]
 
     @property
     def steps(self) -> int:
-        return self.stages[-1].steps
+        return self.steps_before(len(self.stages))
 
-    def stages_from(self, name: str | None) -> tuple[Stage, ...]:
-        """The stages that are left for a run whose checkpoint is of the stage `name`."""
-        return self.stages[[stage.name for stage in self.stages].index(name) if name else 0 :]
+    @property
+    def classifies(self) -> bool:
+        return any(stage.name == "fit_classifier" for stage in self.stages)
+
+    def steps_before(self, index: int) -> int:
+        return sum(stage.steps for stage in self.stages[:index] if stage.trains)
+
+    def drawn_before(self, index: int) -> int:
+        """The steps that earlier stages have taken through the same batches as this one."""
+        kinds = [(own.images, own.captions, own.config.train.batch_size) for own in self.stages]
+        return sum(
+            own.steps
+            for own, kind in zip(self.stages[:index], kinds, strict=False)
+            if own.trains and kind == kinds[index]
+        )
+
+    def index_at(self, step: int) -> int:
+        """The stage that a checkpoint of this step belongs to."""
+        ends = ((index, self.steps_before(index + 1)) for index, stage in enumerate(self.stages) if stage.trains)
+        return next((index for index, end in ends if step <= end), len(self.stages) - 1)
+
+    def is_set_by_user(self, *keys: str) -> bool:
+        return any(key in self.layers.user for key in keys)
+
+    def with_stages(self, stages: Sequence[Stage]) -> Self:
+        return replace(self, stages=tuple(stages))
+
+    def continuing(self, stored: Sequence[dict[str, Any]], has_other_length: bool) -> Self:
+        """The stages of a run that has been launched before. Other epochs or steps go to its last stage."""
+        plan, train = self.with_stages([Stage.restored(own, self.config) for own in stored]), self.config.train
+        if not (has_other_length and self.stages[-1].trains):
+            return plan
+        if not (last := plan.stages[-1]).trains:
+            return plan.with_stages([*plan.stages, self.stages[-1]])
+        if train.steps is not None:
+            steps = train.steps - plan.steps_before(-1)
+        elif last.images:
+            steps = math.ceil(train.epochs * last.images / last.config.train.batch_size)
+        else:
+            steps = self.stages[-1].steps
+        return plan.with_stages([*plan.stages[:-1], last._replace(steps=steps)])
+
+    def batch_size_for(self, images: int) -> int:
+        """For a stage that uses only so many images."""
+        size = self.config.train.batch_size
+        if self.layers.set_by().get("train.batch_size") == "data":
+            size = min(size, _batch_size(_SMALLEST_BATCH * 2, images))
+        return min(size, images)
 
 
-def make_plan(layers: Layers, data: DataFacts, is_new: bool = True, steps: int | None = None) -> Plan:
-    """A run that is not new has its data's settings among its preset's, and may have its number of `steps` too."""
+def make_plan(
+    layers: Layers, data: DataFacts, is_new: bool = True, steps: int | None = None, is_plain: bool = False
+) -> Plan:
+    """A run that is not new has its data's settings among its preset's, and may have its number of `steps` too.
+
+    One that `is_plain` began with a single stage of training, and gets no others.
+    """
     if is_new and layers.config().train.fit_to_data:
-        layers = replace(layers, data=_sized(layers.beneath_user(), data, layers.config().train.batch_size))
+        sized = _sized(layers.beneath_user(), data, layers.config().train.batch_size)
+        layers = replace(layers, data=layers.data | sized)
     config = layers.config().resolved()
     size = data.epoch_size(config.train.batch_size)
-    stages = [_fitting(config, size, data)] if config.fits_heads else []
-    stages.append(Stage("train", _steps(config, size, data.unit) if steps is None else steps, config))
-    return Plan(config, layers, tuple(stages))
+    stages = [_fitting("fit_heads", config, size, data)] if config.fits_heads else []
+    training = Stage("train", _steps(config, size, data.unit) if steps is None else steps, config)
+    is_adapted = config.train.fit_to_data and config.chooses_by_recall and not (data.is_stream or is_plain)
+    is_asked_for = config.train.keep == "last" or {"train.steps", "train.epochs"} & layers.user.keys()
+    # Towers that train would leave their classifier behind, if no validation renewed it.
+    if is_adapted and data.classes > 1 and (data.val_examples or not (is_asked_for and training.steps)):
+        stages.append(_fitting("fit_classifier", _frozen(config), size, data))
+        stages += [training] if training.steps and (data.can_judge_classes or is_asked_for) else []
+        return Plan(config, layers, data, tuple(stages))
+    if is_adapted and _has_cheaper_stages(config, data):
+        stages += _cheaper_stages(config, size, data)
+    return Plan(config, layers, data, (*stages, training))
 
 
 def _sized(preset: Layer, data: DataFacts, batch_size: int) -> Layer:
     """The settings that follow from the size of the training set. None depends on the hardware."""
     images = data.epoch_size(batch_size)
-    # The batch and the number of steps each grow with the root of the data, and more data needs fewer epochs.
-    root = math.sqrt(images / _USUAL_IMAGES)
-    batch_size = max(_SMALLEST_BATCH, preset["train.batch_size"] * 2 ** round(math.log2(root)))
-    epochs = max(1, round(preset["train.epochs"] / max(1, root)))
-    values: Layer = {"train.batch_size": max(2, min(int(batch_size), images // 2)), "train.epochs": epochs}
+    # More data needs fewer epochs, so that the number of steps grows only with its root.
+    epochs = max(1, round(preset["train.epochs"] / max(1, math.sqrt(images / _USUAL_IMAGES))))
+    values: Layer = {"train.batch_size": _batch_size(preset["train.batch_size"], images), "train.epochs": epochs}
     values["train.validate_every"] = max(1, epochs // _VALIDATIONS)
     if not data.is_stream:
         values["data.captions_per_image"] = max(1, min(preset["data.captions_per_image"], data.mean_captions))
@@ -88,11 +192,44 @@ def _sized(preset: Layer, data: DataFacts, batch_size: int) -> Layer:
     return values
 
 
-def _fitting(config: Config, size: int, data: DataFacts) -> Stage:
-    """Heads are fitted to whole images and, within reason, to all of their captions."""
+def _batch_size(usual: int, images: int) -> int:
+    """It grows with the root of the data, by powers of two."""
+    size = max(_SMALLEST_BATCH, usual * 2 ** round(math.log2(images / _USUAL_IMAGES) / 2))
+    return max(2, min(int(size), images // 2))
+
+
+def _fitting(name: str, config: Config, size: int, data: DataFacts) -> Stage:
+    """A fit is to whole images and, within reason, to all of their captions."""
     captions = max(min(_MOST_CAPTIONS_TO_FIT, data.most_captions), config.data.captions_per_image)
     own = replace(config, data=replace(config.data, captions_per_image=captions), augment=NO_AUGMENTATION)
-    return Stage("fit_heads", math.ceil(min(size, _MOST_IMAGES_TO_FIT) / config.train.batch_size), own)
+    images = _MOST_IMAGES_TO_FIT if size > _MOST_IMAGES_TO_FIT and not data.is_stream else None
+    return Stage(name, math.ceil(min(size, _MOST_IMAGES_TO_FIT) / config.train.batch_size), own, images)
+
+
+def _frozen(config: Config) -> Config:
+    return config.changed({"image.frozen": True, "text.frozen": True})
+
+
+def _has_cheaper_stages(config: Config, data: DataFacts) -> bool:
+    """They are cheap only from the cache, and of use only if validation chooses."""
+    image, train = config.image, config.train
+    is_cached = config.data.cache_gigabytes and not (config.augment.is_random or train.checkpoint_activations)
+    is_chosen = train.keep == "best" and train.steps is None and train.epochs and data.val_examples
+    has_blocks = image.trainable_blocks and not image.frozen
+    return bool(config.init and is_cached and is_chosen and has_blocks and not data.has_own_code)
+
+
+def _cheaper_stages(config: Config, size: int, data: DataFacts) -> list[Stage]:
+    """The text head in closed form, and then all that follows the towers' last blocks."""
+    own: Layer = {"image.trainable_blocks": 0, "image.lora_rank": None, "image.patch_dropout": 0.0, "text.frozen": True}
+    heads = config.changed(own | {"train.lr": 2 * config.train.lr, "train.patience": None, "train.compile": False})
+    images = _MOST_IMAGES_FOR_HEADS if size > _MOST_IMAGES_FOR_HEADS >= config.train.batch_size else None
+    batches = (images or size) / config.train.batch_size
+    captions = _MOST_CAPTIONS_TO_FIT if data.most_captions > _MOST_CAPTIONS_TO_FIT else None
+    return [
+        Stage("fit_text_head", math.ceil(batches), heads, images, captions),
+        Stage("train", math.ceil(min(_EPOCHS_FOR_HEADS, config.train.epochs) * batches), heads, images),
+    ]
 
 
 def _steps(config: Config, size: int, unit: str) -> int:

@@ -3,6 +3,7 @@
 import ast
 import inspect
 import itertools
+import re
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
@@ -175,6 +176,10 @@ class Schema:
         if key not in self.types:
             raise self.unknown(key)
         (kind, *null), choices = self.types[key], self.rules[key].choices
+        if list[str] in null:
+            if (listed := _as_list(key, value)) is not None:
+                return listed
+            null.remove(list[str])
         kind, parsed = type(next(iter(choices))) if choices else get_origin(kind) or kind, value
         if kind is str and (isinstance(value, PathLike) or type(value) is int):
             parsed = str(value)
@@ -194,6 +199,20 @@ class Schema:
         if isinstance(parsed, int) and abs(parsed) >= 2**63:
             raise InputError(f"{key} is far too large.")
         return kind(parsed)
+
+
+def _as_list(key: str, value: Any) -> list[str] | None:
+    """For a setting that takes a text or a list of them. A flag gives a list as JSON or Python writes it."""
+    if isinstance(value, Mapping):
+        raise InputError(f"{key} begins with a brace, so YAML needs quotes around it.")
+    if isinstance(value, str) and re.match(r"\s*\[\s*[\"']", value):
+        with suppress(yaml.YAMLError):
+            value = load_yaml(value)
+    if not isinstance(value, list | tuple):
+        return None
+    if not (value and all(isinstance(item, str) for item in value)):
+        raise InputError(f"{key} is {value!r}, but must be a list of texts, each in quotes.")
+    return list(value)
 
 
 def _alternatives(kind: Any) -> tuple[Any, ...]:

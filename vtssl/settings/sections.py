@@ -1,5 +1,6 @@
 """The sections of the settings. Each setting's docstring is its `--help` and its row in docs/settings.md."""
 
+import json
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, Literal
@@ -9,7 +10,9 @@ from vtssl.settings.rules import Section, setting
 
 MIN_TEMPERATURE = 0.01
 
-Format = Literal["csv", "json", "jsonl", "parquet", "flickr", "text", "sidecar", "classes", "images", "shards"]
+Format = Literal[
+    "csv", "workbook", "json", "jsonl", "parquet", "flickr", "text", "sidecar", "classes", "images", "shards"
+]
 Reconstruction = Literal["mse", "bce", "revbce"]
 
 # A setting of the source is reset when evaluation names other data. A free one may change at any time.
@@ -42,19 +45,34 @@ class Source(Section):
     encoding: str = of_source("utf-8")
     """The text encoding of manifests and caption files."""
     image_column: str | None = of_source(None)
-    """The column of image paths, if it has none of the usual names."""
+    """The column of image paths, if it has none of the usual names. Commas divide several."""
     caption_column: str | None = of_source(None)
     """The column of captions, if it has none of the usual names."""
+    caption_template: str | list[str] | None = of_source(None)  # noqa: RUF009
+    """A caption made of columns, such as '{colour} {type} for {gender}', or a list of those."""
+    group_column: str | None = of_source("auto")
+    """The column of the product, patient or series, whose images stay in one split. With null, there are no groups."""
     label_column: str | None = of_source(None)
     """The column of class labels, if it has none of the usual names."""
     label_separator: str | None = of_source("auto")
     """Each of these characters separates the labels in a cell. auto goes by the whole column; with null, none does."""
+    leave_out: str | None = of_source(None, path="always")
+    """The pairs.csv of `vtssl audit`. The pairs that you have marked in it are left out of every split."""
     samples: int | None = of_source(None, at_least=1)
     """The number of usable images in streamed shards. It saves a counting pass if they have no shards.json."""
     split_column: str | None = of_source("split")
     """The column that assigns rows to train, val and test. With null, neither a column nor a path assigns them."""
     allow_overlap: bool = setting(False, resume="free", evaluation="free")
     """Score images that the model has trained on, and leave splits that overlap as they are. Results then say so."""
+
+    def flags(self) -> list[str]:
+        """The words with which another command reads the same training rows."""
+        names = "root year train images format encoding image_column caption_column caption_template group_column"
+        values = {
+            name: getattr(self, name) for name in [*names.split(), "label_column", "label_separator", "leave_out"]
+        }
+        changed = ((name, value) for name, value in values.items() if value != getattr(Source, name))
+        return [word for name, v in changed for word in (f"--data.{name}", v if isinstance(v, str) else json.dumps(v))]
 
 
 @dataclass(frozen=True)
@@ -91,6 +109,10 @@ class Augment(Section):
     """The largest factor by which a crop's aspect ratio differs from the image's."""
     color_jitter: float = setting(0.0, within=(0, 1))
     """The strength of random changes to brightness, contrast and saturation."""
+
+    @property
+    def is_random(self) -> bool:
+        return self.min_crop < 1 or self.flip or self.color_jitter > 0
 
 
 NO_AUGMENTATION = Augment(min_crop=1.0, flip=False, color_jitter=0.0)
@@ -246,6 +268,8 @@ class Train(Section):
     """The number of passes over the training data."""
     steps: int | None = setting(None, at_least=0, resume="free")
     """The number of steps, in place of train.epochs. 0 saves the starting weights as a run."""
+    minutes: float | None = setting(None, within=(0.01, 1e6), resume="free", common=True)
+    """The time that the whole command may take. vtssl chooses what fits, and more minutes later continue the run."""
     optimizer: Literal["adamw", "adam", "lars"] = "adamw"
     """The optimiser. lars has momentum 0.9, and does not adapt the learning rate of norms and biases."""
     lr: float = setting(1e-3, at_least=0, common=True)
@@ -271,9 +295,11 @@ class Train(Section):
     keep_checkpoints: int = setting(2, at_least=1, resume="free")
     """How many of the newest checkpoints are kept."""
     fit_to_data: bool = False
-    """Choose the batch size, the epochs and the like from the size of the data, where you have not set them."""
+    """Choose the stages, the batch size, the epochs and the like from the data, where you have not set them."""
     keep: Literal["last", "best"] = "last"
     """The weights that become the model. best goes by validation, and keeps the start unless it is clearly beaten."""
+    drop_wrong_pairs: bool = True
+    """If many pairs look wrong, train without those that are likely to be, unless validation objects."""
     patience: int | None = setting(None, at_least=1, resume="free")
     """End the run after this many validations in a row without a new best."""
     sync_batch_norm: bool = setting(True, resume="warns")

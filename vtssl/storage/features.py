@@ -15,29 +15,28 @@ from filelock import FileLock, Timeout
 from vtssl.console import log
 
 KEY_BYTES = 16
-_FLOAT = np.dtype("<f4")
 # A vector's key, its place and size in bytes, and a checksum that covers the key too.
 _ROW = struct.Struct(f"<{KEY_BYTES}sQII")
 _TURNS = 64
 
 
 class FeatureStore:
-    """The float32 vectors are in embeddings.f32, and may differ in length. `rows` says where each is.
+    """The vectors are in embeddings.f32, and may differ in length. `rows` says where each is.
 
     Both files only grow, and a vector counts once its row is written. So a process may be killed at any point, and
     one that only reads needs no lock. A store that is damaged, full or read-only gives what it can.
     """
 
-    def __init__(self, folder: Path, remedy: str, most_bytes: float = float("inf")) -> None:
+    def __init__(self, folder: Path, remedy: str, most_bytes: float = float("inf"), dtype: str = "<f4") -> None:
         """`remedy` ends the warning that the store takes no more. With `most_bytes` 0, the disk is never used."""
         self.folder, self.takes_more = folder, most_bytes > 0
-        self._remedy, self._most_bytes = remedy, most_bytes
+        self._remedy, self._most_bytes, self._dtype = remedy, most_bytes, dtype
         self._vectors, self._rows = folder / "embeddings.f32", folder / "rows"
         self._table, self._places = bytearray(), dict[bytes, int]()
         self._catching_up = threading.Lock()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (self.folder, self._remedy, self._most_bytes)
+        return type(self), (self.folder, self._remedy, self._most_bytes, self._dtype)
 
     def read(self, keys: Sequence[bytes]) -> list[np.ndarray | None]:
         """The vector of each key, or None if it has none that is sound."""
@@ -52,7 +51,8 @@ class FeatureStore:
 
     def append(self, keys: Sequence[bytes], vectors: Iterable[np.ndarray]) -> None:
         """A key stands for one vector, so append it again only to replace a damaged one. NaN and inf are left out."""
-        new = [(k, z.astype(_FLOAT).tobytes()) for k, z in zip(keys, vectors, strict=True) if np.isfinite(z).all()]
+        pairs = zip(keys, vectors, strict=True)
+        new = [(key, z.astype(self._dtype).tobytes()) for key, z in pairs if np.isfinite(z).all()]
         if not (self.takes_more and new):
             return
         with self._if_possible(), FileLock(self.folder / "append.lock"):
@@ -106,7 +106,7 @@ class FeatureStore:
                 if size and start + size <= end:
                     file.seek(start)
                     if zlib.crc32(content := file.read(size), zlib.crc32(key)) == checksum:
-                        yield key, np.frombuffer(content, _FLOAT)
+                        yield key, np.frombuffer(content, self._dtype)
 
     @contextmanager
     def _if_possible(self) -> Iterator[None]:

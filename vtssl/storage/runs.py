@@ -12,9 +12,10 @@ import yaml
 
 from vtssl.errors import InputError, unknown
 from vtssl.formats import upgrade
+from vtssl.formats.csv_files import BOM
 from vtssl.formats.files import RUN_FORMAT, atomic, check_ours, not_ours, read_rows, read_versioned, write_versioned
 from vtssl.registry import EVALUATIONS
-from vtssl.settings.config import SCHEMA, Config
+from vtssl.settings.config import SCHEMA, Config, is_weights_file
 from vtssl.settings.schema import Layer, reading
 
 Result = dict[str, Any]
@@ -22,9 +23,14 @@ Result = dict[str, Any]
 MODEL_DESCRIPTION = "model.json"
 INFORMATION = "information"
 EXAMPLES = "examples"
+QUERY_COLUMNS = ("caption", "image", "rank", "start_rank", "found_first", "found_first_caption")
+QUERIES_MARK = BOM + ",".join(QUERY_COLUMNS)
 _KEPT = "kept.json"
 # The splits that can be scored, each with the word for it in a sentence.
 SPLITS = {"val": "validation", "test": "test"}
+
+# What marks the folder of a model from transformers, open_clip, sentence-transformers or peft, or of open_clip's logs.
+_PUBLISHED = ("config.json", "open_clip_config.json", "modules.json", "adapter_config.json", "params.txt")
 
 # Every name that some command may write in a run folder.
 _WRITTEN = "run.json config.yaml metrics.jsonl information.jsonl checkpoints model .partial cache eval report.html"
@@ -41,6 +47,10 @@ def read_kept(folder: Path, step: int | None) -> dict[str, Any]:
     """The record in a model's folder, unless it is of another step than the weights are."""
     kept = read_versioned(file) if (file := folder / _KEPT).exists() else {}
     return kept if kept.get("taken") == step else {}
+
+
+def chose_start(kept: dict[str, Any]) -> bool:
+    return "start" in kept and not (kept["step"] or "fitted" in kept)
 
 
 class Results(dict[str, Any]):
@@ -72,10 +82,17 @@ class Launch:
     stages: list[dict[str, Any]] = field(default_factory=list)
     revisions: dict[str, str] = field(default_factory=dict)
     """NAME@COMMIT for each model that it took from the hub."""
+    wrong_pairs: list[str] = field(default_factory=list)
+    """The keys of the pairs that it found to be wrong, and trains without."""
     reading_may_differ: bool = False
     """Whether the same files may now give another training set than the one that it has trained on."""
     data_changed: bool = False
     """Whether they did, so that what it trained on before then cannot be known."""
+
+    @property
+    def has_learned(self) -> bool:
+        """Whether the run goes beyond its start, which fitted heads are a part of."""
+        return bool(self.steps) or any(stage["name"] not in ("fit_heads", "train") for stage in self.stages)
 
 
 class Run:
@@ -90,7 +107,7 @@ class Run:
         self.results, self.probe = self.out / "eval" / self._subfolder, self.out / "eval" / "probe.safetensors"
         self.report = (self.out if split == "val" else self.results) / "report.html"
         self.other_data, self.resamples = self.results / "other-data", self.results / "resamples"
-        self.sources = self.results / "sources"
+        self.sources, self.queries = self.results / "sources", self.results / "queries.csv"
 
     @classmethod
     def at(cls, path: str | os.PathLike[str], split: str = "val", out: str | os.PathLike[str] | None = None) -> "Run":
@@ -110,9 +127,9 @@ class Run:
         if self.description.exists():
             # `vtssl evaluate MODEL` makes a run of no steps, which holds results but no copy of the weights.
             init, launch = self.read_config().init, self.read_launch()
-            return None if launch.steps or not init else launch.revisions.get(init, init)
+            return None if launch.has_learned or not init else launch.revisions.get(init, init)
         name = self.path.as_posix()
-        if any((self.path / file).is_file() for file in ("config.json", "open_clip_config.json")):
+        if any((self.path / file).is_file() for file in _PUBLISHED) or is_weights_file(self.path):
             return name
         if re.match("hf[-_]hub:.|local-dir:.", name) and not self.path.exists():
             return name
@@ -140,6 +157,14 @@ class Run:
     def result(self, name: str) -> Path:
         return self.results / f"{name}.json"
 
+    def own_queries(self) -> list[Path]:
+        """queries.csv, unless there is none or it is the user's."""
+        try:
+            check_ours(self.queries, QUERIES_MARK)
+        except InputError:
+            return []
+        return [self.queries] if self.queries.exists() else []
+
     def set_results_aside(self) -> None:
         """Moves the results of model/ into a folder named for its step, before another model replaces it."""
         folder = f"step-{self.model_step() or 0:08d}"
@@ -148,8 +173,9 @@ class Run:
             run.move_results((*EVALUATIONS, EXAMPLES), folder, *probe, run.other_data, run.resamples, run.sources)
 
     def move_results(self, names: Iterable[str], folder: str, *others: Path) -> None:
-        """Moves results into a subfolder of eval/, together with the report that shows them."""
+        """Moves results into a subfolder of eval/, together with the report and the queries that show them."""
         files = [file for file in map(self.result, names) if file.exists()]
+        files += self.own_queries() if self.result("retrieval") in files else []
         for file in filter(Path.exists, [*files, self.report, *others] if files else []):
             (aside := self.out / "eval" / folder / self._subfolder).mkdir(parents=True, exist_ok=True)
             shutil.rmtree(aside / file.name, ignore_errors=True)  # A folder cannot replace one that has files.
@@ -163,7 +189,9 @@ class Run:
     @property
     def is_finished(self) -> bool:
         """Whether model/ is the result of the run, and not what it had before it was stopped or extended."""
-        return bool(self.read_kept()) or self.model_step() == read_versioned(self.description)["steps"]
+        if kept := self.read_kept():
+            return kept.get("finished", True)
+        return self.model_step() == read_versioned(self.description)["steps"]
 
     def read_kept(self) -> dict[str, Any]:
         """How validation chose the weights in model/ or ended the run early. Empty if it did neither."""
@@ -171,6 +199,9 @@ class Run:
 
     def write_kept(self, kept: dict[str, Any]) -> None:
         write_versioned(self.model / _KEPT, kept)
+
+    def drop_kept(self) -> None:
+        (self.model / _KEPT).unlink(missing_ok=True)
 
     def read_config(self) -> Config:
         if not (self.description.exists() and self.config.exists()):

@@ -18,7 +18,7 @@ from vtssl.network.model import Model
 from vtssl.network.towers.tokenizer import token_keys
 from vtssl.seeds import stable_hash
 from vtssl.settings.sections import NO_AUGMENTATION
-from vtssl.tasks.augmentation.augment import Augmentation, is_random
+from vtssl.tasks.augmentation.augment import Augmentation
 from vtssl.tasks.base import Caches, Task
 from vtssl.tasks.batch import Batch, Collator, Inputs, Pair
 from vtssl.tasks.terms.forward import CaptionPrediction
@@ -37,7 +37,7 @@ class Captions(Task):
 
     def select(self, records: Records, warn: Warn) -> Records:
         if not len(records.captions) and records.label_counts().any():
-            warn(_BY_LABELS.format(records.source))
+            warn(_BY_LABELS.format(records.source) + hint_for(records.source))
             records = records.captioned_by_labels()
         return records.having(records.caption_counts() > 0, "caption", warn)
 
@@ -69,11 +69,11 @@ class Captions(Task):
 
     def collator(self, model: Model, training: bool, caches: Caches) -> Collator:
         settings, transform = (self.config.augment, self.transform) if training else (NO_AUGMENTATION, None)
-        reduced = self.config.data.reduced_decoding and is_random(settings)
+        reduced = self.config.data.reduced_decoding and settings.is_random
         augment = Augmentation(settings, model.needed_image_tower().resize, reduced, transform)
         decoder = model.caption_decoder
         # The cache of a frozen tower has its pooled features, and not its grid.
-        if is_random(settings) or transform or (decoder and decoder.tap and self.config.image.frozen):
+        if settings.is_random or transform or (decoder and decoder.tap and self.config.image.frozen):
             caches = {side: cache for side, cache in caches.items() if side != "image"}
         each = self.config.data.captions_per_image if training else 1
         tokenize = model.needed_text_tower().tokenizer

@@ -1,14 +1,14 @@
-"""When checkpoints are written, and the thread that writes them while training goes on."""
+"""When checkpoints are written."""
 
 import time
 from collections.abc import Callable, Mapping
-from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
 from vtssl.settings.sections import Train
 from vtssl.training.checkpoints import begin_checkpoint, begin_model
 from vtssl.training.job import Job
 from vtssl.training.progress import Next, Progress
+from vtssl.training.writer import Writer
 
 _SECONDS_BETWEEN_MODELS = 120
 
@@ -55,28 +55,3 @@ class Checkpointer:
             self.save(wait=False)
             self._writer.submit(begin_model(self._job.run, self._job.model, self._progress.step, self._job.trained_on))
             self._model_saved = time.monotonic()
-
-
-class Writer:
-    """Writes in a thread of its own, one thing at a time, so that training stops only for a copy in memory."""
-
-    def __init__(self) -> None:
-        self._thread = ThreadPoolExecutor(1, "checkpoint")
-        self._pending: list[Future[None]] = []
-
-    def submit(self, finish: Callable[[], None]) -> None:
-        """After a failure nothing more is written, since a run with a model but no checkpoint could not resume."""
-        self._pending.append(self._thread.submit(lambda: None if self.has_failed else finish()))
-
-    @property
-    def has_failed(self) -> bool:
-        return any(write.done() and write.exception() for write in list(self._pending))
-
-    def wait(self) -> None:
-        """Returns when all is on the disk, or raises the error of a write."""
-        for write in self._pending:
-            write.result()
-        self._pending.clear()
-
-    def close(self) -> None:
-        self._thread.shutdown()

@@ -84,8 +84,8 @@ def list_checkpoints(run: Run) -> list[Path]:
     return sorted(found, key=lambda path: int(path.name.removeprefix("step-")), reverse=True)
 
 
-def newest_whole_checkpoint(run: Run) -> Path | None:
-    """The newest checkpoint that passes its checksums. Newer, damaged ones are renamed."""
+def newest_whole_checkpoint(run: Run, renames: bool = True) -> Path | None:
+    """The newest checkpoint that passes its checksums. It `renames` newer, damaged ones."""
     damaged: list[Path] = []
     for folder in list_checkpoints(run):
         try:
@@ -96,7 +96,7 @@ def newest_whole_checkpoint(run: Run) -> Path | None:
             log.warning(f"The checkpoint {folder} is damaged, so the one before it is tried: {error}")
             damaged.append(folder)
             continue
-        for path in damaged:
+        for path in damaged if renames else ():
             aside = path.with_name(f"{path.name}.damaged")
             shutil.rmtree(aside, ignore_errors=True)
             path.rename(aside)

@@ -121,7 +121,7 @@ def check_length(config: Config, steps: int, processes: Processes) -> None:
     """Only where the number of steps follows from epochs that a person chose."""
     train = config.train
     fewest = _FEWEST_LARGE_STEPS if train.batch_size >= _LARGE_BATCH else _FEWEST_STEPS
-    if 0 < steps < fewest and train.steps is None and not train.fit_to_data:
+    if 0 < steps < fewest and train.steps is None and not (train.fit_to_data or train.minutes):
         processes.warn(
             f"This run has only {steps} steps, which is probably too few to learn from. "
             f"Raise train.epochs to {-(-train.epochs * fewest // steps)} or more, or lower train.batch_size."

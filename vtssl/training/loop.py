@@ -31,15 +31,17 @@ class Trainer:
     logger: Logger
     checkpointer: Checkpointer
     callbacks: Sequence[Callback] = ()
+    drawn: int = 0
+    """The batches that earlier stages have taken from the same sampler."""
 
     def train(self) -> None:
         clock, validator, logger, processes = self.clock, self.validator, self.logger, self.step.processes
         has_callbacks = processes.on_main(lambda: bool(self.callbacks))
-        then = validator.begin()
+        then, shift = validator.begin(), self.drawn - clock.first
         with (
             StopRequests(processes.count) as stop,
             closing(self.checkpointer),
-            closing(self.data.batches(range(clock.step, clock.steps))) as batches,
+            closing(self.data.batches(range(clock.step + shift, clock.steps + shift))) as batches,
             logger.opened(),
         ):
             for data in (self.data, *validator.pipelines):
@@ -68,11 +70,12 @@ class Trainer:
             self._save_despite(error)
             raise
         waited = time.perf_counter() - started - self.data.encoding_seconds
-        lr = learning_rate(clock.step, clock.steps, self.config.train)
+        lr = learning_rate(clock.step - clock.first, clock.steps - clock.first, self.config.train)
         # A write that has failed stops all processes too, and the checkpointer then raises its error.
-        outcome = self.step(batch, clock.step, lr, [replaced, stop() or self.checkpointer.has_failed])
-        bad_images, stopping = outcome.counts
+        outcome = self.step(batch, clock.step, lr, [replaced, stop() or self.checkpointer.has_failed, clock.is_late])
+        bad_images, stopping, is_late = outcome.counts
         progress.step += 1
+        clock.steps = progress.step if is_late else clock.steps
         progress.bad_images += bad_images
         row = self.logger.row(outcome, lr, time.perf_counter() - started, waited)
         guards.check_finite(outcome, progress, self.step.scaler, report=self.step.processes.is_main)

@@ -15,6 +15,7 @@ from vtssl.network.cached import CachedRows, CachedTower
 from vtssl.network.model import Model
 from vtssl.runtime.devices import send
 from vtssl.runtime.distributed import Processes
+from vtssl.settings.config import Config
 from vtssl.tasks.augmentation.views import ViewAugmentation, ViewInputs
 from vtssl.tasks.base import Task
 from vtssl.tasks.batch import Batch
@@ -56,7 +57,7 @@ class BatchPipeline:
             collator.resized.hold(sampler.records, show=processes.is_main)
         # A GPU's work is queued, so a copy on this stream runs while it still finishes the step before.
         self._copying = torch.cuda.Stream(self._device) if self._device.type == "cuda" else None
-        self.workers = _workers(model.device) if config.data.workers is None else config.data.workers
+        self.workers = loader_workers(config, model.device)
         slots = processes.share(sampler.batch_size)
         self._loader = Loader(sampler, collator, slots, config.seed, self.workers, pin=model.device.type == "cuda")
 
@@ -111,7 +112,9 @@ class BatchPipeline:
         return part
 
 
-def _workers(device: torch.device) -> int:
+def loader_workers(config: Config, device: torch.device) -> int:
+    if config.data.workers is not None:
+        return config.data.workers
     if device.type != "cpu":
         return min(_MOST_WORKERS, max(1, cores_per_process() - 1))
     # The towers' threads wait for each other, so a worker that takes a core from one holds up all. And it gains

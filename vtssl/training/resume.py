@@ -16,6 +16,7 @@ from vtssl.network.towers.hub import pinned
 from vtssl.registry import TASKS, TOWERS
 from vtssl.settings.config import SCHEMA, Config
 from vtssl.settings.layers import preset_values
+from vtssl.settings.plan import Plan
 from vtssl.storage.runs import Launch, Run
 from vtssl.training.checkpoints import list_checkpoints, newest_whole_checkpoint
 
@@ -31,10 +32,12 @@ class Earlier(NamedTuple):
     config: Config
     launch: Launch
 
+    def has_other_length(self, config: Config) -> bool:
+        return len({(own.train.epochs, own.train.steps) for own in (config, self.config)}) > 1
+
     def steps_for(self, config: Config) -> int | None:
-        """The same length means the same steps, even if the data now reads differently."""
-        lengths = {(own.train.epochs, own.train.steps) for own in (config, self.config)}
-        return self.launch.steps if len(lengths) == 1 else None
+        """For a run that stored no stages. The same length means the same steps, even if the data reads differently."""
+        return None if self.launch.stages or self.has_other_length(config) else self.launch.steps
 
 
 def check_folder(run: Run, config: Config, own_code: Mapping[str, Any]) -> Earlier | None:
@@ -47,14 +50,35 @@ def check_folder(run: Run, config: Config, own_code: Mapping[str, Any]) -> Earli
     return earlier
 
 
-def find_start(run: Run, config: Config, launch: Launch) -> Start:
-    """Once the folder is locked."""
+def stored_plan(run: Run, usual: Plan, fingerprint: str) -> Plan | None:
+    """The stages that an earlier command chose for this run, even if it was stopped before its first step."""
+    if not run.description.exists():
+        return None
+    earlier, config = Earlier(run.read_config(), run.read_launch()), usual.config
+    if _earlier(run) is None:
+        is_same = earlier.config.deciding() == config.deciding() and earlier.launch.data_fingerprint == fingerprint
+        if not is_same or earlier.has_other_length(config) or earlier.config.train.minutes != config.train.minutes:
+            return None
+    # With train.minutes, more epochs only allow a longer plan.
+    is_longer = earlier.has_other_length(config) and not config.train.minutes
+    return usual.continuing(earlier.launch.stages, is_longer) if earlier.launch.stages else None
+
+
+def has_more_time(earlier: Earlier | None, config: Config) -> bool:
+    if not (earlier and config.train.minutes):
+        return False
+    return config.train.minutes > (earlier.config.train.minutes or 0) or earlier.has_other_length(config)
+
+
+def find_start(run: Run, config: Config, launch: Launch, is_locked: bool = True) -> Start:
+    """Only once the folder `is_locked` are damaged checkpoints set aside."""
     if (earlier := _earlier(run)) is None:
         return Start()
     _refuse_changes(run, earlier, config, launch)
-    if (saved_step := run.model_step()) == launch.steps or is_out_of_patience(run, config):
+    is_at_end = (saved_step := run.model_step()) == launch.steps and run.is_finished
+    if not has_more_time(earlier, config) if is_at_end else is_out_of_patience(run, config):
         return Start(finished=True)
-    checkpoint = newest_whole_checkpoint(run)
+    checkpoint = newest_whole_checkpoint(run, is_locked)
     if checkpoint is None and saved_step:
         raise InputError(f"The run in {run.path} has no checkpoint left to continue from. Use another --out.")
     if checkpoint is not None:
@@ -70,7 +94,8 @@ def loaded_revisions(config: Config) -> dict[str, str]:
 
 
 def is_out_of_patience(run: Run, config: Config) -> bool:
-    return config.train.patience is not None and run.read_kept().get("since_best", 0) >= config.train.patience
+    kept, patience = run.read_kept(), config.train.patience
+    return patience is not None and kept.get("finished", True) and kept.get("since_best", 0) >= patience
 
 
 class SameImages:

@@ -6,6 +6,7 @@ import time
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -23,15 +24,17 @@ from vtssl.training.stopping import NoDataInTime
 
 @dataclass
 class Validation:
-    """Its score is the mean recall if it goes `by_recall`, and otherwise the loss with its sign turned."""
+    """Its score is that of `recall` if it goes `by_recall`, and otherwise the loss with its sign turned."""
 
     step: Step
     data: BatchPipeline
     recall: Recall | None
     by_recall: bool
+    settles: bool = False
+    """Whether `recall` sets what training does not: the sigmoid's bias under another loss, or the classifier."""
     _batches: Batches | None = None
 
-    def __call__(self, stop_requested: Callable[[], bool] = bool) -> Scores | None:
+    def __call__(self, stop_requested: Callable[[], bool] = bool, is_trained: bool = True) -> Scores | None:
         """A signal gives it up, since a launcher leaves only seconds to save."""
 
         def stopping() -> bool:
@@ -57,7 +60,7 @@ class Validation:
         by_loss = Scores(-losses["loss"], torch.empty(0, dtype=torch.float64), losses)
         if self.recall is None:
             return by_loss
-        found = self.recall(stopping)
+        found = self.recall(stopping, is_trained and self.settles)
         # A user's term may have a recall's name, and it had it first.
         return found and (found if self.by_recall else by_loss)._replace(metrics=found.metrics | losses)
 
@@ -67,10 +70,10 @@ class Validation:
             self._batches.close()
         self._batches = None
 
-    def score(self) -> Scores:
-        """The same score, with no more work than it needs."""
+    def score(self, is_trained: bool = True) -> Scores:
+        """The same score, with no more work than it needs. Weights that `is_trained` are new to validation."""
         self.step.share_batch_norm()
-        found = (self.recall if self.recall and self.by_recall else self)()
+        found = (self.recall if self.recall and self.by_recall else self)(bool, is_trained and self.settles)
         assert found is not None
         return found
 
@@ -97,11 +100,17 @@ class Validator:
             return "start" not in chosen
         return self._selection.resume(self._clock.step, chosen, self._validation.score)
 
+    def score_earlier(self, score_start: Callable[[], Scores] | None) -> None:
+        """Scores the start, or the candidates so far if the validation set has changed."""
+        clock, selection, validation = self._clock, self._selection, self._validation
+        if validation and selection.keeps_best and clock.steps and not (clock.step or selection.start):
+            selection.begin(self._announced(validation, validation.score(is_trained=False)))
+        if validation:
+            selection.rescore(partial(validation.score, is_trained=False), score_start)
+
     def begin(self) -> Next:
-        """Scores the start, or makes up for a validation that a signal cut off."""
+        """Makes up for a validation that a signal cut off."""
         clock, selection = self._clock, self._selection
-        if self._validation and selection.keeps_best and clock.steps and not clock.step:
-            selection.begin(self._announced(self._validation, self._validation.score()))
         if self._validation and selection.is_owed:
             self._validate(self._validation, bool)
         return Next.GO_ON if clock.step < clock.steps and not selection.is_out_of_patience else Next.FINISH
@@ -116,7 +125,8 @@ class Validator:
         return row, Next.PAUSE if selection.is_owed else Next.FINISH if selection.is_out_of_patience else then
 
     def choose(self) -> dict[str, Any]:
-        return self._selection.choose(self._clock.step, self._validation.score) if self._validation else {}
+        kept = self._selection.choose(self._clock.step, self._validation.score) if self._validation else {}
+        return kept | ({"train_images": self._clock.epoch_size} if "start" in kept else {})
 
     def close(self) -> None:
         if self._validation:
@@ -136,9 +146,10 @@ class Validator:
     def _announced(self, validation: Validation, scores: Scores) -> Scores:
         parts = [f"loss {scores.metrics['loss']:.3f}"] if "loss" in scores.metrics else []
         if validation.recall:
-            recall = scores.score if validation.by_recall else scores.metrics["mean_recall"]
-            self.status = f"  mean recall {recall:.3f}"
-            parts.append(f"mean recall {recall:.4f}")
+            metric = validation.recall.metric
+            score = scores.score if validation.by_recall else scores.metrics[metric]
+            self.status = f"  {metric.replace('_', ' ')} {score:.3f}"
+            parts.append(f"{metric.replace('_', ' ')} {score:.4f}")
         if validation.step.processes.is_main:
             log.info(f"Step {self._clock.step} of {self._clock.steps}: validation {', '.join(parts)}")
         return scores

@@ -27,6 +27,7 @@ def check_data(config: Config) -> dict[str, Any]:
     inspection.find_copies()
     totals = {name: sum(counts[name] for counts in inspection.counts.values()) for name in inspection.counts[split]}
     found: dict[str, Any] = totals | {"splits": inspection.counts, "classes": distinct_classes(inspection.classes)}
+    found |= {"groups": inspection.count_groups(bool(config.data.group_column))} if config.task.needs.images else {}
     found |= _tokens(inspection, config)
     return found | {"problems": [problem._asdict() for problem in inspection.problems]}
 

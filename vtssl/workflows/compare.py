@@ -126,4 +126,5 @@ def _cell(name: str, result: Result, first: Result, key: str) -> dict[str, Any]:
     if key not in result:
         return {"run": name, "value": None}
     gap, low, high = difference(result, first, key)
-    return _figure(name, result, key) | {"difference": gap, "low": low, "high": high}
+    same = {"same_weights": True} if "weights" in first and result.get("weights") == first["weights"] else {}
+    return _figure(name, result, key) | {"difference": gap, "low": low, "high": high} | same

@@ -1,60 +1,60 @@
-"""`vtssl embed`. Rows go to disk as they come, so the input can be of any size."""
+"""`vtssl embed`. Features go to disk as they come, so they need not fit in memory."""
 
 import json
+import re
 import shutil
 import tempfile
 import zipfile
 from collections.abc import Callable, Iterable
-from itertools import tee
 from pathlib import Path
 from typing import IO
+from urllib.parse import quote
 
 import numpy as np
 
 from vtssl.console import log, track
 from vtssl.data.images.decoding import BadImage
-from vtssl.data.sources.readers.folders import image_files
 from vtssl.data.sources.readers.text import read_lines
 from vtssl.errors import InputError
 from vtssl.formats.files import sync, writing
 from vtssl.inference.embedder import Embedder
 from vtssl.inference.extraction import extract, extract_texts, in_order
+from vtssl.inference.gallery import open_gallery
 from vtssl.network.loading import load
 from vtssl.runtime.devices import choose_device
+from vtssl.settings.sections import Source
 from vtssl.threads import batched
 
-_ROWS_AT_ONCE = 1024
+_ROWS_AT_ONCE, _MOST_COLUMNS = 1024, 1000
 # An array of texts may have this many characters, or else so many times as many as the texts themselves.
 _ALWAYS_FITS, _MOST_PADDING = 2**22, 8
 
-Blocks = Iterable[tuple[list[str], np.ndarray]]
+# Gives blocks of features, and adds what goes with them to the arrays of texts that it asks for by name.
+Blocks = Callable[[Callable[[str], "_Texts"]], Iterable[np.ndarray]]
 
 
-def embed_images(run: str, images: Path, out: Path, projected: bool, device: str) -> None:
-    """Writes the features of one image, or of all that are in a folder and its subfolders."""
-    if not images.exists():
-        raise InputError(f"--images is {images}, which does not exist.")
+def embed_images(run: str, images: str, data: Source, out: Path, projected: bool, device: str) -> None:
+    """Writes the features of the images of any source, with the other columns of a manifest."""
+    gallery = open_gallery(images, data, "--images")
+    model, rows = _model(run, out, device), range(len(gallery.images))
+    columns = dict.fromkeys(name for row in rows for name in gallery.fields(row))
+    if len(columns) > _MOST_COLUMNS:
+        raise InputError(f"{images} has {len(columns):,} columns, and embed keeps at most {_MOST_COLUMNS:,}.")
 
-    def paths(warn: bool) -> Iterable[str]:
-        return (str(images / name) for name, _ in image_files(images, warn)) if images.is_dir() else [str(images)]
-
-    model, (ids, files) = _model(run, out, device), tee(paths(warn=True))
-    encoder, total = model.encoder("image"), sum(1 for _ in paths(warn=False))
-
-    waiting, listed = dict[int, str](), enumerate(ids)
-
-    def name_of(row: int) -> str:
-        while row not in waiting:
-            waiting.update([next(listed)])
-        return waiting.pop(row)
-
-    def blocks(unreadable: _Texts) -> Blocks:
+    def blocks(texts: Callable[[str], _Texts]) -> Iterable[np.ndarray]:
         def note(row: int, error: BadImage) -> None:
             log.warning(str(error))
-            unreadable.extend([name_of(row)])
+            texts("unreadable").extend([str(gallery.name(row))])
 
-        for rows, z in extract(encoder, files, note, title="Encoding images", total=total):
-            yield [*map(name_of, rows)], model.project(z, "image") if projected else z
+        for done, z in extract(model.encoder("image"), gallery.images, note, None, "Encoding images", len(rows)):
+            texts("ids").extend([str(gallery.name(row)) for row in done])
+            fields = list(map(gallery.fields, done))
+            for name in columns:
+                cells = (own.get(name, "") for own in fields)
+                # Quoted, so that a column's name is never a path in the archive.
+                array = "fields/" + re.sub(r"[%/\\\x00-\x1f]", lambda mark: quote(mark[0], safe=""), name)
+                texts(array).extend([cell if isinstance(cell, str) else "; ".join(cell) for cell in cells])
+            yield model.project(z, "image") if projected else z
 
     _write(blocks, out, f"{images} holds no image that can be read.")
 
@@ -63,10 +63,11 @@ def embed_texts(run: str, texts: Path, encoding: str, out: Path, projected: bool
     """Writes the features of each line of `texts` that is not empty."""
     model, lines = _model(run, out, device), filter(None, map(str.strip, read_lines(texts, encoding)))
 
-    def blocks(_: _Texts) -> Blocks:
+    def blocks(arrays: Callable[[str], _Texts]) -> Iterable[np.ndarray]:
         for batch in batched(track(lines, "Encoding texts", None), _ROWS_AT_ONCE):
+            arrays("ids").extend(batch)
             z = in_order(extract_texts(model.encoder("text"), batch), len(batch))
-            yield batch, model.project(z, "text") if projected else z
+            yield model.project(z, "text") if projected else z
 
     _write(blocks, out, f"{texts} holds no text.")
 
@@ -77,22 +78,26 @@ def _model(run: str, out: Path, device: str) -> Embedder:
     return load(run, choose_device(device)).embedder()
 
 
-def _write(blocks: Callable[["_Texts"], Blocks], out: Path, if_empty: str) -> None:
+def _write(blocks: Blocks, out: Path, if_empty: str) -> None:
     """Writes the .npz file. An array's header needs its shape, so the rows first go to temporary files."""
     out.parent.mkdir(parents=True, exist_ok=True)
     with writing(out), tempfile.TemporaryDirectory(dir=out.parent, prefix=".vtssl-") as folder:
-        ids, unreadable, features = _Texts(Path(folder, "ids")), _Texts(Path(folder, "unreadable")), Path(folder, "z")
-        for names, z in blocks(unreadable):
-            ids.extend(names)
+        arrays, features = dict[str, _Texts](), Path(folder, "z")
+
+        def texts(name: str) -> _Texts:
+            return arrays.get(name) or arrays.setdefault(name, _Texts(name, Path(folder, str(len(arrays)))))
+
+        ids, unreadable = texts("ids"), texts("unreadable")
+        for z in blocks(texts):
             with features.open("ab") as file:
                 file.write(z.astype("<f4").tobytes())
         if not ids.count:
             raise InputError(if_empty)
         with zipfile.ZipFile(unfinished := Path(folder, "npz"), "w") as archive:
-            with _array(archive, "features", "<f4", (ids.count, z.shape[1])) as member, features.open("rb") as file:
-                shutil.copyfileobj(file, member)
-            ids.copy_to(archive)
-            unreadable.copy_to(archive)
+            with _array(archive, "features", "<f4", (ids.count, z.shape[1])) as member, features.open("rb") as rows:
+                shutil.copyfileobj(rows, member)
+            for array in arrays.values():
+                array.copy_to(archive)
         sync(unfinished)
         out.touch(exist_ok=False)  # Of two commands that got this far, only one may go on.
         unfinished.replace(out)
@@ -104,8 +109,8 @@ def _write(blocks: Callable[["_Texts"], Blocks], out: Path, if_empty: str) -> No
 class _Texts:
     """Texts on their way into an array of fixed width, the only kind that NumPy stores without a pickle."""
 
-    def __init__(self, path: Path) -> None:
-        self.count, self._width, self._letters, self._path = 0, 1, 0, path
+    def __init__(self, name: str, path: Path) -> None:
+        self.count, self._width, self._letters, self._name, self._path = 0, 1, 0, name, path
         path.touch()
 
     def extend(self, texts: list[str]) -> None:
@@ -118,11 +123,11 @@ class _Texts:
         widest = max(_ALWAYS_FITS, _MOST_PADDING * self._letters) // max(1, self.count)
         if self._width > widest:
             log.warning(
-                f"`{self._path.name}` holds only the first {widest:,} characters of each line, since NumPy would pad "
+                f"`{self._name}` holds only the first {widest:,} characters of each line, since NumPy would pad "
                 f"all to the longest, of {self._width:,}. The features are not affected."
             )
         kind = f"<U{min(self._width, widest)}"
-        with _array(archive, self._path.name, kind, (self.count,)) as member, self._path.open() as lines:
+        with _array(archive, self._name, kind, (self.count,)) as member, self._path.open() as lines:
             for line in lines:
                 member.write(np.array(json.loads(line), kind).tobytes())
 

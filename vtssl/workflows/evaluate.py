@@ -11,19 +11,20 @@ from vtssl.data.sources.splits import Splits
 from vtssl.data.sources.trained_on import NOTHING, TrainedOn
 from vtssl.errors import CannotScore, InputError, checks_arguments
 from vtssl.evaluation.base import applicable, evaluation
-from vtssl.evaluation.bootstrap import difference
+from vtssl.evaluation.bootstrap import difference, suffixed
 from vtssl.evaluation.context import Context
 from vtssl.evaluation.current import Sources
 from vtssl.evaluation.examples import examples
+from vtssl.evaluation.queries import write_queries
 from vtssl.evaluation.stored import keep_as_other, without_resamples, write_result
-from vtssl.formats.files import locked, not_ours
+from vtssl.formats.files import check_ours, locked, not_ours
 from vtssl.network.loading import load
 from vtssl.registry import EVALUATIONS, Needs
 from vtssl.reporting.pages import check_page
 from vtssl.reporting.report import write_report
 from vtssl.runtime.launch import join_launch
 from vtssl.settings.config import SCHEMA, device_of
-from vtssl.storage.runs import EXAMPLES, INFORMATION, Result, Results, Run
+from vtssl.storage.runs import EXAMPLES, INFORMATION, QUERIES_MARK, Result, Results, Run
 from vtssl.training.own_code import given_datasets
 from vtssl.workflows.borrowed_run import run_for
 from vtssl.workflows.history import trained_on_of
@@ -72,6 +73,7 @@ def evaluate(
     """Runs every evaluation that the data allows, and writes report.html. Returns the results by their names.
 
     Each metric has `start_<metric>` beside it, for the run's starting weights.
+    eval/queries.csv has a row for each caption.
 
     Args:
         run: A run's folder, or anything else that `init` takes, whose results then go to `runs/<its name>`.
@@ -112,11 +114,15 @@ def _evaluate(context: Context, report: bool) -> dict[str, Result]:
         lacks = "neither captions nor labels" if context.aligned else "no labels"
         remedy = _OTHER_DATA if folder.split == "val" else "Name other data with --data.test."
         raise InputError(f"{context.val.source} has {lacks} to evaluate with. {remedy}")
+    if "retrieval" in names:
+        check_ours(folder.queries, QUERIES_MARK)
     for name in names:
         try:
             results[name] = _run_and_store(name, context)
         except CannotScore as error:
             context.processes.warn(f"There is no {evaluation(name).title.lower()}. {error}")
+    if "retrieval" in results:
+        _queries(context)
     if any(evaluation(name).needs_data for name in names):
         # Earlier results that this data does not allow are of other data, and must not be shown beside these.
         kinds = {name: evaluation(name) for name in EVALUATIONS if name not in results}
@@ -194,12 +200,13 @@ def _run_and_store(name: str, context: Context) -> Result:
     kind = evaluation(name)
     result = kind.run(context)
     if kind.scores_start and context.untrained:
-        start = kind.run(context.untrained)
+        start = kind.run(context.other_start) if context.other_start else dict(result)
         _store(name, start, context.untrained, kind.needs_data)
         for key in [key for key in result if key.partition("/")[0] in kind.metrics and start.get(key) is not None]:
-            (metric, slash, group), (_, low, high) = key.partition("/"), difference(result, start, key)
-            change = {f"change_{metric}_low{slash}{group}": low, f"change_{metric}_high{slash}{group}": high}
+            _, low, high = difference(result, start, key)
+            change = {suffixed(f"change_{key}", "low"): low, suffixed(f"change_{key}", "high"): high}
             result |= {f"start_{key}": start[key]} | ({} if low is None else change)
+        result["start_weights"] = context.untrained.weights
     return _store(name, result, context, kind.needs_data)
 
 
@@ -214,6 +221,14 @@ def _set_aside(run: Run, names: Collection[str]) -> None:
     for name in names:
         keep_as_other(run, name)
     run.move_results(names, "earlier")
+
+
+def _queries(context: Context) -> None:
+    records, gallery = context.val_features.records, context.gallery
+    start = (context.other_start or context).gallery if context.untrained else None
+    context.processes.on_main(lambda: write_queries(context.run, records, gallery, start))
+    if context.processes.is_main:
+        log.info(f"The rank of every query is in {context.run.queries}")
 
 
 def _report(context: Context) -> None:

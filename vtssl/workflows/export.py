@@ -23,8 +23,8 @@ def export(run: Path, kind: str, out: Path) -> None:
     training = _training(model, folder)
     with new_folder(out) as unfinished:
         resolve(EXPORTS[kind].code)(model, unfinished)
-        if model.task:
-            model.task.export(unfinished)
+        if head := model.task or model.fitted_classifier:
+            head.export(unfinished)
         write_card(model, config, training, kind, unfinished)
         for holder in [unfinished, *_tower_folders(unfinished)]:
             training.trained_on.without_sketches().write(holder)
@@ -43,4 +43,5 @@ def _training(model: Model, given: Run) -> Training:
     revisions = given.read_launch().revisions if given.description.exists() else {}
     kept = read_kept(given.model if given.description.exists() else given.path, model.step)
     step, share = kept.get("step", model.step), kept.get("share", 1.0)
-    return Training(step, share, weights_identity(model), trained_on_of(given.path, model), revisions)
+    origin = weights_identity(model), trained_on_of(given.path, model), revisions
+    return Training(step, share, kept.get("fitted"), *origin)

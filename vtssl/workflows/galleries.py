@@ -34,19 +34,20 @@ def search(
 
 
 def classify(
-    run: str, images: str, data: Source, classes: str | None, prompt: str | None, device: str
+    run: str, images: str, data: Source, classes: str | None, prompt: str | None, device: str, **answers: bool
 ) -> Iterator[dict[str, Any]]:
+    """`answers` are `allow_none` and `multi_label`."""
     names = None if classes is None else class_names(classes)
     gallery = open_gallery(images, data, "--images")
     model = _load(run, device).embedder()
     with suppress(OutdatedProbe):
         if names or not _probe_data_has_changed(model):
-            return classify_images(model, gallery, names, prompt)
+            return classify_images(model, gallery, names, prompt, **answers)
     from vtssl.workflows.evaluate import linear_eval
 
     log.info(f"The model or the labelled data of {run} has changed, so its probe is fitted again.")
     linear_eval(run, (StoredProbe.read(Run.at(run).probe).settings or {}) | {"device": device})
-    return classify_images(model, gallery, names, prompt)
+    return classify_images(model, gallery, names, prompt, **answers)
 
 
 def _probe_data_has_changed(model: Embedder) -> bool:

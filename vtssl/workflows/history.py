@@ -53,7 +53,7 @@ def trained_on_so_far(run: Run, config: Config, datasets: Mapping[str, Any]) -> 
             return _of_earlier_run(run, datasets, ()) if (found := TrainedOn.read(folder)) is None else found
     if run.description.exists() and run.is_finished:
         return trained_on_of(run.path, datasets=datasets)
-    return _inherited(config, (run.path.resolve(),))
+    return inherited(config, (run.path.resolve(),))
 
 
 def earlier_sampler(task: Task, splits: Splits, fingerprint: str) -> IndexSampler | None:
@@ -62,7 +62,7 @@ def earlier_sampler(task: Task, splits: Splits, fingerprint: str) -> IndexSample
     return next((sampler for sampler in samplers if sampler.fingerprint() == fingerprint), None)
 
 
-def _inherited(config: Config, heirs: tuple[Path, ...]) -> TrainedOn:
+def inherited(config: Config, heirs: tuple[Path, ...]) -> TrainedOn:
     found, towers = NOTHING, [tower.name for tower in config.towers.values() if tower.pretrained]
     for name in dict.fromkeys([config.init] if config.init else towers):
         found |= trained_on_of(name, heirs=heirs)
@@ -73,25 +73,25 @@ def _inherited(config: Config, heirs: tuple[Path, ...]) -> TrainedOn:
 
 def _of_earlier_run(run: Run, datasets: Mapping[str, Any], heirs: tuple[Path, ...]) -> TrainedOn:
     config, launch = run.read_config(), run.read_launch()
-    inherited = _inherited(config, (*heirs, run.path.resolve()))
+    before = inherited(config, (*heirs, run.path.resolve()))
     if not (launch.steps or config.fits_heads):
-        return inherited
+        return before
     if launch.data_changed:
-        return inherited | TrainedOn.not_known(run.path, "its data was read by other rules")
+        return before | TrainedOn.not_known(run.path, "its data was read by other rules")
     sampled, sampler = _stored_digests(run), None
     with suppress(InputError):
         if not (splits := Splits(config.data, config.task.needs, datasets=datasets)).stream:
             sampler = earlier_sampler(task_of(config), splits, launch.data_fingerprint)
     if sampler and not len(sampled):
-        return inherited | sampler.trained_on()
+        return before | sampler.trained_on()
     if sampler:
         # The fingerprint is of names and captions, so only the checkpoint can tell that an image was replaced.
         now = sampled_digests(sampler.records)
         same = TrainedOn.of(sampler.records.select(np.isin(now, sampled)))
-        return inherited | same | TrainedOn(sampled=np.setdiff1d(sampled, now))
+        return before | same | TrainedOn(sampled=np.setdiff1d(sampled, now))
     if len(sampled):
-        return inherited | TrainedOn(sampled=sampled, exact_only=True)
-    return inherited | TrainedOn.not_known(run.path, "its data is gone or streamed, or reads differently now")
+        return before | TrainedOn(sampled=sampled, exact_only=True)
+    return before | TrainedOn.not_known(run.path, "its data is gone or streamed, or reads differently now")
 
 
 def _stored_digests(run: Run) -> np.ndarray:

@@ -1,7 +1,8 @@
 """`vtssl pretrain`: from settings to a finished run."""
 
 import math
-from collections.abc import Mapping, Sequence
+import time
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import replace
 from pathlib import Path
@@ -18,14 +19,13 @@ from vtssl.errors import InputError, TooFewLeft, checks_arguments
 from vtssl.evaluation.information import InformationEstimator
 from vtssl.formats.files import locked
 from vtssl.network.files import restore_model
+from vtssl.network.languages import reader_of
 from vtssl.network.loading import load
 from vtssl.network.model import Model
 from vtssl.network.starting import implied_settings, starting_model
-from vtssl.network.towers.hub import read_config
-from vtssl.network.trainable import synchronise_batch_norm
-from vtssl.registry import STAGES, resolve
+from vtssl.network.towers.layouts import model_config
 from vtssl.runtime.distributed import Processes
-from vtssl.runtime.kernels.precision import choose_precision, gpu_kernels
+from vtssl.runtime.kernels.precision import choose_precision
 from vtssl.runtime.launch import Place, join_launch
 from vtssl.settings.config import Config
 from vtssl.settings.layers import Layers
@@ -35,9 +35,11 @@ from vtssl.tasks.augmentation.transform import Transform
 from vtssl.tasks.base import Task, task_of
 from vtssl.tasks.terms.user import Term
 from vtssl.training import guards, resume, trackers
-from vtssl.training.checkpoints import read_progress
+from vtssl.training.budget import Budget
 from vtssl.training.job import Job
 from vtssl.training.own_code import Callback, OwnCode, given_datasets
+from vtssl.training.prices import measured_costs
+from vtssl.training.stages import first_stage, first_step, has_paid, run_stages
 from vtssl.workflows.history import earlier_sampler, trained_on_so_far
 
 _IMAGES_MEASURED = 32
@@ -78,54 +80,84 @@ def pretrain(
     if not isinstance(config, Config):
         raise InputError('vtssl.pretrain takes a Config, such as vtssl.Config.load("coco", {"train.epochs": 3}).')
     own = OwnCode(given_datasets(config, dataset, val_dataset), transform, terms or {}, callbacks or ())
+    return launch_run(config, own, time.monotonic())
+
+
+def launch_run(config: Config, own: OwnCode, started: float, show_plan: Callable[[str], None] | None = None) -> Path:
+    """train.minutes counts from `started`. With `show_plan` it is a dry run, which trains and writes nothing."""
     own.check(config)
     trackers.check_installed(config)
     device, processes = place = join_launch(config.device, training=True)
-    run = Run(Path(str(config.resolved().out)))
+    run, budget = Run(Path(str(config.resolved().out))), Budget(config.train.minutes, started, processes)
+    budget.check_start()
     earlier = processes.on_main(lambda: resume.check_folder(run, config, own.describe()))
     stored = earlier and earlier.launch.preset
-    layers = Layers.of(config if dataset is None else config.changed({"data.root": None}), stored)
-    # These settings are enough to read the starting model and the data. The plan adds what those imply.
+    layers = Layers.of(config.changed({"data.root": None}) if "dataset" in own.datasets else config, stored)
+    # These settings are enough to read the data and the starting model. The plan adds what those imply.
     asked, is_new = layers.config().resolved(), layers.preset is not stored
-    initial = load(asked.init) if asked.init and (is_new or layers.preset["init"] != asked.init) else None
-    layers = replace(layers, model=implied_settings(initial, asked) if initial else {})
     trained_on: TrainedOn = processes.on_main(lambda: trained_on_so_far(run, asked, own.datasets))
     splits = Splits(asked.data, asked.task.needs, datasets=own.datasets, trained_on=trained_on)
     sampler = _training_sampler(task_of(asked), splits, earlier, processes.warn)
-    plan = make_plan(layers, _facts(sampler, asked, is_new), is_new, earlier and earlier.steps_for(asked))
+    val = _validation_sampler(task_of(asked), splits, processes, has_started=earlier is not None)
+    if is_new and asked.train.fit_to_data and asked.has_captions and sampler.records:
+        layers = replace(layers, data=reader_of(sampler.records.captions, asked, layers.user, processes.warn))
+        asked = layers.config().resolved()
+    initial = load(asked.init) if asked.init and (is_new or layers.preset["init"] != asked.init) else None
+    layers = replace(layers, model=implied_settings(initial, asked) if initial else {})
+    facts = _facts(sampler, val, splits, asked, is_new)._replace(has_own_code=bool(own.transform or own.terms))
+    is_plain = earlier is not None and not earlier.launch.stages
+    usual = make_plan(layers, facts, is_new, earlier and earlier.steps_for(asked), is_plain)
+    stored_plan = processes.on_main(lambda: resume.stored_plan(run, usual, sampler.fingerprint()))
 
-    sampler.batch_size = plan.config.train.batch_size
-    val = _validation_sampler(task_of(plan.config), splits, processes, has_started=earlier is not None)
+    plan, sampler.batch_size = stored_plan or usual, usual.config.train.batch_size
+    if val:
+        val.batch_size = min(sampler.batch_size, val.epoch_size)
     estimator = _estimator(plan.config, own, trained_on, processes)
     launch = _launch(plan, place, sampler, own, earlier)
     guards.check_device(plan.config, device, processes)
     with ExitStack() as held:
-        busy = f"Another run is training in {run.path}. Stop it, or choose another --out."
-        processes.on_main(lambda: held.enter_context(locked(run.path, busy)))
-        finished, checkpoint = processes.on_main(lambda: resume.find_start(run, plan.config, launch))
+        if not show_plan:
+            busy = f"Another run is training in {run.path}. Stop it, or choose another --out."
+            processes.on_main(lambda: held.enter_context(locked(run.path, busy)))
+        finished, checkpoint = processes.on_main(lambda: resume.find_start(run, plan.config, launch, not show_plan))
         if finished:
             log.info(f"The run in {run.path} is finished. A greater {_length(run, plan.config)} would extend it.")
             return run.path
         model = _model(plan.config, checkpoint, sampler, initial).to(device)
         del initial
         launch = launch if checkpoint else replace(launch, revisions=resume.loaded_revisions(plan.config))
-        _run(plan, Job(run, launch, place, own, model, sampler, val, estimator, checkpoint, trained_on))
+        job = Job(run, launch, place, own, model, sampler, val, estimator, checkpoint, trained_on, usual, plan, budget)
+        is_unplanned = not (stored_plan or is_plain) or resume.has_more_time(earlier, plan.config)
+        budget.is_planning = bool(budget.minutes and is_unplanned)
+        if _settle_plan(job, show_plan) and not show_plan:
+            guards.check_length(plan.config, job.plan.steps, processes)
+            task_of(plan.config).warn_of_data(model, sampler, processes.warn)
+            run_stages(job)
     return run.path
 
 
-def _run(plan: Plan, job: Job) -> None:
-    config, (device, processes) = plan.config, job.place
-    guards.check_length(config, plan.steps, processes)
-    task_of(config).warn_of_data(job.model, job.sampler, processes.warn)
-    synchronised = config.train.sync_batch_norm and not config.image.frozen_batch_norm
-    if synchronised and processes.count > 1 and device.type != "cpu":
-        synchronise_batch_norm(job.model)
-    for stage in plan.stages_from(read_progress(job.checkpoint)["stage"] if job.checkpoint else None):
-        work = resolve(STAGES[stage.name])(job, stage)
-        processes.on_main(lambda: job.run.record(config, job.launch))
-        with guards.explaining_failures(job.pairs_at_once(config)), gpu_kernels(job.launch.precision, tune=True):
-            work.run()
-        job.checkpoint = None
+def _settle_plan(job: Job, show_plan: Callable[[str], None] | None) -> bool:
+    """Measures the machine if that is of use, and says what the run will take. Returns whether there is work to do."""
+    budget, config, processes = job.budget, job.plan.config, job.place.processes
+    is_long = config.train.fit_to_data and job.plan.steps and config.train.steps is None and not job.checkpoint
+    if not (show_plan or budget.minutes or is_long):
+        return True
+    with guards.explaining_failures(job.pairs_at_once(config)):
+        budget.costs = measured_costs(job)
+    done = first_stage(job)
+    if budget.is_planning:
+        kept, is_finished = processes.on_main(lambda: (job.run.read_kept(), job.checkpoint and job.run.is_finished))
+        paid = not is_finished or has_paid(kept, job.plan.steps_before(done))
+        job.plan = budget.planned(job.plan, done + bool(job.checkpoint), paid)
+        if is_finished and job.plan.steps == job.run.model_step():
+            why = "no further stage is of use in that time" if paid else "its last stage had stopped gaining"
+            log.info(f"The run in {job.run.path} stays as it is, since {why}.")
+            return False
+        done += bool(is_finished)
+    lines = "\n".join(budget.describe(job.plan, first_step(job), done))
+    if processes.is_main:
+        (show_plan or log.info)(lines)
+    return True
 
 
 def _training_sampler(task: Task, splits: Splits, earlier: resume.Earlier | None, warn: Warn) -> Sampler:
@@ -142,16 +174,22 @@ def _training_sampler(task: Task, splits: Splits, earlier: resume.Earlier | None
     return train
 
 
-def _facts(sampler: Sampler, config: Config, is_new: bool) -> DataFacts:
+def _facts(sampler: Sampler, val: Sampler | None, splits: Splits, config: Config, is_new: bool) -> DataFacts:
     """Images are opened only where their size can change the plan."""
+    facts = sampler.facts()._replace(val_examples=val.epoch_size if val else 0, is_val_held_out=splits.holds_out)
+    if sampler.records and config.has_captions and not len(splits.train.captions):
+        has_labels = val and val.records and val.records.label_counts().any()
+        classes = int((sampler.records.class_counts() > 0).sum())
+        facts = facts._replace(classes=classes if has_labels or not val else 0)
     records, sides = sampler.records, []
-    if not (records and is_new and config.train.fit_to_data and "image" in config.towers and not config.init):
-        return sampler.facts()
+    may_change = config.train.minutes if config.init else is_new
+    if not (records and may_change and config.train.fit_to_data and "image" in config.towers):
+        return facts
     for row in range(0, len(records), math.ceil(len(records) / _IMAGES_MEASURED)):
         with suppress(BadImage):
             sides.append(math.sqrt(math.prod(decode(records.image(row)).size)))
-    patch = (read_config("image.name", config.image.name, "config.json") or {}).get("patch_size")
-    return sampler.facts()._replace(side=median(sides or [0]), patch=patch if isinstance(patch, int) else None)
+    patch = None if config.init else model_config("image.name", config.image.name).get("patch_size")
+    return facts._replace(side=median(sides or [0]), patch=patch if isinstance(patch, int) else None)
 
 
 def _validation_sampler(task: Task, splits: Splits, processes: Processes, has_started: bool) -> Sampler | None:
@@ -163,10 +201,7 @@ def _validation_sampler(task: Task, splits: Splits, processes: Processes, has_st
             raise
         processes.warn("The run has trained on nearly all of its validation set, so it goes on without one.")
         return None
-    if not (val and val.records and val.epoch_size >= max(2, processes.count)):
-        return None
-    val.batch_size = min(val.batch_size, val.epoch_size)
-    return val
+    return val if val and val.records and val.epoch_size >= max(2, processes.count) else None
 
 
 def _estimator(
@@ -186,8 +221,8 @@ def _launch(plan: Plan, place: Place, sampler: Sampler, own: OwnCode, earlier: r
         new,
         preset=plan.layers.beneath_user(),
         set_by=before.set_by | plan.layers.set_by(),
-        stages=[{"name": stage.name, "steps": stage.steps} for stage in plan.stages],
         revisions=before.revisions,
+        wrong_pairs=before.wrong_pairs,
         data_changed=before.data_changed or before.data_fingerprint != new.data_fingerprint,
     )
 
@@ -195,6 +230,8 @@ def _launch(plan: Plan, place: Place, sampler: Sampler, own: OwnCode, earlier: r
 def _length(run: Run, config: Config) -> str:
     if resume.is_out_of_patience(run, config):
         return "train.patience"
+    if config.train.minutes:
+        return "train.minutes"
     return "train.epochs" if config.train.steps is None else "train.steps"
 
 

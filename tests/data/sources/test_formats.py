@@ -138,7 +138,7 @@ def test_a_quote_in_a_tsv_does_not_swallow_the_rows_after_it(folder):
         ("a.csv", "image,caption\na.jpg," + "x" * 100_001, "row 2: a caption has more than 100,000"),
         ("a.csv", "image,caption\na.jpg," + "x" * 1_000_001, "line 2 has more than 1,000,000"),
         ("a.json", "[" * 100_000, "nested"),
-        ("a.json", '[{"image": "a.jpg", "caption": {"en": "x"}}]', "entry 1: expected text"),
+        ("a.json", '[{"image": "a.jpg", "caption": {"en": "x", "de": "y"}}]', "caption.en and caption.de"),
         ("a.jsonl", '{"image": "a.jpg"}\n{"image": ', "line 2 is not valid JSON"),
         ("a.csv", "image,caption,caption.1\na.jpg,x,y", "caption and caption.1"),
         ("a.csv", "image,labels\na.jpg,[0 1 0]", "row 2: the labels are a row of 0 and 1"),
@@ -240,10 +240,10 @@ def test_a_folder_that_could_mean_two_things_is_refused(tmp_path, files, message
 
 
 def test_files_that_a_folder_passes_over_are_counted(folder, caplog):
-    for name in ("A.TXT", "gone.txt", "phone.heic"):
+    for name in ("A.TXT", "gone.txt", "phone.dng"):
         saved(folder, name, "a dog")
     assert captions_of(folder)["a.jpg"] == ["a dog"]
-    assert "1 .txt" in caplog.text and "1 .heic" in caplog.text
+    assert "1 .txt" in caplog.text and "1 .dng" in caplog.text
 
 
 def test_evaluation_holds_out_nothing_that_was_trained_on_and_outlasts_a_probe_that_cannot_fit(

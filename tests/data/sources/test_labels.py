@@ -8,7 +8,7 @@ from support import serving
 
 from vtssl.data.sources.splits import Splits
 from vtssl.errors import InputError
-from vtssl.inference.gallery import all_images
+from vtssl.inference.gallery import open_gallery
 from vtssl.registry import Needs
 from vtssl.settings.sections import Data
 
@@ -87,7 +87,7 @@ def test_a_doubt_stops_only_what_uses_the_labels(name, tmp_path):
     with pytest.raises(InputError, match="Home, Garden"):
         _ = Splits(Data(**data, hold_out="classes")).train
     source(tmp_path, cells, name, caption="")
-    assert len(list(all_images(data["train"], Data(), "images"))) == 2
+    assert len(open_gallery(data["train"]).images) == 2
     assert len(Splits(Data(**data), Needs(images=True)).train) == 2
     with pytest.raises(InputError, match="Home, Garden"):  # They would serve as captions.
         _ = Splits(Data(**data)).train

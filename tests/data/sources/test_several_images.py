@@ -60,7 +60,7 @@ def test_a_file_whose_name_looks_like_a_list_is_one_image(name, folder):
     assert list(captions_of(as_csv(folder / "m.csv", rows(name)))) == [name, "z.png"]
 
 
-@pytest.mark.parametrize("first", ["/srv/gone.png", "/srv/a.heic", "/srv/7100", "/srv/a.png?v=2"])
+@pytest.mark.parametrize("first", ["/srv/gone.png", "/srv/a.heic", "/srv/7100", "/srv/gone.png?v=2"])
 def test_an_image_that_is_not_found_is_not_dropped(first, folder):
     path = as_csv(folder / "m.csv", rows(f"{first}, /srv/a.png"))
     assert [image.exists() for image, _, _ in splits(path, images=str(folder)).train] == [False, True, True]

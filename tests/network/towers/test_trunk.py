@@ -34,7 +34,9 @@ def built(image="resnet10t", text="bert", changes=None):
 
 
 def cached_part(model, side, folder, gigabytes):
-    config = vtssl.Config.load("coco-paper", {"data.cache_gigabytes": gigabytes})
+    tower = model.tower(side)
+    count = len(tower.blocks.modules) - tower.trunk.depth if tower.trunk else None
+    config = vtssl.Config.load("coco-paper", {"data.cache_gigabytes": gigabytes, f"{side}.trainable_blocks": count})
     return (trunk := cacheable_trunk(model, side, config)) and CachedTower(model, side, trunk, folder, config)
 
 

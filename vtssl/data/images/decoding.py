@@ -14,12 +14,16 @@ from typing import IO, Any, Literal, NamedTuple, TypeVar
 from PIL import ExifTags, Image, ImageFile, UnidentifiedImageError
 
 from vtssl.data.images.deep import open_deep
+from vtssl.data.images.heif import open_heif
 from vtssl.data.images.pixels import MAX_PIXELS, check_size, to_srgb
 from vtssl.errors import InputError, first_line
 
 T = TypeVar("T")
 
-SUFFIXES = (".jpg", ".jpeg", ".jfif", ".png", ".webp", ".avif", ".gif", ".bmp", ".tif", ".tiff", ".ppm", ".pgm", ".jp2")
+SUFFIXES = (
+    *(".jpg", ".jpeg", ".jfif", ".png", ".webp", ".avif", ".heic", ".heif", ".hif"),
+    *(".gif", ".bmp", ".tif", ".tiff", ".ppm", ".pgm", ".jp2"),
+)
 # A fixed list, since Pillow would hand a PostScript file to Ghostscript, whatever its name.
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "PPM", "JPEG2000", "AVIF")
 _rewinding = threading.Lock()
@@ -151,7 +155,8 @@ def decode(source: ImageInput, minimum: MinimumSize | None = None) -> Image.Imag
 
 def _opened(source: StoredImage | HeldImage | Image.Image) -> Image.Image:
     if not isinstance(source, Image.Image):
-        return open_deep(content := source.read()) or Image.open(io.BytesIO(content), "r", _FORMATS)
+        content = source.read()
+        return open_deep(content) or open_heif(content) or Image.open(io.BytesIO(content), "r", _FORMATS)
     # Until Pillow loads the pixels, all of their bits can still be had from the file.
     if isinstance(source, ImageFile.ImageFile) and source.tile and source.fp and not source.tell():
         with _rewinding:

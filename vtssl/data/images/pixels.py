@@ -8,6 +8,7 @@ import numpy as np
 from PIL import ExifTags, Image, ImageCms
 
 from vtssl.console import log
+from vtssl.data.images.heif import coded_profile
 
 MAX_PIXELS = 150_000_000
 
@@ -23,9 +24,11 @@ def check_size(width: int, height: int) -> None:
 
 def to_srgb(image: Image.Image) -> Image.Image:
     """Raises a ValueError for values whose meaning the file does not tell."""
-    profile = image.info.get("icc_profile")
+    profile = image.info.get("icc_profile") or coded_profile(image.info.get("nclx_profile"))
     if image.mode.startswith("I") or image.mode == "F":
         image = _to_eight_bits(image)
+    if image.mode == "RGBa":  # Its colours are multiplied by its opacity.
+        image = image.convert("RGBA")
     opacity = image.convert("RGBA").getchannel("A") if image.has_transparency_data else None
     if image.mode == "P":
         image = image.convert("RGBA")

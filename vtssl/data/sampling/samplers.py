@@ -4,7 +4,7 @@ import itertools
 import math
 from collections.abc import Collection, Iterator, Sequence
 from functools import cached_property
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, Self
 
 import numpy as np
 
@@ -28,7 +28,7 @@ class Sample(NamedTuple):
     labels: Collection[str] = ()
     """Filled in only by samplers that draw by label."""
     digest: int = 0
-    """The same for all copies of the image. 0 if it is not known."""
+    """The same for all copies of the image, and for all of its group. 0 if it is not known."""
     content: int = 0
     """The digest of this very file, by which its features are cached. 0 if it has yet to be computed."""
 
@@ -84,6 +84,10 @@ class IndexSampler:
     def epoch_size(self) -> int:
         return len(self.records)
 
+    def over(self, records: Records, batch_size: int) -> Self:
+        """The same kind of sampler for a part of its records."""
+        return type(self)(records, batch_size, self._seed)
+
     def facts(self) -> DataFacts:
         captions = self.records.caption_counts()
         return DataFacts(self.epoch_size, self.unit, False, math.ceil(captions.mean().round(1)), int(captions.max()))
@@ -131,7 +135,7 @@ class IndexSampler:
     def sample(self, row: int, epoch: int) -> Sample:
         image, captions, _ = self.records[row]
         return Sample(
-            image, captions, epoch, digest=int(self.records.pictures[row]), content=int(self.records.digests[row])
+            image, captions, epoch, digest=int(self.records.groups[row]), content=int(self.records.digests[row])
         )
 
 

@@ -195,7 +195,7 @@ class StreamSampler:
                     yield sample
 
     def _sample(self, described: Described, content: bytes, shard: Shard, epoch: int) -> Sample | None:
-        name, listed, labels, split = described
+        name, listed, labels, split, *_ = described
         if split_of(split) in ("val", "test"):
             raise InputError(
                 f"{name} in {shard.address} is of the split {split}, and a stream cannot be divided. "

@@ -1,18 +1,30 @@
 """From a path to its reader. A new format is a module in readers/, a line of READERS, and a name in `Format`."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
 from vtssl.data.images.decoding import is_image_name
 from vtssl.data.sources.listing import Request, SplitReaders
 from vtssl.data.sources.parts import Opener, joined
-from vtssl.data.sources.readers import cifar10, coco, documents, flickr, folders, json_files, omniglot, parquet, table
-from vtssl.data.sources.readers.columns import preview
+from vtssl.data.sources.readers import (
+    cifar10,
+    coco,
+    documents,
+    flickr,
+    folders,
+    json_files,
+    omniglot,
+    parquet,
+    table,
+    workbook,
+)
+from vtssl.data.sources.readers.column_names import preview
 from vtssl.data.sources.readers.folders import is_visible, visible_files
 from vtssl.data.sources.shards import local
 from vtssl.data.sources.shards.catalogue import is_url, names_shards
-from vtssl.data.sources.split_names import SPLITS, splits_among
+from vtssl.data.sources.split_names import SPLITS, split_in, splits_among
 from vtssl.errors import InputError
 
 READERS: dict[str, Callable[[Path, Request], SplitReaders]] = {
@@ -20,6 +32,7 @@ READERS: dict[str, Callable[[Path, Request], SplitReaders]] = {
     "json": json_files.read,
     "jsonl": json_files.read_json_lines,
     "parquet": parquet.read,
+    "workbook": workbook.read,
     "flickr": flickr.read,
     "text": documents.read,
     "sidecar": folders.read,
@@ -30,6 +43,7 @@ LAYOUTS = (coco, omniglot, cifar10)
 # The images of COCO 2017, COCO 2014, Omniglot and CIFAR-10. They tell those from users' own data in the same layouts.
 PUBLISHED_SIZES = {"train": (118_287, 82_783, 19_280, 50_000), "held_out": (5000, 40_504, 13_180, 10_000)}
 SUFFIXES = {".csv": "csv", ".tsv": "csv", ".json": "json", ".jsonl": "jsonl", ".ndjson": "jsonl", ".parquet": "parquet"}
+SUFFIXES |= dict.fromkeys((".xlsx", ".xlsm", ".xls", ".ods"), "workbook")
 
 
 def open_root(root: Path, data: Request) -> SplitReaders:
@@ -82,7 +96,7 @@ def _file_format(path: Path, data: Request) -> str:
             return "flickr"
         return "csv" if data.needs.images or table.fits(path, data) else "text"
     if suffix not in SUFFIXES:
-        remedy = "Save it as CSV." if suffix in (".xlsx", ".xls", ".ods", ".numbers") else "Set data.format."
+        remedy = "Save it as CSV." if suffix == ".numbers" else "Set data.format."
         raise InputError(f"{path} has none of the endings {', '.join(SUFFIXES)}, .txt and .tar. {remedy}")
     return SUFFIXES[suffix]
 
@@ -91,6 +105,8 @@ def _open_folder(folder: Path, data: Request, key: str) -> SplitReaders:
     if READERS.get(str(data.format)) is not folders.read:
         if parts := _official(folder, data):
             return parts
+        if parquet.is_saved(folder):
+            return parquet.read_saved(folder, data)
         # Hugging Face's image folders.
         metadata = [
             p for p in sorted(folder.iterdir()) if p.stem.lower() == "metadata" and p.suffix.lower() in SUFFIXES
@@ -101,13 +117,37 @@ def _open_folder(folder: Path, data: Request, key: str) -> SplitReaders:
             return open_source(str(metadata[0]), data, key)
         if data.format in (None, "parquet") and (shards := parquet.shards_in(folder, data)):
             return parquet.read_shards(folder, shards, data)
-    if not (splits := split_folders(folder, data)):
+    if not (splits := split_folders(folder, data) or _manifests_inside(folder, data, key)):
         return (documents if _holds_documents(folder, data) else folders).read(folder, data)
 
     def opener(path: Path) -> Opener:
-        return lambda own: open_source(str(path), replace(own, images=None), key)
+        return lambda own: open_source(str(path), own if path.is_file() else replace(own, images=None), key)
 
     return joined({split: (splits[split], opener(splits[split])) for split in SPLITS if split in splits}, data)
+
+
+def _manifests_inside(folder: Path, data: Request, key: str) -> dict[str, Path]:
+    """The manifest of each split, where captions are needed and the images have none beside them."""
+    if data.format or not (data.needs.images and data.needs.texts):
+        return {}
+    files = (path for path in sorted(folder.iterdir()) if path.suffix.lower() in SUFFIXES and is_visible(path.name))
+    counts = {path: count for path in files if (count := _captioned_images(path, data))}
+    texts = [text for _, text in folders.image_files(folder, warn=False)] if counts else []
+    # A table of a few of the images, such as their credits, is not their manifest.
+    if not (found := list(counts)) or any(texts) or sum(counts.values()) <= len(texts) / 2:
+        return {}
+    splits = {split_in(path.stem) or "train": path for path in found}
+    if len(splits) < len(found) or "train" not in splits:
+        raise InputError(f"{folder} has captions in {preview(path.name for path in found)}. Name one as {key}.")
+    data.warn_once(f"{folder} is read through {preview(path.name for path in found)}. Other images are left out.")
+    return splits
+
+
+def _captioned_images(path: Path, data: Request) -> int:
+    with suppress(InputError):
+        parts = READERS[SUFFIXES[path.suffix.lower()]](path, replace(data, is_for_training=False)).values()
+        return len({row.record.image.name for read in parts for row in read().rows if any(row.record.captions)})
+    return 0
 
 
 def _holds_documents(folder: Path, data: Request) -> bool:

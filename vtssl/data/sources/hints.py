@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import IO, Any, cast
 
 from vtssl.data.sources.formats import SUFFIXES
-from vtssl.data.sources.readers.columns import preview
+from vtssl.data.sources.readers.column_names import preview
 from vtssl.data.sources.shards.catalogue import catalogues, is_url, names_shards
 from vtssl.data.sources.shards.remote import RemoteFile
 from vtssl.data.sources.shards.samples import MAX_TEXT_BYTES, member_of

@@ -12,8 +12,10 @@ from vtssl.data.records import Records
 from vtssl.data.sources.copies import pictures_of
 from vtssl.data.sources.digests import image_digests, sketches_of, text_digests
 from vtssl.data.sources.formats import PUBLISHED_SIZES, has_official_layout, open_root, open_source
+from vtssl.data.sources.grouping import find_groups
 from vtssl.data.sources.hints import hint_for
 from vtssl.data.sources.listing import AlsoVal, Listing, Request, SplitReaders
+from vtssl.data.sources.marks import marked_keys, without_marked
 from vtssl.data.sources.parts import only_part
 from vtssl.data.sources.readers import dataset
 from vtssl.data.sources.shards.catalogue import Catalogue, catalogues, is_url
@@ -27,12 +29,12 @@ _TRIED = 50
 class ListedSplits:
     """The splits of a source, with nothing held out or left out. Each is read when it is first asked for.
 
-    `labels` asks for labels even if they cost extra to read, as COCO's do. `datasets` holds the splits that were
-    given in Python, under the names of their arguments: dataset and val_dataset.
+    `labels` asks for labels even if they cost extra to read, as COCO's do, and for the other columns.
+    `datasets` holds the splits that were given in Python, under the names of their arguments: dataset and val_dataset.
     """
 
     def __init__(self, data: Source, needs: Needs, labels: bool, datasets: Mapping[str, Any]) -> None:
-        self._data = Request.of(data, needs)
+        self._data = Request.of(data, needs, wants_fields=labels)
         self._labels = labels or needs.labels
         self._datasets = datasets
         self._listed: dict[str, Records | InputError] = {}
@@ -43,6 +45,8 @@ class ListedSplits:
         # Records are drawn by class or by sentence through an index, so for those the shards are downloaded.
         needs = self._data.needs
         if self._data.train and is_url(self._data.train) and needs.images and not needs.labels:
+            if self._data.leave_out:
+                raise InputError("data.leave_out does not work on streamed shards. Download them, or unset it.")
             return catalogues(self._data.train, self._data).get("train")
         return None
 
@@ -141,11 +145,20 @@ class ListedSplits:
                 f"{data.train or data.root or 'dataset'} has no training split, only {' and '.join(self._names)}. "
                 "To train on that, name its own folder or files, or pass --data.split_column null."
             )
-        return listing.with_labels() if self._labels and listing.with_labels else listing
+        listing = listing.with_labels() if self._labels and listing.with_labels else listing
+        return without_marked(listing, self._marked, self._data.warn_once if split == "train" else None)
+
+    @cached_property
+    def _marked(self) -> set[str]:
+        return marked_keys(Path(self._data.leave_out)) if self._data.leave_out else set()
 
     def _index(self, split: str) -> Records:
+        return self.indexed(split, self._listing(split))
+
+    def indexed(self, split: str, listing: Listing) -> Records:
+        """The records of one of the `listings`, with their copies and groups."""
         reads_images = self._data.needs.images
-        records = self._listing(split).records(reads_images)
+        records = listing.records(reads_images)
         if not records:
             raise lists_nothing(records.source, self._data.needs)
         tried = [records.image(row) for row in range(0, len(records), -(-len(records) // _TRIED))]
@@ -159,6 +172,7 @@ class ListedSplits:
         records.sketches = sketches_of(records) if reads_images else records.sketches
         is_as_published = _has_published_size(split, records) and self._is_of_official_layout(split)
         records.pictures = records.digests if is_as_published or not reads_images else pictures_of(records)
+        find_groups(records, by_captions=bool(self._data.group_column) and reads_images and not is_as_published)
         return records
 
 

@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any, NamedTuple, Self
 
 from vtssl.console import is_main_process, log
-from vtssl.data.records import Record, Records
+from vtssl.data.records import Records, Row
 from vtssl.errors import InputError
 from vtssl.registry import Needs
 from vtssl.settings.sections import Source
@@ -22,13 +22,18 @@ class Request(Source):
     needs: Needs = Needs(images=True, texts=True)  # noqa: RUF009
     is_for_training: bool = True
     """False for a source that is named as the validation or the test set."""
+    wants_fields: bool = False
+    """Whether a row's other columns are kept."""
     training_labels: list[Any] = field(default_factory=list, compare=False)
     """The training source's `LabelColumn`, once that source is open. Copies of a request share the list."""
+    training_products: list[Any] = field(default_factory=list, compare=False)
+    """The same for its `Products`."""
     _said: set[str] = field(default_factory=set, compare=False)
 
     @classmethod
-    def of(cls, data: Source, needs: Needs) -> Self:
-        return cls(**{setting.name: getattr(data, setting.name) for setting in fields(Source)}, needs=needs)
+    def of(cls, data: Source, needs: Needs, wants_fields: bool = False) -> Self:
+        settings = {setting.name: getattr(data, setting.name) for setting in fields(Source)}
+        return cls(**settings, needs=needs, wants_fields=wants_fields)
 
     @property
     def finds_splits(self) -> bool:
@@ -48,12 +53,6 @@ def check_rows(source: object, count: int, unit: str = "rows") -> None:
             f"{source} has more than {MAX_ROWS:,} {unit}, the most that vtssl indexes in memory. "
             "Use a part of it, or train on shards behind a URL, which are streamed."
         )
-
-
-class Row(NamedTuple):
-    place: str
-    """Where a person would look for it, such as "row 12"."""
-    record: Record
 
 
 class Listing(NamedTuple):
@@ -76,14 +75,14 @@ class Listing(NamedTuple):
                 )
             if reads_images and row.record.image.size < 0 and "://" in row.record.image.name:
                 raise InputError(
-                    f"{self.source}, {row.place}: the image is a URL, and vtssl reads files. "
-                    "Download the images first; the shards that img2dataset makes can be read as they are."
+                    f"{self.source}, {row.place}: the image is a URL, and vtssl fetches none. Download the images "
+                    "first, as with `wget -x -i urls.txt`, and name their folder as data.images. For very many, "
+                    "img2dataset is faster, and its shards can be read as they are."
                 )
             yield row
 
     def records(self, reads_images: bool = True) -> Records:
-        rows = (row.record for row in self.checked_rows(reads_images))
-        return Records(self.source, rows, self.classes, self.multi_label).merged()
+        return Records(self.source, self.checked_rows(reads_images), self.classes, self.multi_label).merged()
 
 
 # A source's splits, under "train" and perhaps "val" and "test". Each is read only when it is called.

@@ -22,6 +22,7 @@ from vtssl.settings.sections import Source
 
 # A split may lose images that were trained on as long as it keeps so many, or half of what it had.
 _FEWEST_LEFT = 10
+_IN_A_GROUP = "are of a product or group that the {} set has too (see data.group_column)"
 
 
 class Scored(NamedTuple):
@@ -37,8 +38,8 @@ class Scored(NamedTuple):
 class Splits(ListedSplits):
     """The training, validation and test records of a source.
 
-    An example that is in two splits leaves the training set. If the model has `trained_on` it, that is too late: it is
-    then never held out, and `scored` leaves it out of the other split.
+    An example that is in two splits leaves the training set, with its group. If the model has `trained_on` it, that is
+    too late: it is then never held out, and `scored` leaves it out of the other split.
     """
 
     def __init__(
@@ -59,14 +60,17 @@ class Splits(ListedSplits):
         listed = self.listed("train")
         keep = np.ones(len(listed), dtype=bool) if self._has_own_val else ~self._is_held_out
         for name, other in () if self._data.allow_overlap else self._others():
-            if (leaving := keep & shared(other, listed)[1] & ~self._is_trained_on).any():
-                first = leaving.argmax()
-                example = listed.names[first] if self._data.needs.images else repr(listed.text(first)[:60])
-                self._data.warn_once(
-                    f"{leaving.sum()} training {self._unit}, such as {example}, are {name} {self._unit} too. "
-                    "They are left out of the training set."
-                )
-                keep &= ~leaving
+            copies = shared(other, listed)[1]
+            related = listed.with_copies(listed.sharing_ids(other) | listed.sharing_ids(listed.select(copies)))
+            for found, why in ((copies, f"are {name} {self._unit} too"), (related, _IN_A_GROUP.format(name))):
+                if (leaving := keep & found & ~self._is_trained_on).any():
+                    first = leaving.argmax()
+                    example = listed.names[first] if self._data.needs.images else repr(listed.text(first)[:60])
+                    self._data.warn_once(
+                        f"{leaving.sum()} training {self._unit}, such as {example}, {why}. "
+                        "They are left out of the training set."
+                    )
+                    keep &= ~leaving
         return listed.select(keep)
 
     @cached_property
@@ -98,11 +102,17 @@ class Splits(ListedSplits):
                 )
         return self.listed("test")
 
+    @property
+    def holds_out(self) -> bool:
+        """Whether the validation set is a share of the training data."""
+        return not self._has_own_val
+
     def check_training_set(self) -> None:
         if not self.train:
             raise InputError(
                 f"All of {self.train.source} is in the validation or the test set too, so nothing is left to train on. "
-                "Name other data for those, or pass --data.allow_overlap true."
+                "Name other data for those, or pass --data.allow_overlap true. If their ids are equal only by chance, "
+                "pass --data.group_column null."
             )
 
     def scored(self, split: str) -> Scored | None:
@@ -136,7 +146,7 @@ class Splits(ListedSplits):
         return {digest for _, records in others for digest in records.digests.tolist() if digest}
 
     def earlier_training_sets(self) -> Iterator[Records]:
-        return earlier_training_sets(self.listed("train"), self._data, holds_out=not self._has_own_val)
+        return earlier_training_sets(self.listed("train"), self._data, holds_out=self.holds_out)
 
     @cached_property
     def _is_trained_on(self) -> np.ndarray:
@@ -152,13 +162,15 @@ class Splits(ListedSplits):
                 if is_published:
                     found &= ~np.isin(records.digests, at_hand)
                 else:
-                    found |= shared(records, listed.select(self.trained_on.has(listed)))[0]
-        return records.with_copies(found | self.trained_on.resembles(records, at_hand))
+                    trained = listed.select(self.trained_on.has(listed))
+                    found |= shared(records, trained)[0] | records.sharing_ids(trained)
+        found = records.with_copies(found | self.trained_on.resembles(records, at_hand))
+        return records.with_copies(found | records.sharing_ids(records.select(found)))
 
     @cached_property
     def _would_be_held_out(self) -> np.ndarray:
         listed = self.listed("train")
-        return held_out(listed, self._data, listed.first_copies())
+        return held_out(listed, self._data, listed.first_in_group())
 
     @cached_property
     def _is_held_out(self) -> np.ndarray:
@@ -167,7 +179,7 @@ class Splits(ListedSplits):
         if self._data.hold_out == "classes" or not (plain & self._is_trained_on).any():
             return plain
         free = (plain | listed.with_copies(np.isin(listed.digests, self.trained_on.validated))) & ~self._is_trained_on
-        unseen = held_out(listed, self._data, listed.first_copies(), barred=~free)
+        unseen = held_out(listed, self._data, listed.first_in_group(), barred=~free)
         if not _are_too_few(unseen.sum(), plain.sum()):
             return unseen
         if self._data.allow_overlap:
@@ -176,7 +188,7 @@ class Splits(ListedSplits):
         fewest = min(_FEWEST_LEFT, plain.sum())
         few = replace(self._data, val_share=(fewest + 0.5) / len(listed))
         has_enough = (~self._is_trained_on).sum() >= 2 * fewest
-        return held_out(listed, few, listed.first_copies(), self._is_trained_on) if has_enough else unseen
+        return held_out(listed, few, listed.first_in_group(), self._is_trained_on) if has_enough else unseen
 
     @cached_property
     def _held_out(self) -> Records:

@@ -17,7 +17,7 @@ from vtssl.network.towers.base import without_nulls
 from vtssl.network.towers.hub import explained
 from vtssl.network.towers.image import ImageTower
 from vtssl.network.towers.modes import evaluating
-from vtssl.network.towers.networks import loading_of, published_config, quiet, stored_config, with_options
+from vtssl.network.towers.networks import load_network, published_config, quiet, stored_config, with_options
 from vtssl.network.towers.tokenizer import encodable, learn_tokenizer, load_tokenizer
 from vtssl.runtime.devices import send
 from vtssl.runtime.kernels.unpadded import masking
@@ -132,7 +132,7 @@ def _published(name: str, options: dict[str, Any]) -> tuple[Any, Any, list[str]]
             f"decoder.name is {name}, a {config.model_type}, but must be a GPT-2, such as distilbert/distilgpt2."
         )
     config = with_options(config, options, "decoder.options")
-    network, loading = GPT2LMHeadModel.from_pretrained(**loading_of(name), config=config)
+    network, loading = load_network(GPT2LMHeadModel, name, config)
     if missing := sorted(key for key in loading["missing_keys"] if "cross" not in key):
         raise InputError(f"{name} has no weights for {missing[0]}. Check decoder.options.")
     loaded = [f"network.{key}" for key in network.state_dict() if key not in loading["missing_keys"]]

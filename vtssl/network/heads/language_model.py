@@ -16,7 +16,7 @@ from vtssl.data.records import Records
 from vtssl.errors import InputError
 from vtssl.network.heads.predictor import IGNORED, Predictor, Targets, at_targets
 from vtssl.network.towers.hub import explained
-from vtssl.network.towers.networks import loading_of, quiet
+from vtssl.network.towers.networks import load_network, quiet
 from vtssl.network.towers.text import TextTower
 from vtssl.network.towers.tokenizer import inputs
 from vtssl.settings.config import Config, is_run
@@ -184,7 +184,7 @@ def _network(family: Any, config: Any, published: str | None) -> tuple[Any, list
     """The whole model, and the names of the head's weights that were loaded from `published`."""
     if published is None:
         return family.from_config(config, dtype=torch.float32, trust_remote_code=False), []
-    network, loading = family.from_pretrained(**loading_of(published), config=config)
+    network, loading = load_network(family, published, config)
     if missing := sorted(loading["missing_keys"]):
         log.warning(
             f"{published} lacks {len(missing)} weights of this head, such as {missing[0]}. They start at random."

@@ -7,6 +7,7 @@ from torch import Tensor
 from vtssl.errors import InputError
 from vtssl.network.towers.base import Tower
 from vtssl.network.towers.hub import explained, locate
+from vtssl.network.towers.layouts import sentence_modules
 from vtssl.registry import ALIGNED, resolve
 
 _KEY = "The model"
@@ -31,6 +32,11 @@ def read_published(name: str) -> Parts:
             return library.read(_KEY, name)
     with explained(_KEY, name, "Check the name."):
         locate(name)  # Raises if it cannot be had at all.
+    if [kind for kind, _ in sentence_modules(name)][:1] == ["Router"]:
+        raise InputError(
+            f"{name} is a sentence-transformers Router, which vtssl does not read whole. Name the run that it was "
+            "exported from, or give the folders of its towers as --image.name and --text.name."
+        )
     raise InputError(
         f"{name} is not a run, and not a CLIP, SigLIP or open_clip model. "
         "To train from a single tower, give it as --image.name or --text.name."

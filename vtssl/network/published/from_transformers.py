@@ -6,9 +6,11 @@ from typing import Any
 import torch
 import transformers
 
+from vtssl.errors import InputError
 from vtssl.network.published import Parts
 from vtssl.network.towers.clip_text import FAMILIES, ClipTextTower
-from vtssl.network.towers.hub import explained, read_config
+from vtssl.network.towers.hub import explained
+from vtssl.network.towers.layouts import MODULES, further_modules, model_config, sentence_settings
 from vtssl.network.towers.naflex import NaFlexTower
 from vtssl.network.towers.networks import pretrained, published_config, quiet, stored_config, untrained
 from vtssl.network.towers.tokenizer import load_tokenizer
@@ -23,16 +25,23 @@ _PROJECTIONS["siglip2"] = _PROJECTIONS["siglip"]
 
 
 def recognises(key: str, name: str) -> bool:
-    return (read_config(key, name, "config.json") or {}).get("model_type") in FAMILIES
+    return model_config(key, name).get("model_type") in FAMILIES
 
 
 def read(key: str, name: str) -> Parts:
+    sentence = sentence_settings(name)
+    if added := further_modules(name) + [own for own in ("prompt", "truncate_dim") if sentence.get(own)]:
+        raise InputError(
+            f"{name} is a sentence-transformers model whose embeddings also depend on its {' and '.join(added)}, which "
+            f"vtssl cannot add to a whole model. To do without, name its first module's folder, or a copy with no "
+            f"{MODULES}."
+        )
     with explained(key, name, "Check that transformers itself can load it."), quiet():
         network, _ = pretrained(name, published_config(name), "image")
         config, paths = network.config, _PROJECTIONS[network.config.model_type]
         projections = {side: network.get_submodule(path).state_dict() for side, path in paths.items()}
         image = (NaFlexTower if config.model_type == "siglip2" else VisionTower).of(network.vision_model, name)
-        text = ClipTextTower(network, load_tokenizer(name), 2**31).checked(name)
+        text = ClipTextTower(network, load_tokenizer(name), sentence.get("max_seq_length") or 2**31).checked(name)
     bias = network.logit_bias.item() if hasattr(network, "logit_bias") else None
     origin = {"library": "transformers", "config": config.to_dict() | {"_name_or_path": ""}}
     return Parts({"image": image, "text": text}, projections, network.logit_scale.item(), bias, origin)

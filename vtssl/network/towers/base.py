@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from vtssl.console import log
-from vtssl.network.towers.adapters import add_adapters
+from vtssl.network.towers.adapters import adapter_weights, add_adapters
 from vtssl.network.towers.modes import evaluating
 from vtssl.network.towers.trunk import Blocks, Cached, Trunk
 from vtssl.registry import TOWERS, resolve
@@ -42,6 +42,11 @@ class Tower(nn.Module, ABC):
     """A key that only this class puts in its description."""
     library: str | None = None
     """The export format that can hold this tower alone, if there is one."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._trunks: dict[int, Trunk] = {}
+        self._held: list[Tensor] = []
 
     @classmethod
     def recognises(cls, config: Config) -> bool:
@@ -107,7 +112,9 @@ class Tower(nn.Module, ABC):
     def split(self, count: int | None) -> Trunk | None:
         """The part before the last `count` blocks, if there is one. The tower does not change."""
         depth = 0 if count is None else len(self.blocks.modules) - count
-        return Trunk(self, depth) if depth > 0 else None
+        if depth > 0 and depth not in self._trunks:  # They are kept, since checking one takes several passes.
+            self._trunks[depth] = Trunk(self, depth)
+        return self._trunks.get(depth)
 
     def train_only(self, count: int | None, lora_rank: int | None = None) -> None:
         """Freezes all before the last `count` blocks. With `lora_rank`, adapters train in the place of those blocks."""
@@ -117,10 +124,9 @@ class Tower(nn.Module, ABC):
             log.warning(f"{type(self.backbone).__name__} has no blocks to choose among, so all of it trains.")
         depth = 0 if count is None else max(0, len(blocks) - count)
         if blocks and (depth or lora_rank):
-            self.trunk = Trunk(self, depth)
-            for weight, own in self.blocks.weight_depths().items():
-                weight.requires_grad_(weight.requires_grad and own > depth)
-            if lora_rank and blocks[depth:]:
+            self.trunk = self.split(count) or Trunk(self, 0)
+            self._hold(weight for weight, own in self.blocks.weight_depths().items() if own <= depth)
+            if lora_rank and blocks[depth:] and not adapter_weights(self):
                 add_adapters(self.backbone, blocks[depth:], lora_rank)
                 del self.blocks  # They have new modules.
             self.train(self.training)
@@ -144,7 +150,17 @@ class Tower(nn.Module, ABC):
 
     def freeze(self) -> None:
         self.frozen = True
-        self.requires_grad_(False).eval()
+        self._hold(self.parameters())
+        self.eval()
+
+    def thaw(self) -> None:
+        """Undoes `freeze` and `train_only` for the next stage. Adapters stay, with the weights beneath them frozen."""
+        self.frozen, self.trunk = False, None
+        while self._held:
+            self._held.pop().requires_grad_(True)
+
+    def _hold(self, weights: Iterable[Tensor]) -> None:
+        self._held += [weight.requires_grad_(False) for weight in weights if weight.requires_grad]
 
     def train(self, mode: bool = True) -> Self:
         super().train(mode and not self.frozen)

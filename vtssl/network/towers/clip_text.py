@@ -8,7 +8,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from vtssl.errors import InputError
-from vtssl.network.towers.hub import read_config
+from vtssl.network.towers.layouts import model_config
 from vtssl.network.towers.text import TextTower
 from vtssl.settings.config import Config
 
@@ -36,7 +36,7 @@ class ClipTextTower(TextTower):
 
     @classmethod
     def recognises(cls, config: Config) -> bool:
-        return _is_of_family(read_config("text.name", config.text.name, "config.json") or {})
+        return _is_of_family(model_config("text.name", config.text.name))
 
     @classmethod
     def stored_as(cls, description: dict[str, Any], folder: Path) -> bool:

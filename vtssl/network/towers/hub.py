@@ -26,6 +26,8 @@ from vtssl.errors import InputError, first_line
 # Seconds: how long to wait for the hub if the weights are cached, and how long to do without it afterwards.
 _PATIENCE, _PAUSE = 2, 30
 _WEIGHTS = (".safetensors", ".bin", ".pth", ".npz")
+# Every model has one of these files.
+_MARKS = ("config.json", "open_clip_config.json", "modules.json", "adapter_config.json")
 
 _commits: dict[str, str] = {}
 _paused_until: dict[str, float] = {}
@@ -108,7 +110,7 @@ def _resolve(name: str) -> tuple[str, str, bool]:
     repository, _, revision = name.partition("@")
     revision = _commits.get(name) or revision or constants.DEFAULT_REVISION
     cached = _snapshot(repository, revision)
-    has_weights = cached is not None and any(file.suffix in _WEIGHTS for file in cached.iterdir())
+    has_weights = cached is not None and any(file.suffix in _WEIGHTS for file in cached.rglob("*"))
     if has_weights and time.monotonic() < _paused_until.get(name, 0):
         return repository, revision, False
     try:
@@ -130,13 +132,13 @@ def _snapshot(repository: str, revision: str) -> Path | None:
 
 def _ask_hub(repository: str, revision: str, seconds: float) -> str:
     """The commit of a revision. One request comes first, since a download would retry for half a minute."""
-    for file in ("config.json", "open_clip_config.json"):
+    for file in _MARKS:
         try:
             commit = get_hf_file_metadata(hf_hub_url(repository, file, revision=revision), timeout=seconds).commit_hash
         except errors.HfHubHTTPError as error:
             # The hub names the commit even for a missing file, but a mirror may not.
             commit = error.response.headers.get(constants.HUGGINGFACE_HEADER_X_REPO_COMMIT)
-            if not _is_missing(error) or (file != "config.json" and not commit):
+            if not _is_missing(error) or (file == _MARKS[-1] and not commit):
                 raise
         if commit:
             if commit != revision:  # The cache learns what a branch means only from a download that names it.

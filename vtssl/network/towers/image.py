@@ -1,6 +1,7 @@
 """What image towers share: their preprocessing, which is stored with them."""
 
 import json
+import math
 from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
@@ -16,6 +17,9 @@ from vtssl.network.towers.hub import explained
 from vtssl.network.towers.resize import Resize
 from vtssl.runtime.kernels.layout import image_layout
 from vtssl.settings.config import Config
+
+# Along one side. SigLIP loses little with ten, and nearly half of its recall with eight.
+_FEWEST_PATCHES = 10
 
 
 class ImageTower(Tower):
@@ -49,6 +53,20 @@ class ImageTower(Tower):
         # A tower that joins its class token and its mean goes on doing so.
         pooling = self.pooling if settings.pooling == "model" else settings.pooling
         return self._at(size, pooling, dropout_options(settings.options, own, "image.options"), settings.name)
+
+    def at_size(self, size: int) -> Self:
+        return self._at(size, self.pooling, {}, self.description["architecture"])
+
+    def smaller_size(self) -> int | None:
+        """A size with half as many patches, unless so few are left that a pretrained tower would fail."""
+        patch = self.patch_size
+        patches = round(self.resize.size / patch / math.sqrt(2)) if patch else 0
+        return patch * patches if patch and patches >= _FEWEST_PATCHES else None
+
+    @property
+    def patch_size(self) -> int | None:
+        """If it has patches, and takes another number of them."""
+        return None
 
     def describe(self, folder: Path) -> dict[str, Any]:
         return self.description

@@ -7,13 +7,14 @@ from tokenizers import normalizers
 from transformers import PreTrainedTokenizerFast
 
 from vtssl.network.towers.hub import fetch
+from vtssl.network.towers.layouts import Place
 
 _KEPT = ("model_max_length", "model_input_names", "padding_side", "truncation_side", "extra_special_tokens")
 
 
-def in_its_case(inner: Any, name: str) -> Any:
-    """The tokenizer that was loaded from `name`, in lower case if its files ask for that."""
-    asks = is_lower_case(inner) or (inner.is_fast and not _lowers(inner) and _has_lowercase_step(name))
+def in_its_case(inner: Any, place: Place) -> Any:
+    """The tokenizer that was loaded from `place`, in lower case if its files ask for that."""
+    asks = is_lower_case(inner) or (inner.is_fast and not _lowers(inner) and _has_lowercase_step(place))
     return lower_cased(inner) if asks else inner
 
 
@@ -42,8 +43,8 @@ def _lowers(inner: Any) -> bool:
     return normalizer is not None and "A" not in normalizer.normalize_str("A")
 
 
-def _has_lowercase_step(name: str) -> bool:
+def _has_lowercase_step(place: Place) -> bool:
     """A sentence-transformers model's do_lower_case leaves no other trace when its tokenizer is saved."""
-    file = fetch(name, "tokenizer.json")
+    file = fetch(place.name, place.path("tokenizer.json"))
     normalizer = (json.loads(file.read_bytes()).get("normalizer") if file else None) or {}
     return {"type": "Lowercase"} in normalizer.get("normalizers", [normalizer])

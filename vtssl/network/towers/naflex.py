@@ -15,8 +15,8 @@ from transformers.models.siglip2.image_processing_siglip2 import (
     get_image_size_for_max_num_patches,
 )
 
-from vtssl.network.towers.hub import read_config
 from vtssl.network.towers.image import check_patches
+from vtssl.network.towers.layouts import model_config
 from vtssl.network.towers.resize import Resize
 from vtssl.network.towers.vision import VisionTower, load_processor
 from vtssl.settings.config import Config
@@ -53,7 +53,7 @@ class NaFlexTower(VisionTower):
 
     @classmethod
     def recognises(cls, config: Config) -> bool:
-        found = read_config("image.name", config.image.name, "config.json") or {}
+        found = model_config("image.name", config.image.name)
         return found.get("model_type") in ("siglip2", "siglip2_vision_model")
 
     @classmethod

@@ -11,7 +11,9 @@ import transformers
 from transformers import AutoConfig, AutoModel
 
 from vtssl.errors import InputError, did_you_mean
-from vtssl.network.towers.hub import is_local, locate
+from vtssl.network.towers.hub import is_local
+from vtssl.network.towers.layouts import layout_of
+from vtssl.network.towers.published_adapter import merge_adapter
 
 # Through these keys a configuration can name code to download and run.
 _NAMES_CODE = re.compile(r"implementation|auto_map|quantization|kernel_config|use_kernels")
@@ -27,16 +29,20 @@ _CLASSES = {
 }
 
 
-def loading_of(name: str) -> dict[str, Any]:
-    """The arguments of from_pretrained for a published network."""
-    where = locate(name)
-    # The Auto classes look for an adapter on the hub in spite of local_files_only.
-    offline = {"adapter_kwargs": {"local_files_only": True}} if where["local_files_only"] and not is_local(name) else {}
-    return where | offline | _LOADING
+def load_network(kind: Any, name: str, config: Any) -> tuple[Any, dict[str, Any]]:
+    """A published network of the class `kind`, with its adapter merged, and transformers' report on its weights."""
+    base, adapter = layout_of(name)
+    where = base.locate()
+    # transformers' own search for an adapter must find none, and would ask the hub in spite of local_files_only.
+    search = {"subfolder": "no-adapter"} if is_local(base.name) else {"local_files_only": where["local_files_only"]}
+    network, loading = kind.from_pretrained(**where, **_LOADING, adapter_kwargs=search, config=config)
+    if adapter:
+        merge_adapter(network, adapter)
+    return network, loading
 
 
 def published_config(name: str) -> Any:
-    return AutoConfig.from_pretrained(**locate(name), trust_remote_code=False)
+    return AutoConfig.from_pretrained(**layout_of(name).base.locate(), trust_remote_code=False)
 
 
 def stored_config(values: Mapping[str, Any]) -> Any:
@@ -63,7 +69,7 @@ def untrained(config: Any) -> Any:
 
 def pretrained(name: str, config: Any, side: str) -> tuple[Any, bool]:
     """A published network, and whether it has the weights of a pooler. All its other weights must be there."""
-    network, loading = (_class_of(config) or AutoModel).from_pretrained(**loading_of(name), config=config)
+    network, loading = load_network(_class_of(config) or AutoModel, name, config)
     if missing := sorted(key for key in loading["missing_keys"] if "pooler" not in key):
         raise InputError(
             f"{name} has no weights for {missing[0]} and {len(missing) - 1} more. "

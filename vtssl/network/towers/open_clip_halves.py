@@ -12,8 +12,8 @@ from vtssl.formats.files import write_json
 from vtssl.network.towers.base import Tower
 from vtssl.network.towers.hub import explained
 from vtssl.network.towers.image import ImageTower, class_and_mean
+from vtssl.network.towers.open_clip_checkpoints import CONFIG
 from vtssl.network.towers.open_clip_models import (
-    CONFIG,
     TEXT_MODEL,
     is_open_clip,
     load_whole,

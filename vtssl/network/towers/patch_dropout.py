@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
 
 from vtssl.network.towers.image import ImageTower
 from vtssl.network.towers.modes import evaluating
@@ -20,6 +21,7 @@ class PatchDropout:
 
     def __init__(self, share: float, seed: int) -> None:
         self._share, self._seed, self._prefix = share, seed, 0
+        self._hook: RemovableHandle | None = None
         self.step, self.first_row = 0, 0
         """Where the next images that pass through the tower belong."""
 
@@ -28,8 +30,12 @@ class PatchDropout:
         blocks, depth = tower.blocks.modules, tower.trunk.depth if tower.trunk else 0
         self._prefix = tower.prefix_tokens
         if allowed := depth < len(blocks) and self._ignores_order(tower, blocks[depth]):
-            blocks[depth].register_forward_pre_hook(self._drop)
+            self._hook = blocks[depth].register_forward_pre_hook(self._drop)
         return allowed
+
+    def detach(self) -> None:
+        if self._hook:
+            self._hook.remove()
 
     @torch.compiler.disable
     def _drop(self, block: nn.Module, args: Any) -> Any:
@@ -55,10 +61,11 @@ class PatchDropout:
                 return self._keeping(order.expand(len(args[0]), -1), args)
 
             with block.register_forward_pre_hook(hook):
-                return tower(tower.other_example())
+                return tower.features(inputs)
 
+        inputs = tower.trunk.sample if tower.trunk and tower.trunk.is_separable else tower.other_example()
         with evaluating(tower), suppress(RuntimeError, ValueError, IndexError, AssertionError):
             reversed_without(1)  # Raises if the rest depends on their number.
-            whole = tower(tower.other_example())
+            whole = tower.features(inputs)
             return whole.allclose(reversed_without(0), rtol=1e-3, atol=1e-4 * whole.abs().max().item())
         return False

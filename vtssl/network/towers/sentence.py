@@ -11,9 +11,11 @@ from torch.nn import functional as F
 
 from vtssl.errors import InputError
 from vtssl.formats.files import write_json
-from vtssl.network.towers.hub import explained, fetch, read_config
+from vtssl.network.towers.hub import explained, fetch
+from vtssl.network.towers.layouts import Place, sentence_modules, sentence_settings
 from vtssl.network.towers.lower_case import is_lower_case
 from vtssl.network.towers.text import TextTower
+from vtssl.network.towers.weight_files import read_weights
 from vtssl.settings.config import Config
 
 # Each mode, in the order in which they are joined, with its key in older releases of sentence-transformers.
@@ -52,43 +54,32 @@ class SentenceTower(TextTower):
     @classmethod
     def recognises(cls, config: Config) -> bool:
         text = config.text
-        return text.pretrained and text.pooling == "mean" and bool(read_config("text.name", text.name, "modules.json"))
+        return text.pretrained and text.pooling == "mean" and bool(sentence_modules(text.name))
 
     @classmethod
     def build(cls, config: Config, captions: Iterable[str]) -> Self:
         name = config.text.name
+        listed = sentence_modules(name)
+        kinds = [kind for kind, _ in listed]
+        if kinds[:2] != ["Transformer", "Pooling"] or set(kinds[2:]) - {"Dense", "Normalize"}:
+            raise InputError(
+                f"{name} is made of {', '.join(kinds)}. vtssl takes a Transformer, Pooling, Dense and Normalize."
+            )
 
-        def read(*parts: str) -> Any:
-            return read_config("text.name", name, "/".join(filter(None, parts))) or {}
+        def read(path: str) -> Any:
+            return Place(name, path).read("config.json", "text.name")
 
-        listed = [(module["type"].rpartition(".")[2], module["path"]) for module in read("modules.json")]
-        if (
-            listed[0] != ("Transformer", "")
-            or listed[1][0] != "Pooling"
-            or {kind for kind, _ in listed[2:]} - {"Dense", "Normalize"}
-        ):
-            kinds = ", ".join(kind for kind, _ in listed)
-            raise InputError(f"{name} is made of {kinds}. vtssl takes a Transformer, Pooling, Dense and Normalize.")
-        tower, own, pooling = (
-            super().build(config, captions),
-            read("sentence_bert_config.json"),
-            read(listed[1][1], "config.json"),
-        )
-        limit = own.get("max_seq_length") or read("tokenizer_config.json").get("model_max_length") or 2**31
-        tower.tokenizer.inner.model_max_length = tower.tokenizer.max_length = min(
-            tower.tokenizer.max_length, int(limit)
-        )
+        tower, own, pooling = super().build(config, captions), sentence_settings(name), read(listed[1][1])
+        limit = min(tower.tokenizer.max_length, own["max_seq_length"] or 2**31)
+        tower.tokenizer.inner.model_max_length = tower.tokenizer.max_length = limit
         modes = pooling.get("pooling_mode") or [mode for mode, key in _MODES.items() if pooling.get(key)] or "mean"
-        prompts = read("config_sentence_transformers.json")
         with explained("text.name", name, "Check its Dense layers."):
             tower._attach(
                 {
                     "modes": [modes] if isinstance(modes, str) else modes,
                     "include_prompt": pooling.get("include_prompt", True),
-                    "prompt": prompts.get("prompts", {}).get(prompts.get("default_prompt_name")) or "",
-                    "layers": [
-                        _dense(read(path, "config.json")) if kind == "Dense" else None for kind, path in listed[2:]
-                    ],
+                    "prompt": own["prompt"] or "",
+                    "layers": [_dense(read(path)) if kind == "Dense" else None for kind, path in listed[2:]],
                 }
             )
             for layer, (_, path) in zip(tower.layers, listed[2:], strict=True):
@@ -173,6 +164,6 @@ def _dense(config: dict[str, Any]) -> dict[str, Any]:
 
 
 def _weights(name: str, path: str) -> dict[str, Tensor]:
-    if file := fetch(name, f"{path}/model.safetensors"):
-        return safetensors.torch.load_file(file)
-    return torch.load(fetch(name, f"{path}/pytorch_model.bin") or f"{path}/model.safetensors", "cpu", weights_only=True)
+    if not (file := fetch(name, f"{path}/model.safetensors", f"{path}/pytorch_model.bin")):
+        raise FileNotFoundError(f"it has no {path}/model.safetensors")
+    return read_weights(file)

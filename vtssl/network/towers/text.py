@@ -14,8 +14,7 @@ from transformers import CONFIG_MAPPING, AutoConfig
 from vtssl.console import log
 from vtssl.errors import InputError
 from vtssl.network.towers.base import Tower, dropout_options, without_nulls
-from vtssl.network.towers.hub import explained, read_config
-from vtssl.network.towers.lower_case import lower_cased
+from vtssl.network.towers.hub import explained
 from vtssl.network.towers.networks import (
     checkpoint_activations,
     pretrained,
@@ -82,6 +81,9 @@ class TextTower(Tower):
     def restarted(self, config: Config) -> Self:
         architecture, name = self.plain_config(), config.text.name
         options = dropout_options(config.text.options, architecture.to_dict(), "text.options")
+        is_same = (config.text.max_length, config.text.pooling) == (self.tokenizer.max_length, self.pooling)
+        if is_same and not options and config.text.dropout is None:
+            return self.checked(name)
         with explained("text.name", name, "Check text.options."), quiet():
             network = untrained(_with_options(architecture, replace(config.text, options=options)))
             tower = self._like(network, config)
@@ -195,8 +197,7 @@ def _config_and_tokenizer(settings: sections.Text, captions: Iterable[str]) -> t
             config.is_encoder_decoder = False
     config = _with_options(config, settings)
     if not settings.vocabulary_size:
-        tokenizer, sentence = load_tokenizer(name), read_config("text.name", name, "sentence_bert_config.json") or {}
-        return config, lower_cased(tokenizer) if sentence.get("do_lower_case") else tokenizer
+        return config, load_tokenizer(name)
     tokenizer = learn_tokenizer(captions, settings.vocabulary_size, for_clip=config.model_type.startswith("clip"))
     config.update({"vocab_size": len(tokenizer), "pad_token_id": tokenizer.pad_token_id})
     config.update({"bos_token_id": tokenizer.cls_token_id, "eos_token_id": tokenizer.sep_token_id})

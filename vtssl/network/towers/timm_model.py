@@ -1,6 +1,7 @@
 """Any timm model as the image tower."""
 
 import json
+import tempfile
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, Self
@@ -70,6 +71,18 @@ class TimmTower(ImageTower):
             return class_and_mean(self.backbone.forward_features(pixels), self.prefix_tokens)
         return self.backbone(pixels)
 
+    def _resized(self, description: dict[str, Any]) -> Self:
+        own, size = description["options"], description["size"]
+        if "img_size" not in own or own.get("dynamic_img_size") or size == self.resize.size:
+            return super()._resized(description)
+        check_patches(size, getattr(getattr(self.backbone, "patch_embed", None), "patch_size", None))
+        options = own | {"img_size": size}
+        # timm fits position embeddings and windows to another size only as it loads a file.
+        with tempfile.TemporaryDirectory() as folder:
+            self.export(Path(folder))
+            backbone = timm.create_model(f"local-dir:{folder}", pretrained=True, num_classes=0, **options)
+        return type(self)(backbone, description | {"options": options})
+
     def export(self, folder: Path) -> None:
         about, size = self.description, self.resize.size
         preprocessing = {key: about[key] for key in ("mean", "std", "interpolation")}
@@ -122,6 +135,8 @@ def _look_up(name: str) -> tuple[str, str, dict[str, Any], dict[str, Any]]:
     known |= {"hf_hub_id": None if is_local(name) else name, "file": file.parent}
     if saved.get("dynamic_img_size") or saved.get("strict_img_size") is False or saved.get("use_naflex"):
         known["fixed_input_size"] = False
+    elif "img_size" in saved:
+        known["fixed_input_size"] = True
     options = {key: value for key, value in saved.items() if not key.startswith(_NOT_OPTIONS)}
     return f"local-dir:{file.parent}", config["architecture"], known, options
 

@@ -9,8 +9,8 @@ from torch import Tensor
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
 from vtssl.errors import InputError
-from vtssl.network.towers.hub import locate
-from vtssl.network.towers.lower_case import in_its_case, is_lower_case
+from vtssl.network.towers.layouts import layout_of, sentence_settings
+from vtssl.network.towers.lower_case import in_its_case, is_lower_case, lower_cased
 from vtssl.seeds import stable_hash
 
 _SPECIAL = {"pad_token": "[PAD]", "cls_token": "[CLS]", "sep_token": "[SEP]", "mask_token": "[MASK]"}
@@ -97,11 +97,12 @@ def inputs(tokens: Any) -> dict[str, Tensor]:
 
 
 def load_tokenizer(name: str) -> Any:
-    inner = AutoTokenizer.from_pretrained(**locate(name), trust_remote_code=False)
+    place = layout_of(name).holder("tokenizer_config.json", "tokenizer.json")
+    inner = AutoTokenizer.from_pretrained(**place.locate(), trust_remote_code=False)
     # For a folder with no tokenizer files, transformers makes one that knows no word.
     if len(inner) <= len(set(inner.all_special_tokens)) + 1:
         raise InputError(f"{name} has no tokenizer files. Save the model's tokenizer there too.")
-    return in_its_case(inner, name)
+    return lower_cased(inner) if sentence_settings(name).get("do_lower_case") else in_its_case(inner, place)
 
 
 def learn_tokenizer(texts: Iterable[str], size: int, for_clip: bool = False) -> Any:

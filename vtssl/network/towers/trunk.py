@@ -117,7 +117,7 @@ class Trunk:
         return {name: t.detach() for name, t in self._tower.state_dict(keep_vars=True).items() if id(t) in own}
 
     def states(self, inputs: Any) -> Tensor:
-        """The trunk's output, with a row for each input."""
+        """The trunk's output, with a row for each input. Those may have passed a shorter trunk already."""
         return self._tower.as_rows(_hidden(self._outputs(inputs)[-1]), inputs)
 
     def finish(self, inputs: Mapping[str, Tensor]) -> Tensor:
@@ -131,9 +131,15 @@ class Trunk:
         return top(self._tower.stand_in(inputs))
 
     @cached_property
-    def row_shape(self) -> torch.Size:
+    def sample(self) -> Cached:
+        """The tower's `other_example` after this trunk, which spares each check of the rest a pass through it."""
         with evaluating(self._tower):
-            return self.states(self._tower.example()).shape[1:]
+            inputs = self._tower.other_example()
+            return Cached({**(inputs if isinstance(inputs, Mapping) else {}), STATES: self.states(inputs)}, self.finish)
+
+    @property
+    def row_shape(self) -> torch.Size:
+        return self.sample[STATES].shape[1:]
 
     @cached_property
     def is_separable(self) -> bool:
@@ -143,9 +149,7 @@ class Trunk:
             return False
         try:
             with evaluating(tower):
-                inputs = tower.other_example()
-                tokens = inputs if isinstance(inputs, Mapping) else {}
-                whole, resumed = tower(inputs), self.finish({**tokens, STATES: self.states(inputs)})
+                whole, resumed = tower(tower.other_example()), self.sample.features()
             if whole.shape == resumed.shape and whole.allclose(resumed, rtol=1e-4, atol=1e-5):
                 return True
             why = "the rest of it then gives other features"
@@ -184,7 +188,7 @@ class Trunk:
         with ExitStack() as hooks, suppress(_Reached):
             for block in self._blocks:
                 hooks.enter_context(block.register_forward_hook(keep))
-            self._tower(inputs)
+            self._tower.features(inputs)
         return outputs
 
 

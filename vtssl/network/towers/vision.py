@@ -10,12 +10,14 @@ import transformers
 from PIL import Image
 from torch import Tensor
 from transformers import AutoImageProcessor
+from transformers.initialization import no_init_weights
 
 from vtssl.console import log
 from vtssl.errors import InputError
 from vtssl.network.towers.base import without_nulls
-from vtssl.network.towers.hub import explained, locate, read_config
+from vtssl.network.towers.hub import explained
 from vtssl.network.towers.image import ImageTower, check_patches, class_and_mean
+from vtssl.network.towers.layouts import layout_of, model_config
 from vtssl.network.towers.networks import (
     checkpoint_activations,
     pretrained,
@@ -37,7 +39,7 @@ class VisionTower(ImageTower):
 
     @classmethod
     def recognises(cls, config: Config) -> bool:
-        found = read_config("image.name", config.image.name, "config.json") or {}
+        found = model_config("image.name", config.image.name)
         return "model_type" in found and "architecture" not in found
 
     @classmethod
@@ -101,6 +103,15 @@ class VisionTower(ImageTower):
             1 + ("distillation_token" in names) + getattr(self.backbone.config, "num_register_tokens", 0)
         )
 
+    @property
+    def patch_size(self) -> int | None:
+        patch = getattr(self.backbone.config, "patch_size", None)
+        return patch if isinstance(patch, int) and self._interpolates else None
+
+    @property
+    def _interpolates(self) -> bool:
+        return "interpolate_pos_encoding" in inspect.signature(self.backbone.forward).parameters
+
     def pooled(self, pixels: Tensor) -> Tensor:
         output = self.backbone(pixel_values=pixels)
         if self.pooling == "class_and_mean":
@@ -112,9 +123,10 @@ class VisionTower(ImageTower):
         size, weights, config = description["size"], self.backbone.state_dict(), description["transformers"]
         if size != self.resize.size:
             check_patches(size, getattr(self.backbone.config, "patch_size", None))
-        if "interpolate_pos_encoding" in inspect.signature(self.backbone.forward).parameters:
+        if self._interpolates:
             description = description | {"transformers": config | {"image_size": size}}
-        tower = self.restore(description, Path())
+        with no_init_weights():  # All are loaded below, and drawing them takes seconds.
+            tower = self.restore(description, Path())
         for name, new in tower.backbone.state_dict().items():
             if new.shape != weights[name].shape:
                 tokens = torch.zeros(1, *new.shape[-2:])
@@ -142,8 +154,10 @@ class VisionTower(ImageTower):
 
 
 def load_processor(name: str, config: Any) -> Any:
-    if any(read_config("image.name", name, file) for file in ("preprocessor_config.json", "processor_config.json")):
-        return AutoImageProcessor.from_pretrained(**locate(name), trust_remote_code=False)
+    files = ("preprocessor_config.json", "processor_config.json")
+    place = layout_of(name).holder(*files)
+    if any(place.read(file, "image.name") for file in files):
+        return AutoImageProcessor.from_pretrained(**place.locate(), trust_remote_code=False)
     kind = _PROCESSORS.get(config.model_type.removesuffix("_vision_model"), "ViTImageProcessor")
     log.warning(f"{name} has no preprocessor_config.json, so images are prepared as {kind} does by default.")
     processor, side = getattr(transformers, kind), getattr(config, "image_size", 224)

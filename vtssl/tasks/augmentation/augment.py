@@ -27,10 +27,6 @@ def crop(draws: Sequence[float], settings: Augment) -> tuple[float, float, float
     return across * (1 - width), down * (1 - height), width, height
 
 
-def is_random(settings: Augment) -> bool:
-    return settings.min_crop < 1 or settings.flip or settings.color_jitter > 0
-
-
 class Augmentation:
     """Decodes an image, and gives a random crop of it, resized, perhaps flipped, and with jittered colours."""
 
@@ -64,7 +60,7 @@ class Augmentation:
         elif self._settings.min_crop < 1:
             pixels = self.resize(image, box)
         else:
-            pixels = (self.resize.squared(size) if is_random(self._settings) else self.resize)(image)
+            pixels = (self.resize.squared(size) if self._settings.is_random else self.resize)(image)
         if self._settings.flip and mirror < 0.5 and may_flip:
             pixels = pixels.flip(-1)
         return self._jitter(pixels) if self._settings.color_jitter else pixels

@@ -13,7 +13,7 @@ from torch.nn import functional as F
 
 from vtssl.runtime.devices import send
 from vtssl.settings.sections import Augment, Views
-from vtssl.tasks.augmentation.augment import crop, is_random
+from vtssl.tasks.augmentation.augment import crop
 
 DRAWS = 20
 
@@ -39,7 +39,7 @@ class ViewAugmentation:
 
     def __init__(self, augment: Augment, views: Views, size: int) -> None:
         self.source_size = views.source_size or 2 * size
-        self.is_random = is_random(augment) or views != Views(views.source_size)
+        self.is_random = augment.is_random or views != Views(views.source_size)
         self._augment, self._views, self._size = augment, views, size
 
     def __call__(self, sources: ViewInputs) -> Tensor:

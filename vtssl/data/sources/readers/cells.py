@@ -1,6 +1,8 @@
 """What the cells of a manifest mean: texts, lists of them as programs print them, and labels."""
 
 import ast
+import datetime
+import decimal
 import json
 import math
 import os
@@ -16,6 +18,31 @@ _QUOTED = r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*\""""
 _PRINTED_LIST = re.compile(rf"\s*\[\s*(?:(?:{_QUOTED}|None|null|nan|NaN|<NA>)[,\s]*)*\]\s*", re.DOTALL)
 # The first bracket must be the one that the last closes, which it is not in [new] mugs [XL].
 _BRACKETED = re.compile(r"\[((?:[^\[\]]|\[[^\[\]]*\])*)\]|\{((?:[^{}]|\{[^{}]*\})*)\}")
+
+# How programs and people write a value that is missing.
+_MISSING = {"nan", "NaN", "None", "none", "null", "NULL", "NA", "N/A", "n/a", "#N/A", "<NA>", "-"}
+
+
+def is_blank(cell: Any) -> bool:
+    if isinstance(cell, str | list):
+        return not (cell.strip() if isinstance(cell, str) else cell)
+    return cell is None or (isinstance(cell, float) and math.isnan(cell))
+
+
+def field_of(cell: Any) -> str | list[str]:
+    """A cell as text, so that every format gives the same. It is empty for bytes, vectors and the like."""
+    if isinstance(cell, list):
+        return [item.strip() for item in cell if isinstance(item, str) and item.strip()]
+    if isinstance(cell, datetime.date | datetime.time | decimal.Decimal):
+        return str(cell).removesuffix(" 00:00:00")
+    return text_of(cell).strip() if isinstance(cell, str | int | float) else ""
+
+
+def phrase_of(cell: Any) -> str:
+    """A cell as a part of a caption, or as an id. A list is joined by commas, and what is missing is empty."""
+    items = cell if isinstance(cell, list) else captions_in(cell) if isinstance(cell, str) else [cell]
+    phrases = (" ".join(str(field_of(item)).split()) for item in items)
+    return ", ".join(phrase for phrase in phrases if phrase and phrase not in _MISSING)
 
 
 def text_of(value: Any) -> str:

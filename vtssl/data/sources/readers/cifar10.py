@@ -6,8 +6,8 @@ from pathlib import Path
 
 import numpy as np
 
-from vtssl.data.records import Record
-from vtssl.data.sources.listing import Listing, Request, Row, SplitReaders, val_as_test
+from vtssl.data.records import Record, Row
+from vtssl.data.sources.listing import Listing, Request, SplitReaders, val_as_test
 from vtssl.data.sources.readers.text import read_lines
 from vtssl.data.sources.scratch import ImageStore
 from vtssl.errors import InputError

@@ -9,8 +9,8 @@ from typing import Any
 
 from pycocotools.coco import COCO
 
-from vtssl.data.records import Record
-from vtssl.data.sources.listing import Listing, Request, Row, SplitReaders
+from vtssl.data.records import Record, Row
+from vtssl.data.sources.listing import Listing, Request, SplitReaders
 from vtssl.data.sources.readers.cells import texts
 from vtssl.data.sources.readers.image_paths import ImageFolder
 from vtssl.data.sources.readers.text import parse_json, read_text

@@ -8,9 +8,9 @@ from typing import Any
 from vtssl.console import is_main_process, track
 from vtssl.data.sources.listing import Request, SplitReaders, check_rows
 from vtssl.data.sources.readers.cells import plain_value
-from vtssl.data.sources.readers.columns import split_position
-from vtssl.data.sources.readers.json_files import entry_lines
-from vtssl.data.sources.readers.manifest import Line, Manifest
+from vtssl.data.sources.readers.column_names import split_position
+from vtssl.data.sources.readers.columns import Line
+from vtssl.data.sources.readers.manifest import Manifest, entry_lines
 from vtssl.errors import InputError
 
 

@@ -5,8 +5,8 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from vtssl.console import log
-from vtssl.data.records import document
-from vtssl.data.sources.listing import Listing, Request, Row, SplitReaders
+from vtssl.data.records import Row, document
+from vtssl.data.sources.listing import Listing, Request, SplitReaders
 from vtssl.data.sources.readers import flickr, table
 from vtssl.data.sources.readers.folders import visible_files
 from vtssl.data.sources.readers.text import read_lines

@@ -5,8 +5,8 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
-from vtssl.data.records import Record
-from vtssl.data.sources.listing import Listing, Request, Row, SplitReaders
+from vtssl.data.records import Record, Row
+from vtssl.data.sources.listing import Listing, Request, SplitReaders
 from vtssl.data.sources.readers.image_paths import ImageFolder
 from vtssl.data.sources.readers.text import check_lines, read_lines
 from vtssl.errors import InputError

@@ -1,7 +1,8 @@
-"""Folders of images: plain, with a .txt of captions beside each, or in a folder for each class."""
+"""Folders of images: plain, with a .txt or .caption file beside each, or in a folder for each class."""
 
 import itertools
 import os
+import unicodedata
 from collections import Counter
 from collections.abc import Iterator
 from functools import partial
@@ -9,8 +10,8 @@ from pathlib import Path
 
 from vtssl.console import log
 from vtssl.data.images.decoding import StoredImage, is_image_name
-from vtssl.data.records import Record
-from vtssl.data.sources.listing import Listing, Request, Row, SplitReaders
+from vtssl.data.records import Record, Row
+from vtssl.data.sources.listing import Listing, Request, SplitReaders
 from vtssl.data.sources.readers.text import read_lines
 from vtssl.data.sources.split_names import FolderSplits
 from vtssl.errors import InputError
@@ -18,6 +19,7 @@ from vtssl.errors import InputError
 # The thumbnails, snapshots and deleted files of Synology's and QNAP's servers, and of Windows.
 _OF_THE_SYSTEM = {"@eadir", "#recycle", "#snapshot", "@recycle", "@recently-snapshot", "@__thumb", "$recycle.bin"}
 _OF_THE_SYSTEM |= {"system volume information", "lost+found"}
+_NFC = partial(unicodedata.normalize, "NFC")
 
 
 def read(folder: Path, data: Request) -> SplitReaders:
@@ -63,19 +65,21 @@ def image_files(folder: Path, warn: bool = True) -> Iterator[tuple[str, str | No
     """Each image below `folder` and its caption file, as relative paths."""
     endings = Counter[str]()
     for above, files in visible_files(folder):
-        texts = {name[:-4]: above + name for name in files if name.lower().endswith(".txt")}
+        # Where an image has both, the .txt counts.
+        listed = [name for ending in (".caption", ".txt") for name in files if name.lower().endswith(ending)]
+        texts = {_NFC(name.rpartition(".")[0]): above + name for name in listed}
         texts = {stem.casefold(): text for stem, text in texts.items()} | texts
         unused = {above + name for name in files if not is_image_name(name)}
         for name in filter(is_image_name, files):
-            stem = name.rpartition(".")[0]
-            text = next(filter(None, map(texts.get, (name, stem, name.casefold(), stem.casefold()))), None)
+            stem = (whole := _NFC(name)).rpartition(".")[0]
+            text = next(filter(None, map(texts.get, (whole, stem, whole.casefold(), stem.casefold()))), None)
             unused.discard(text or "")
             yield above + name, text
         endings.update(Path(name).suffix.lower() or "with no ending" for name in unused)
     if endings and warn:
-        listed = ", ".join(f"{count} {ending}" for ending, count in endings.most_common(8))
+        counts = ", ".join(f"{count} {ending}" for ending, count in endings.most_common(8))
         log.warning(
-            f"Files in {folder} that are neither images of a known ending nor their captions are passed over: {listed}."
+            f"Files in {folder} that are neither images of a known ending nor their captions are passed over: {counts}."
         )
 
 
@@ -101,7 +105,7 @@ def _is_by_class(folder: Path, files: dict[str, tuple[str, str | None]], data: R
         raise InputError(f"data.format is classes, so the images of {folder} must be in two or more folders.")
     if captioned and data.format is None:
         raise InputError(
-            f"Only {captioned} of the {len(files)} images of {folder} have a .txt. Set data.format to sidecar "
+            f"Only {captioned} of the {len(files)} images of {folder} have captions. Set data.format to sidecar "
             "to train on those, or remove them to train on the names of the folders."
         )
     return True

@@ -2,19 +2,20 @@
 
 import json
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from vtssl.data.images.decoding import is_image_name
-from vtssl.data.records import Record
-from vtssl.data.sources.listing import Listing, Request, Row, SplitReaders
+from vtssl.data.records import Record, Row
+from vtssl.data.sources.listing import Listing, Request, SplitReaders
 from vtssl.data.sources.readers import coco
 from vtssl.data.sources.readers.cells import texts
-from vtssl.data.sources.readers.columns import USUAL_NAMES, Columns, preview
+from vtssl.data.sources.readers.column_names import preview
+from vtssl.data.sources.readers.columns import Line
 from vtssl.data.sources.readers.image_paths import ImageFolder
-from vtssl.data.sources.readers.manifest import Line, Manifest
+from vtssl.data.sources.readers.manifest import Manifest, entry_lines
 from vtssl.data.sources.readers.text import check_lines, parse_json, read_lines, read_text
 from vtssl.data.sources.split_names import SPLITS, split_of
 from vtssl.errors import InputError
@@ -72,22 +73,6 @@ def _entries(content: dict[str, Any], text: str, path: Path) -> list[Any]:
     if not lists and content and all(isinstance(value, list | dict) for value in content.values()):
         raise InputError(f'{path} holds columns, not rows. With pandas, save it by to_json(orient="records").')
     return content[lists[0]] if lists else [content]
-
-
-def entry_lines(entries: Iterable[tuple[str, Any]], path: Path, data: Request) -> Iterator[Line]:
-    """The rows of dictionaries, each given with its place in the source."""
-    headers: dict[tuple[str, ...], Columns] = {}
-    for place, entry in entries:
-        if not isinstance(entry, dict | None):
-            raise InputError(f'{path}, {place} should be an object, such as {{"image": "a.jpg", "caption": "a dog"}}.')
-        if entry:
-            if (keys := tuple(entry)) not in headers:
-                headers[keys] = Columns(keys, path, data, strict=False)
-            yield Line(headers[keys], list(entry.values()), place)
-    # An entry may leave out what is empty, but some entry must have each column.
-    for role in USUAL_NAMES:
-        if headers and all(getattr(columns, role) is None for columns in headers.values()):
-            next(iter(headers.values())).find(role, data, strict=True)
 
 
 def _is_karpathy(content: dict[str, Any]) -> bool:

@@ -6,22 +6,21 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from vtssl.data.sources.listing import Listing, Request, Row, SplitReaders
-from vtssl.data.sources.readers.columns import Columns
+from vtssl.data.records import Row
+from vtssl.data.sources.listing import Listing, Request, SplitReaders
+from vtssl.data.sources.readers.columns import Columns, Line
+from vtssl.data.sources.readers.image_paths import ImageFolder
 from vtssl.data.sources.readers.labels import LabelColumn
+from vtssl.data.sources.readers.nested import flattened
+from vtssl.data.sources.readers.products import Products
 from vtssl.data.sources.scratch import ImageStore
 from vtssl.data.sources.split_names import FolderSplits, may_name_a_split, split_of, splits_in, splits_of_column
 from vtssl.errors import InputError
 
 _ROWS_LOOKED_AT = 5
 
-
-class Line(NamedTuple):
-    """A row of a manifest, before its cells are interpreted."""
-
-    columns: Columns
-    cells: Sequence[Any]
-    place: str
+# Gives the split of one image of a line.
+Division = Callable[[Line, Any], str | None]
 
 
 class Manifest(NamedTuple):
@@ -34,40 +33,49 @@ class Manifest(NamedTuple):
     classes: Sequence[str] = ()
 
     def splits(self, data: Request) -> SplitReaders:
-        labels = LabelColumn(self.path, lambda: (c.label_cell(cells, place) for c, cells, place in self.lines()), data)
+        products = Products(self.lines, data)
+        whole = self._replace(lines=products.lines)
+        labels = LabelColumn(self.path, lambda: map(Line.label_cell, whole.lines()), data)
+        listing = partial(whole._listing, labels, products)
         if data.finds_splits:
-            for found, split in self._divisions(data):
+            for found, split in whole._divisions(data):
                 if found:
-                    return {name: partial(self._listing, labels, split, name) for name in found}
-        return {"train": partial(self._listing, labels, lambda _: None, None)}
+                    return {name: partial(listing, split, name) for name in found}
+        return {"train": partial(listing, lambda *_: None, None)}
 
-    def _by_image(self) -> Iterator[Line]:
-        for columns, cells, place in self.lines():
-            for own in columns.for_each_image(cells):
-                yield Line(columns, own, place)
+    def _by_image(self) -> Iterator[tuple[Line, Any]]:
+        """A line once for each of its images. Where images are not needed, that would only repeat its text."""
+        for line in self.lines():
+            images, data = line.images(), line.columns.data
+            images = images if data.needs.images else images[:1]
+            if len(images) > 1 and data.group_column and not line.ids:
+                names = [image if isinstance(image, str) else f"{self.path} {line.place}" for image in images]
+                line = line._replace(ids=[ascii([line.columns.folder.path, *names])])
+            yield from zip(line.for_each_of(len(images)), images or [None], strict=False)
 
-    def _divisions(self, data: Request) -> Iterator[tuple[list[str], Callable[[Line], str | None]]]:
+    def _divisions(self, data: Request) -> Iterator[tuple[list[str], Division]]:
         """For each way to divide the rows, the splits that it gives, and the function that gives a row's."""
         is_named = data.split_column != Request.split_column
-        has_column = any(line.columns.has_split for line in self.lines()) if is_named else self.may_have_split_column()
+        has_column = any(map(has_split, self.lines())) if is_named else self.may_have_split_column()
         if is_named and not has_column and data.is_for_training:
             raise InputError(f"{self.path} has no column {data.split_column}. Check data.split_column.")
         if has_column:
-            cells = ((line.place, _split_cell(line)) for line in self.lines())
-            yield splits_of_column(cells, str(self.path), data), lambda line: split_of(_split_cell(line))
+            cells = ((line.place, line.split()) for line in self.lines())
+            yield splits_of_column(cells, str(self.path), data), lambda line, _: split_of(line.split())
         # A file such as train.csv is a split itself, whichever folders its images come from.
-        first = map(_path, itertools.islice(self._by_image(), _ROWS_LOOKED_AT))
+        first = (_path(image) for _, image in itertools.islice(self._by_image(), _ROWS_LOOKED_AT))
         if len(splits_in(self.path.stem)) != 1 and any(map(may_name_a_split, first)):
-            folders = FolderSplits(map(_path, self._by_image()), str(self.path))
-            yield folders.found, lambda line: folders.split(_path(line))
+            folders = FolderSplits((_path(image) for _, image in self._by_image()), str(self.path))
+            yield folders.found, lambda _, image: folders.split(_path(image))
 
-    def _listing(self, labels: LabelColumn, split: Callable[[Line], str | None], wanted: str | None) -> Listing:
+    def _listing(self, labels: LabelColumn, products: Products, split: Division, wanted: str | None) -> Listing:
         def rows(with_labels: bool) -> Iterator[Row]:
             store = ImageStore(self.path.name or "images") if self.holds_images else None
             labels_in = partial(labels.names, are_asked_for=with_labels)
-            for line in self._by_image():
-                if split(line) == wanted:
-                    yield line.columns.row(line.cells, line.place, labels_in, store)
+            for line, image in self._by_image():
+                if split(line, image) == wanted:
+                    yield line.row(image, labels_in, store)
+            products.release()
             if not with_labels:
                 labels.release()
 
@@ -75,9 +83,25 @@ class Manifest(NamedTuple):
         return plain._replace(with_labels=lambda: plain._replace(rows=rows(True)))
 
 
-def _split_cell(line: Line) -> str:
-    return line.columns.split(line.cells)
+def entry_lines(entries: Iterable[tuple[str, Any]], path: Path, data: Request) -> Iterator[Line]:
+    """The rows of dictionaries, each given with its place in the source."""
+    headers, folder = dict[tuple[str, ...], Columns](), ImageFolder(path, data)
+    for place, entry in entries:
+        if not isinstance(entry, dict | None):
+            raise InputError(f'{path}, {place} should be an object, such as {{"image": "a.jpg", "caption": "a dog"}}.')
+        if entry and (flat := flattened(entry)):
+            if (keys := tuple(flat)) not in headers:
+                headers[keys] = Columns(keys, path, data, folder)
+            yield Line(headers[keys], list(flat.values()), place)
+    # An entry may leave out what is empty, but some entry must have each column.
+    for column, message in next((first.lacking for first in headers.values()), {}).items():
+        if all(column in columns.lacking for columns in headers.values()):
+            raise InputError(message)
 
 
-def _path(line: Line) -> str:
-    return line.columns.image_path(line.cells)
+def has_split(line: Line) -> bool:
+    return line.columns.split is not None
+
+
+def _path(image: Any) -> str:
+    return image.strip().replace("\\", "/") if isinstance(image, str) else ""

@@ -7,8 +7,8 @@ from functools import partial
 from pathlib import Path, PurePosixPath
 
 from vtssl.data.images.decoding import StoredImage, is_image_name
-from vtssl.data.records import Record
-from vtssl.data.sources.listing import Listing, Request, Row, SplitReaders, val_as_test
+from vtssl.data.records import Record, Row
+from vtssl.data.sources.listing import Listing, Request, SplitReaders, val_as_test
 from vtssl.data.sources.readers.folders import image_files, is_visible
 from vtssl.data.sources.scratch import ImageStore
 from vtssl.errors import InputError, first_line

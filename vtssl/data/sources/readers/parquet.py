@@ -1,29 +1,55 @@
-"""Parquet, with image paths or, as Hugging Face datasets writes it, with the images inside. One file, or shards."""
+"""Parquet and Arrow, with image paths or, as Hugging Face datasets writes them, with the images inside."""
 
 import json
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from vtssl.data.images.decoding import is_image_name
 from vtssl.data.sources.listing import Request, SplitReaders, check_rows
 from vtssl.data.sources.parts import Opener, joined
-from vtssl.data.sources.readers.cells import plain_value
-from vtssl.data.sources.readers.columns import Columns, preview
+from vtssl.data.sources.readers.cells import is_blank, plain_value
+from vtssl.data.sources.readers.column_names import preview
+from vtssl.data.sources.readers.columns import Columns, Line
 from vtssl.data.sources.readers.folders import is_visible, visible_files
-from vtssl.data.sources.readers.manifest import Line, Manifest
+from vtssl.data.sources.readers.manifest import Manifest, entry_lines
+from vtssl.data.sources.readers.text import parse_json, read_text
 from vtssl.data.sources.split_names import split_in, split_of
 from vtssl.errors import InputError, first_line, needs_extra
 
 _NUMBERED = re.compile(r"(.*-)(\d{1,6})-of-(\d{1,6})(?:-\w+)?\.parquet")
+_HEAVY = re.compile(r"binary|extension|duration|list<.*(float|double|int|time|date)")
+_AT_ONCE = 256
+
+
+class _File(NamedTuple):
+    schema: Any
+    rows: int
+    batches: Callable[[list[str]], Iterable[Any]]
+    """Reads the columns that are named."""
 
 
 def read(path: Path, data: Request) -> SplitReaders:
     if (numbered := _NUMBERED.fullmatch(path.name)) and int(numbered[3]) > 1:
         data.warn_once(f"{path} is one of {int(numbered[3])} shards. To read them all, name their folder.")
     return _manifest(path, [path], data).splits(data)
+
+
+def is_saved(folder: Path) -> bool:
+    """Whether `save_to_disk` wrote a data set to the folder."""
+    return (folder / "state.json").is_file() and (folder / "dataset_info.json").is_file()
+
+
+def read_saved(folder: Path, data: Request) -> SplitReaders:
+    """Only the files that state.json lists, since `map` and `filter` leave their caches in the same folder."""
+    state = parse_json(read_text(folder / "state.json", "utf-8"), folder / "state.json")
+    try:
+        first, *others = (folder / Path(file["filename"]).name for file in state["_data_files"])
+    except (KeyError, TypeError, ValueError):
+        raise InputError(f"{folder / 'state.json'} lists no files. Save the data set again.") from None
+    return _manifest(folder, [first, *others], data).splits(data)
 
 
 def shards_in(folder: Path, data: Request) -> list[Path]:
@@ -84,35 +110,53 @@ def _check_whole(files: Sequence[Path]) -> None:
 
 def _manifest(source: Path, files: Sequence[Path], data: Request) -> Manifest:
     check_rows(source, sum(map(_count, files)))
-    with _opened(files[0]) as first:
-        columns, classes = Columns(first.schema_arrow.names, files[0], data), _class_names(first.schema_arrow, data)
+    with _opened(files[0]) as (schema, _, _):
+        columns, classes = Columns(schema.names, files[0], data), _class_names(schema)
 
     def lines() -> Iterator[Line]:
         return (line for path in files for line in _lines(path, f"{path.name}, " * (len(files) > 1), data))
 
     listed = [] if columns.label is None else classes.get(columns.names[columns.label], [])
-    return Manifest(source, lines, lambda: columns.has_split, holds_images=True, classes=listed)
+    has_split = columns.split is not None or any("split: " in str(column.type).lower() for column in schema)
+    return Manifest(source, lines, lambda: has_split, holds_images=True, classes=listed)
 
 
 def _count(path: Path) -> int:
     with _opened(path) as file:
-        return file.metadata.num_rows
+        return file.rows
 
 
 def _lines(path: Path, where: str, data: Request) -> Iterator[Line]:
-    with _opened(path) as file:
-        names, classes = Columns(file.schema_arrow.names, path, data).used(), _class_names(file.schema_arrow, data)
-        batches, columns = file.iter_batches(256, columns=list(dict.fromkeys(names))), Columns(names, path, data)
-        for number, entry in enumerate((entry for batch in batches for entry in batch.to_pylist()), start=1):
-            if entry[names[0]] is not None or any(entry.values()):
-                try:
-                    cells = [plain_value(entry[name], classes.get(name)) for name in names]
-                except TypeError as error:
-                    raise InputError(f"{path}, row {number}: {error}.") from None
-                yield Line(columns, cells, f"{where}row {number}")
+    with _opened(path) as (schema, _, batches):
+        columns, classes = Columns(schema.names, path, data), _class_names(schema)
+        kinds = {column.name: str(column.type) for column in schema}
+        nested = {
+            name for name, kind in kinds.items() if "struct<" in kind and not re.search(r"\bbytes: \w*binary", kind)
+        }
+        # Further images and vectors would take most of the time, and are no fields.
+        fields = {name for name in columns.fields.values() if not _HEAVY.search(kinds.get(name, "binary"))}
+        wanted = (columns if nested else columns.checked()).used() | nested | fields
+
+        def entries() -> Iterator[tuple[str, Any]]:
+            rows = (row for batch in batches([name for name in kinds if name in wanted]) for row in _as_rows(batch))
+            for number, row in enumerate(rows, start=1):
+                if not all(map(is_blank, row.values())):
+                    try:
+                        yield f"{where}row {number}", {n: plain_value(cell, classes.get(n)) for n, cell in row.items()}
+                    except TypeError as error:
+                        raise InputError(f"{path}, row {number}: {error}.") from None
+
+        yield from entry_lines(entries(), path, data)
 
 
-def _class_names(schema: Any, data: Request) -> dict[str, list[str]]:
+def _as_rows(batch: Any) -> Iterator[dict[str, Any]]:
+    # Arrow prints any time, whereas Python has no nanoseconds and no year beyond 9999.
+    cells = (own.cast("string") if str(own.type).startswith(("time", "date")) else own for own in batch.columns)
+    rows = zip(*(own.to_pylist() for own in cells), strict=True)
+    return (dict(zip(batch.schema.names, row, strict=True)) for row in rows)
+
+
+def _class_names(schema: Any) -> dict[str, list[str]]:
     """The names of each ClassLabel column, which Hugging Face keeps in the schema."""
     found = {}
     with suppress(LookupError, TypeError, ValueError, AttributeError):
@@ -124,11 +168,17 @@ def _class_names(schema: Any, data: Request) -> dict[str, list[str]]:
 
 
 @contextmanager
-def _opened(path: Path) -> Iterator[Any]:
+def _opened(path: Path) -> Iterator[_File]:
     with needs_extra("parquet"):
         import pyarrow.parquet
     try:
-        with pyarrow.parquet.ParquetFile(path) as file:
-            yield file
-    except (pyarrow.ArrowException, OSError, ValueError) as error:
-        raise InputError(f"{path} cannot be read as Parquet ({first_line(error)}).") from None
+        if path.suffix == ".arrow":
+            with pyarrow.memory_map(str(path)) as mapped:
+                table = pyarrow.ipc.open_stream(mapped).read_all()
+                yield _File(table.schema, len(table), lambda names: table.select(names).to_batches(_AT_ONCE))
+        else:
+            with pyarrow.parquet.ParquetFile(path) as file:
+                yield _File(file.schema_arrow, file.metadata.num_rows, lambda n: file.iter_batches(_AT_ONCE, columns=n))
+    except (pyarrow.ArrowException, OSError, ValueError, OverflowError) as error:
+        kind = "Arrow" if path.suffix == ".arrow" else "Parquet"
+        raise InputError(f"{path} cannot be read as {kind} ({first_line(error)}).") from None

@@ -4,14 +4,15 @@ import csv
 import itertools
 import re
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
 
-from vtssl.data.images.decoding import is_image_name
 from vtssl.data.sources.listing import Request, SplitReaders
-from vtssl.data.sources.readers.columns import USUAL_NAMES, Columns, matching, needed_role, preview
-from vtssl.data.sources.readers.manifest import Line, Manifest
+from vtssl.data.sources.readers.column_names import USUAL_NAMES, matching, preview
+from vtssl.data.sources.readers.columns import Columns, Line, needed_role
+from vtssl.data.sources.readers.image_paths import names_an_image
+from vtssl.data.sources.readers.manifest import Manifest, has_split
 from vtssl.data.sources.readers.text import MAX_ROW, check_lines, read_lines
 from vtssl.errors import InputError
 
@@ -27,9 +28,7 @@ _ADVICE = {
 def read(path: Path, data: Request) -> SplitReaders:
     check_lines(path)
     lines = partial(_lines, path, data)
-    return Manifest(path, lines, lambda: any(line.columns.has_split for line in itertools.islice(lines(), 1))).splits(
-        data
-    )
+    return Manifest(path, lines, lambda: any(map(has_split, itertools.islice(lines(), 1)))).splits(data)
 
 
 def fits(path: Path, data: Request) -> bool:
@@ -44,38 +43,44 @@ def _lines(path: Path, data: Request) -> Iterator[Line]:
     csv.field_size_limit(max(MAX_ROW, csv.field_size_limit()))
     lines = read_lines(path, data.encoding)
     top = list(itertools.islice(lines, HEADER_WITHIN))
-    above, delimiter, header = _find_header(top, path, data)
-    columns = Columns(header, path, data)
-    table = Table(itertools.chain(top[above + 1 :], lines), delimiter, len(header) if columns.image is None else None)
+    readings = ([next(csv.reader([own], delimiter=d, skipinitialspace=True), []) for d in DELIMITERS] for own in top)
+    if not (found := find_header(readings, data)):
+        raise no_header(path, re.split(f"[{DELIMITERS}]", next(filter(None, map(str.strip, top)), "")), data)
+    above, reading, header = found
+    columns = Columns(header, path, data).checked()
+    below = itertools.chain(top[above + 1 :], lines)
+    table = Table(below, DELIMITERS[reading], None if columns.images else len(header))
     for number, cells in table.rows(path, header, above + 2):
         yield Line(columns, cells, f"row {number}")
 
 
-def _find_header(top: list[str], path: Path, data: Request) -> tuple[int, str, list[str]]:
-    """Finds the header: the last line above the data that names the needed column and another known one.
+def find_header(top: Iterable[Sequence[list[str]]], data: Request) -> tuple[int, int, list[str]] | None:
+    """Finds the header: the last row above the data that names the needed column and another known one.
 
-    With no images to show where the data starts, it is the first.
+    With no images to show where the data starts, it is the first. `top` has the ways to divide each row into cells.
+    Returns the number of rows above the header, the way that fits it, and its names.
     """
     needed = needed_role(data)
-    found: list[tuple[bool, int, int, str, list[str]]] = []
-    for above, line in enumerate(top):
-        if found and any(is_image_name(cell.strip('" \n')) for cell in re.split(f"[{DELIMITERS}]", line)):
+    found: list[tuple[bool, int, int, int, list[str]]] = []
+    for above, readings in enumerate(top):
+        if found and any(names_an_image(cell.strip('" \n')) for cells in readings for cell in cells):
             break
-        for delimiter in DELIMITERS:
-            names = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
+        for reading, names in enumerate(readings):
             roles = {role for role in USUAL_NAMES if matching(names, role, data)}
             if needed in roles:
-                found.append((len(roles) > 1, above if needed == "image" else -above, len(names), delimiter, names))
-    if found:
-        _, above, _, delimiter, names = max(found)
-        return abs(above), delimiter, names
-    first = next((line.strip() for line in top if line.strip()), "")
-    given = getattr(data, f"{needed}_column")
-    usual, remedy = _ADVICE[needed]
-    raise InputError(
+                found.append((len(roles) > 1, above if needed == "image" else -above, len(names), reading, names))
+    if not found:
+        return None
+    _, above, _, reading, names = max(found)
+    return abs(above), reading, names
+
+
+def no_header(path: Path, first: Sequence[str], data: Request) -> InputError:
+    given = getattr(data, f"{needed_role(data)}_column")
+    usual, remedy = _ADVICE[needed_role(data)]
+    return InputError(
         f"{path} has no header with {f'the column {given}' if given else usual} "
-        f"in its first {HEADER_WITHIN} rows; it begins with {preview(re.split(f'[{DELIMITERS}]', first))}. "
-        f"Add one, such as {remedy}."
+        f"in its first {HEADER_WITHIN} rows; it begins with {preview(first)}. Add one, such as {remedy}."
     )
 
 
@@ -120,7 +125,7 @@ class Table:
         taken = [line]
         try:
             cells = self._unquoted(taken)
-            if self._is_a_row(line) and any(map(self._is_a_row, taken[1:])) and not self._lists_images(cells):
+            if self._is_a_row(line) and any(map(self._is_a_row, taken[1:])) and self._holds_a_row(cells):
                 raise csv.Error("a quote opens here and takes in the rows below")
             return cells
         except csv.Error:
@@ -163,14 +168,17 @@ class Table:
     def _as_typed(self, line: str) -> list[str]:
         return line.rstrip("\n").split(self._delimiter)
 
-    @staticmethod
-    def _lists_images(cells: list[str]) -> bool:
-        """Whether the line breaks of a row are those of a cell that has an image on each line."""
-        lists = ([line.strip(f"{DELIMITERS} ") for line in cell.split("\n")] for cell in cells if "\n" in cell)
-        return any(any(own) and all(map(is_image_name, filter(None, own))) for own in lists)
+    def _holds_a_row(self, cells: list[str]) -> bool:
+        """Whether a cell of several lines has an image's name in it, and is not a list with one on each line."""
+        texts = [cell for cell in cells if "\n" in cell]
+        lists = ([line.strip(f"{DELIMITERS} ") for line in text.split("\n")] for text in texts)
+        if any(any(own) and all(map(names_an_image, filter(None, own))) for own in lists):
+            return False
+        parts = (part for text in texts for part in re.split(f"[\n{self._delimiter}]", text))
+        return bool(self._width) or any(names_an_image(part.strip('" ')) for part in parts)
 
     def _is_a_row(self, line: str) -> bool:
         cells = self._as_typed(line)
         if self._width and self._delimiter == "\t":
             return len(cells) == self._width > 1
-        return len(cells) > 1 and any(is_image_name(cell.strip('" ')) for cell in cells)
+        return len(cells) > 1 and any(names_an_image(cell.strip('" ')) for cell in cells)

@@ -11,8 +11,8 @@ from typing import IO, Any, cast
 
 from vtssl.console import track
 from vtssl.data.images.decoding import StoredImage
-from vtssl.data.records import Record
-from vtssl.data.sources.listing import Listing, Request, Row, SplitReaders, check_rows
+from vtssl.data.records import Record, Row
+from vtssl.data.sources.listing import Listing, Request, SplitReaders, check_rows
 from vtssl.data.sources.parts import joined
 from vtssl.data.sources.readers.labels import LabelCell, LabelColumn
 from vtssl.data.sources.scratch import cache_folder
@@ -25,7 +25,7 @@ from vtssl.formats.files import atomic
 from vtssl.seeds import stable_hash
 
 # Raise it when `_scan` or `samples_of` changes what it returns.
-_INDEX_VERSION = 3
+_INDEX_VERSION = 4
 
 
 def read(source: str | Path, data: Request) -> SplitReaders:
@@ -63,7 +63,7 @@ def _divided(whole: Catalogue, data: Request) -> SplitReaders:
 
 def _label_column(catalogue: Catalogue, data: Request) -> LabelColumn:
     def cells() -> Iterator[LabelCell]:
-        for _, (place, (image, captions, cell)) in _rows(catalogue, data):
+        for _, (place, (image, captions, cell), *_) in _rows(catalogue, data):
             yield LabelCell(place, image, cell, any(map(str.strip, captions)))
 
     return LabelColumn(catalogue.source, cells, data)
@@ -77,13 +77,13 @@ def _listing(
     split_by: Callable[[str, str], str | None] = lambda *_: "",
 ) -> Listing:
     def rows(with_labels: bool) -> Iterator[Row]:
-        for split, (place, (image, captions, cell)) in _rows(catalogue, data):
+        for split, (place, (image, captions, cell), ids, fields) in _rows(catalogue, data):
             if split_by(split, image.name) == only:
                 try:
                     names = labels.names(cell, with_labels) if isinstance(cell, str) else cell
                 except TypeError as error:
                     raise InputError(f"{place}: {error}.") from None
-                yield Row(place, Record(image, captions, names))
+                yield Row(place, Record(image, captions, names), ids, fields if data.wants_fields else {})
 
     source = catalogue.source + (f" ({only})" if only else "")
     plain = Listing(source, rows(False), catalogue.classes, catalogue.multi_label)
@@ -98,9 +98,9 @@ def _rows(catalogue: Catalogue, data: Request) -> Iterator[tuple[str, Row]]:
         path = remote.download(shard.address) if is_url(shard.address) else Path(shard.address)
         _check_size(path, shard)
         samples = _scan(path, shard.address, data) if is_url(shard.address) else _remembered(path, data)
-        for key, offset, size, name, captions, labels, split in samples:
+        for key, offset, size, name, captions, labels, split, ids, fields in samples:
             image = StoredImage(name, str(path), offset, size)
-            yield split, Row(f"{path.name}, sample {key}", Record(image, captions, labels))
+            yield split, Row(f"{path.name}, sample {key}", Record(image, captions, labels), ids, fields)
 
 
 def _check_count(catalogue: Catalogue) -> None:
@@ -118,7 +118,8 @@ def _remembered(path: Path, data: Request) -> list[Any]:
     """A shard's samples, cached until the file changes, since scanning millions of headers takes minutes."""
     status = path.stat()
     settings = (data.encoding, data.caption_column, data.label_column, data.image_column, data.split_column)
-    stamp = [_INDEX_VERSION, status.st_size, status.st_mtime_ns, status.st_ctime_ns, *settings]
+    further = (data.caption_template, data.group_column)
+    stamp = [_INDEX_VERSION, status.st_size, status.st_mtime_ns, status.st_ctime_ns, *settings, *further]
     cached = cache_folder() / "shards" / f"{stable_hash(path.resolve()):x}.json"
     with suppress(OSError, ValueError):
         known, samples = json.loads(cached.read_bytes())

@@ -2,12 +2,14 @@
 
 import io
 from collections.abc import Iterator, Mapping, Sequence
-from typing import IO, NamedTuple
+from typing import IO, Any, NamedTuple
 
 from vtssl.data.images.decoding import is_image_name
-from vtssl.data.sources.readers.cells import label_names, texts
-from vtssl.data.sources.readers.columns import preview, split_position
+from vtssl.data.records import Fields
+from vtssl.data.sources.readers.cells import label_names, phrase_of, texts
+from vtssl.data.sources.readers.column_names import preview, split_position
 from vtssl.data.sources.readers.folders import is_visible
+from vtssl.data.sources.readers.templates import templates_of
 from vtssl.data.sources.readers.text import parse_json
 from vtssl.errors import InputError
 from vtssl.formats.files import FORMAT_VERSION, NewerFormat
@@ -41,6 +43,8 @@ class Described(NamedTuple):
     labels: list[str] | str
     """Text, with `whole_cells`, is a cell that is yet to be divided."""
     split: str = ""
+    ids: Sequence[str] = ()
+    fields: Fields = {}
 
 
 def member_of(name: str) -> Member | None:
@@ -99,8 +103,13 @@ def _describe(image: Member, beside: Mapping[str, bytes], shard: str, data: Sour
         if OWN_MARK in fields:
             if fields[OWN_MARK] > FORMAT_VERSION:
                 raise NewerFormat(f"{shard} was packed by a newer vtssl. Upgrade vtssl.")
-            return Described(str(fields["name"]), texts(fields["captions"]), texts(fields["labels"]))
-        if data.caption_column:
+            own = Described(str(fields["name"]), texts(fields["captions"]), texts(fields["labels"]))
+            ids = texts(fields["ids"]) if data.group_column and "ids" in fields else []
+            return own._replace(ids=ids, fields=fields.get("fields", {}))
+        caption: Any
+        if templates := templates_of(data):
+            caption = [own.fill([phrase_of(fields.get(name)) for name in own.columns]) for own in templates]
+        elif data.caption_column:
             caption = fields.get(data.caption_column, text.get("named"))
         else:
             caption = text.get("txt", fields.get("caption"))
@@ -110,7 +119,8 @@ def _describe(image: Member, beside: Mapping[str, bytes], shard: str, data: Sour
         captions = [] if caption is None else texts(caption)
         if not (whole_cells and isinstance(labels, str)):
             labels = label_names(labels, data.label_separator)
-        return Described(image.name, captions, labels, split)
+        group = phrase_of(fields.get(data.group_column)) if data.group_column != Source.group_column else ""
+        return Described(image.name, captions, labels, split, [group] if group else [])
     except UnicodeError:
         raise InputError(f"{where} is not {data.encoding} text. Set data.encoding.") from None
     except (KeyError, TypeError) as error:

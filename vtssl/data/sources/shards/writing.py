@@ -53,7 +53,7 @@ def pack(
 
 def _samples(records: Records, max_bad_share: float, short_side: int | None) -> Iterator[tuple[int, dict[str, Any]]]:
     """Yields each sample after the digest of its image."""
-    missing = 0
+    missing, has_ids = 0, len(records.ids()[0]) > 0
     files = in_threads(partial(_file, short_side=short_side), map(records.image, range(len(records))), ahead=64)
     for row, ((image, captions, labels), (suffix, content)) in enumerate(zip(records, files, strict=True)):
         missing += not content
@@ -63,6 +63,8 @@ def _samples(records: Records, max_bad_share: float, short_side: int | None) -> 
                 "Check data.images."
             )
         about = {OWN_MARK: FORMAT_VERSION, "name": image.name, "captions": captions, "labels": labels}
+        about |= {"ids": [f"{records.groups[row]:x}"]} if has_ids and records.groups[row] else {}
+        about |= {"fields": fields} if (fields := records.fields(row)) else {}
         # The .txt is for other programs, such as open_clip, which take one caption.
         text = {"txt": captions[0].encode(errors="replace")} if captions else {}
         yield digest_of(content), {"__key__": f"{row:09d}", suffix: content, "json": json.dumps(about).encode(), **text}
