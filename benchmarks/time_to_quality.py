@@ -110,21 +110,12 @@ def run_vtssl(task: Task, given: argparse.Namespace, extra: list[str]) -> None:
     data += ["--data.val", task.manifest(task.val, "val", given.shuffled)]
     for minutes in given.minutes:
         for seed in given.seeds:
-            run = task.out / f"{task.name} {minutes:g} minutes seed {seed}{' shuffled' * given.shuffled}"
+            limit = f"{minutes:g} minutes" if minutes else "no limit"
+            run = task.out / f"{task.name} {limit} seed {seed}{' shuffled' * given.shuffled}"
             if run.exists():
                 raise SystemExit(f"{run} exists. Remove it, so that no earlier run is resumed or scored.")
-            flags = [
-                "--config",
-                "adapt",
-                "--init",
-                task.model,
-                "--train.minutes",
-                minutes,
-                "--seed",
-                seed,
-                "--out",
-                run,
-            ]
+            flags = ["--config", "adapt", "--init", task.model, "--seed", seed, "--out", run]
+            flags += ["--train.minutes", minutes] if minutes else []
             started = time.perf_counter()
             subprocess.run([sys.executable, "-m", "vtssl", "pretrain", *map(str, [*flags, *data, *extra])], check=True)
             seconds, trainer = time.perf_counter() - started, "vtssl" + ", shuffled captions" * given.shuffled
@@ -186,7 +177,7 @@ def main() -> None:
     commands.add_parser("pass", parents=[shared], help="time transformers on the training set")
     commands.add_parser("start", parents=[shared], help="score the start")
     ours = commands.add_parser("vtssl", parents=[shared], allow_abbrev=False, help="a new run for each budget and seed")
-    ours.add_argument("--minutes", type=float, nargs="+", required=True)
+    ours.add_argument("--minutes", type=float, nargs="+", default=[None], help="with none, there is no limit")
     ours.add_argument("--seeds", type=int, nargs="+", default=[0])
     ours.add_argument("--shuffled", action="store_true", help="train and validate with the captions of other images")
     theirs = commands.add_parser("open_clip", parents=[shared], help="train, and then score each epoch")

@@ -73,6 +73,8 @@ class Schedule:
             yield _Way(left, every, is_thrifty=False)
             yield _Way(left, min(every, max(had, _ENOUGH_FOR_BLOCKS)))
             if heads and not trained:
+                # Images that are encoded already are worth more than further epochs on a part of them.
+                yield from [_Way(heads, had), _Way(heads, had, is_short=True)] if had and not fits else ()
                 yield _Way(fits + heads, fewest)
             elif heads and had < min(_ENOUGH_FOR_BLOCKS, every / _MORE):
                 yield _Way(heads, more)
