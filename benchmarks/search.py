@@ -1,6 +1,7 @@
-"""Search: the time of a second search, the memory for a million embeddings, and the rate of encoding.
+"""Search: the time of a second search or command, the memory for a million embeddings, and the rate of encoding.
 
 python benchmarks/search.py second [--model NAME]
+python benchmarks/search.py command [--model ONNX_FOLDER]
 python benchmarks/search.py memory
 python benchmarks/search.py encoding --images FOLDER [--model NAME]
 """
@@ -8,9 +9,12 @@ python benchmarks/search.py encoding --images FOLDER [--model NAME]
 import argparse
 import itertools
 import os
+import subprocess
+import sys
 import tempfile
 import time
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -81,6 +85,30 @@ def second(folder: Path, arguments: argparse.Namespace) -> None:
     table(f"Seconds of a second search of {count:,} images", figures)
 
 
+def command(folder: Path, arguments: argparse.Namespace) -> None:
+    """From the start of `vtssl search` to its end, for a folder and for a manifest with ids and columns."""
+    name, images, count = arguments.model or tiny_model(folder), folder / "images", arguments.count or 100_000
+    draw(images, count)
+    fill_index(vtssl.load(name), images)
+    rows = (f"P{n // 2},IMG_{n:06d}.jpg,product {n // 2},colour {n // 2 % 9}\n" for n in range(count))
+    (manifest := folder / "catalogue.csv").write_text("sku,image,title,colour\n" + "".join(rows))
+    of_manifest = [manifest, "--data.images", images]
+
+    def seconds(*source: object) -> float:
+        started, words = time.perf_counter(), ["search", name, QUERY, "--images", *map(str, source)]
+        subprocess.run([sys.executable, "-m", "vtssl", *words], check=True, stdout=subprocess.DEVNULL)
+        return time.perf_counter() - started
+
+    sources = {
+        "A folder": [images],
+        "A manifest": of_manifest,
+        "With --where": [*of_manifest, "--where", "colour=colour 1"],
+    }
+    runs = {title: partial(seconds, *source) for title, source in sources.items()}
+    alternating(runs, 1)  # The first search of a source also notes what it lists.
+    table(f"Seconds of `vtssl search` among {count:,} images", alternating(runs, arguments.rounds))
+
+
 def memory(folder: Path, arguments: argparse.Namespace) -> None:
     name, images, count = tiny_model(folder), folder / "images", arguments.count or 1_000_000
     # Links to one folder give every image a path of its own, without the minutes that a million files take.
@@ -136,12 +164,12 @@ def encoding(_: Path, arguments: argparse.Namespace) -> None:
 
 
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (second, memory, encoding)}
+    parts = {part.__name__: part for part in (second, command, memory, encoding)}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("part", choices=parts)
     parser.add_argument("--model", help=f"default: a tiny one, or for encoding {SIGLIP}")
     parser.add_argument("--images", type=Path, metavar="FOLDER", help="the photographs to encode")
-    parser.add_argument("--count", type=int, help="the number of images (default: 10,000, a million, or 64)")
+    parser.add_argument("--count", type=int, help="the number of images (default: 10,000, 100,000, a million, or 64)")
     parser.add_argument("--rounds", type=int, default=2)
     arguments = parser.parse_args()
     if arguments.part == "encoding" and not arguments.images:

@@ -173,7 +173,8 @@ def test_published(run, scenes, aligned, vision_model, pair, tmp_path, monkeypat
     assert (printed.count("and clip_benchmark"), "mean_recall: 0." in printed) == (6, True)
 
 
-def test_search(run, scenes, aligned):
+def test_search(run, forked_commands, scenes, aligned):
+    assert figures(run("command", "--count", 20, "--rounds", 1)) == 3
     assert figures(run("second", "--count", 20, "--rounds", 1)) == 2
     assert "A search of 1,000 images" in run("memory", "--count", 1000)
     printed = run("encoding", "--model", aligned("siglip"), "--images", scenes / "val2017", "--count", 4)
@@ -241,6 +242,16 @@ def test_time_to_quality(run, forked_commands, aligned, tmp_path):
     assert [point["trainer"] for point in points] == ["one pass", "the start", "vtssl", "open_clip"]
     assert all(0 < point["recall"] <= 1 for point in points[1:])
     assert Image.open(run("plot", "--out", "out").strip()).width > 500
+
+
+def test_serving(run, aligned, tmp_path):
+    model = aligned("siglip")
+    printed = run(splits_of(tmp_path / "photos") / "test.jsonl", model, "--peer", model, "--rounds", 1)
+    assert re.search(rf"\| {model.name} \| [\d.]+ \| \d+ \| [\d.]+ \| [\d.]+ \|", printed)
+
+
+def test_dimensions(run, own_run):
+    assert len(re.findall(r"\| [\d.]+ \| [\d.]+ \| $", run(own_run, "--sizes", 2, 4, "--steps", 2), re.M)) == 1 + 7
 
 
 def test_few_shots(run, aligned, tmp_path):

@@ -6,11 +6,11 @@ from typing import TYPE_CHECKING, Any
 from vtssl.errors import Error, unknown
 
 if TYPE_CHECKING:
-    from vtssl.network.loading import load
     from vtssl.network.model import Model
     from vtssl.settings.config import Config
     from vtssl.tasks.terms.user import Term
     from vtssl.workflows.evaluate import evaluate, linear_eval
+    from vtssl.workflows.loading import load
     from vtssl.workflows.pretrain import pretrain
 
 __all__ = ["Config", "Error", "Model", "Term", "evaluate", "linear_eval", "load", "pretrain"]
@@ -22,7 +22,7 @@ _MODULES = {
     "Term": "tasks.terms.user",
     "evaluate": "workflows.evaluate",
     "linear_eval": "workflows.evaluate",
-    "load": "network.loading",
+    "load": "workflows.loading",
     "pretrain": "workflows.pretrain",
 }
 

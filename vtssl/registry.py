@@ -18,6 +18,8 @@ class Needs(NamedTuple):
     images: bool = False
     texts: bool = False
     labels: bool = False
+    unpaired: bool = False
+    """Whether a row may have a text and no image."""
 
 
 class TaskEntry(NamedTuple):
@@ -31,10 +33,11 @@ class TaskEntry(NamedTuple):
     preset: str
     """The preset that messages recommend for this task."""
     labels: bool = False
+    unpaired: bool = False
 
     @property
     def needs(self) -> Needs:
-        return Needs("image" in self.sides, "text" in self.sides, self.labels)
+        return Needs("image" in self.sides, "text" in self.sides, self.labels, self.unpaired)
 
     @property
     def encodes_signal(self) -> bool:
@@ -48,7 +51,7 @@ class TaskEntry(NamedTuple):
     @property
     def unused_sections(self) -> set[str]:
         """The sections of the settings that have no effect on this task."""
-        images, texts, _ = self.needs
+        images, texts, *_ = self.needs
         used = {"image": images, "augment": images, "views": images and not texts, "text": texts}
         used["decoder"] = self.has_retrieval
         return {section for section, is_used in used.items() if not is_used}
@@ -88,6 +91,8 @@ TASKS = {
     "image_label": TaskEntry("tasks.labels:ImageLabels", _IMAGE, "labels", "finetune", labels=True),
     "text_label": TaskEntry("tasks.labels:TextLabels", _TEXT, "labels", "finetune-text", labels=True),
 }
+# What `caption` becomes with a teacher.
+DISTILLATION = TaskEntry("tasks.distillation:Distillation", ("image", "text"), "caption", "distill", unpaired=True)
 
 # The heads of the towers that train alone, by the names under which models are saved.
 PREDICTORS = {
@@ -106,6 +111,9 @@ TERMS = {
     ),
     "inverse": TermEntry(
         "tasks.terms.inverse:Inverse", "Inverse-predictive term", "Drops what the signal cannot predict."
+    ),
+    "distillation": TermEntry(
+        "tasks.terms.distillation:Distillation", "Distillation term", "Learns the teacher's embeddings and scores."
     ),
 }
 
@@ -133,6 +141,7 @@ ALIGNED = {"open_clip": "network.published.from_open_clip", "transformers": "net
 # The kinds of stage that `settings.plan.make_plan` may put in a plan.
 STAGES = {
     "fit_heads": "training.fitted_heads:FitHeads",
+    "fit_student": "training.student:FitStudent",
     "fit_text_head": "training.text_head:FitTextHead",
     "fit_classifier": "training.classes:FitClassifier",
     "train": "training.optimisation:Optimisation",
@@ -165,7 +174,9 @@ EXPORTS = {
     "sentence-transformers": ExportEntry(
         "export.router:save_as_router", "export.formats:router", "one model that encodes images and texts"
     ),
-    "onnx": ExportEntry("export.graphs:save_as_onnx", "export.formats:onnx", "a graph for each tower"),
+    "onnx": ExportEntry(
+        "export.graphs:save_as_onnx", "export.formats:onnx", "a graph for each tower, with a file that runs them"
+    ),
     "captioner": ExportEntry(
         "export.folders:save_as_captioner", "export.formats:captioner", "the image tower and the caption decoder"
     ),

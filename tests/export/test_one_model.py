@@ -160,12 +160,9 @@ def test_what_a_format_cannot_hold_is_refused_with_one_that_can(trained, train, 
         (stem, ROUTER, "small_stem", "onnx"),
         (registers, ROUTER, "register", "onnx"),
         (registers, "timm", "class_and_mean", "onnx"),
-        (aligned("open_clip"), ROUTER, "open_clip", "original"),
-        (aligned("open_clip"), "onnx", "open_clip", "original"),
+        (aligned("open_clip"), ROUTER, "open_clip", "original or onnx"),
         (aligned("clip"), "timm", "clip_vision_model", f"original or {ROUTER} or onnx"),
         (aligned("clip"), "transformers", "text half of a CLIP", f"original or {ROUTER} or onnx"),
-        (aligned("siglip"), "onnx", "text half of a SigLIP", f"original or {ROUTER}"),
-        (aligned("siglip2"), "onnx", "NaFlex", f"original or {ROUTER}"),
     ]:
         done = command("export", run, "--format", kind, "--out", "new/out")
         assert done.code == 2

@@ -26,14 +26,14 @@ COMMANDS = {
     "search": ("using", "find the images that best match a text, or that are most like an image"),
     "classify": ("using", "label images by class names alone, by a run's own classifier or by its linear probe"),
     "caption": ("using", "write a caption for each image, with a run's caption decoder"),
-    "embed": ("using", "write the features of images or texts to an .npz file"),
+    "embed": ("using", "write the features of images or texts to an .npz or a .parquet file"),
     "word2vec": ("training", "train word vectors on text, and score them on analogies"),
     "export": ("using", "save a model or a tower for use without vtssl"),
 }
 
 
 _RUN_TOWERS = {"demo", "pretrain", "linear-eval", "evaluate", "information", "sweep"}
-_RUN_TOWERS |= {"audit", "embed", "search", "classify", "caption"}
+_RUN_TOWERS |= {"audit", "embed", "search", "classify", "caption", "export"}
 
 
 class _Parser(argparse.ArgumentParser):

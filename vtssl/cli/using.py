@@ -1,6 +1,7 @@
 """The commands that use a model."""
 
 import json
+import textwrap
 from argparse import ArgumentParser
 from pathlib import Path
 from typing import Any
@@ -9,21 +10,30 @@ from vtssl.cli import settings
 from vtssl.console import printable
 from vtssl.errors import InputError
 from vtssl.registry import EXPORTS
-from vtssl.settings.config import SCHEMA
+from vtssl.settings.config import SCHEMA, names_data
 
 _READING = "year images format encoding label_separator caption_template"
 _READING += " image_column caption_column group_column label_column"
+_LONGEST_FIELDS = 100
 _SOURCES = "a folder with its subfolders, an image, a manifest such as a CSV or Parquet file, or shards"
 
 
 def run_search(parser: ArgumentParser, argv: list[str]) -> None:
-    parser.usage = "vtssl search RUN --images SOURCE [--top N] [--json] [--html FILE] (TEXT | --like FILE)"
+    parser.usage = "vtssl search RUN --images SOURCE "
+    parser.usage += "[--where COLUMN=VALUE] [--top N] [--json] [--html FILE] (TEXT | --like FILE)"
     parser.epilog = "Embeddings are cached, so a later search encodes only the images that are new or changed."
     _add_model(parser)
     # Not nargs="?", which argparse would take as absent as soon as a flag follows RUN.
     parser.add_argument("text", metavar="TEXT", help="what to look for, in quotes").required = False
     _add_images(parser)
     parser.add_argument("--like", type=Path, metavar="FILE", help="look for images like this one, in place of TEXT")
+    parser.add_argument(
+        "--where",
+        action="append",
+        default=[],
+        metavar="COLUMN=VALUE",
+        help="only rows of the manifest with this value; repeat it for further columns, or for other values of one",
+    )
     parser.add_argument("--top", type=int, default=10, metavar="N", help="how many to list (default: %(default)s)")
     parser.add_argument("--json", action="store_true", help="print a JSON list of image, score and fields, best first")
     parser.add_argument("--html", type=Path, metavar="FILE", help="also write a page with thumbnails")
@@ -36,13 +46,19 @@ def run_search(parser: ArgumentParser, argv: list[str]) -> None:
         raise InputError(f"--top is {arguments.top}, but must be at least 1.")
     config = SCHEMA.build(given)
     like, page = (path and path.expanduser() for path in (arguments.like, arguments.html))
+    from vtssl.inference.filters import parse_where
     from vtssl.workflows.galleries import search
 
-    found = search(
-        arguments.run, arguments.images, config.data, arguments.text, like, arguments.top, page, config.device
-    )
-    lines = (printable(f"{result['score']:6.3f}  {result['image']}") for result in found)
-    print(json.dumps(found, indent=2) if arguments.json else "\n".join(lines))
+    query = arguments.text, like, parse_where(arguments.where)
+    found = search(arguments.run, arguments.images, config.data, *query, arguments.top, page, config.device)
+    if arguments.json or found:
+        print(json.dumps(found, indent=2) if arguments.json else "\n".join(map(_hit, found)))
+
+
+def _hit(result: dict[str, Any]) -> str:
+    cells = (cell if isinstance(cell, str) else "; ".join(cell) for cell in result.get("fields", {}).values())
+    about = textwrap.shorten(" | ".join(cells), _LONGEST_FIELDS, placeholder=" …")
+    return printable(f"{result['score']:6.3f}  {result['image']}  {about}".removesuffix("  "))
 
 
 def _add_images(parser: ArgumentParser) -> None:
@@ -112,7 +128,7 @@ def run_embed(parser: ArgumentParser, argv: list[str]) -> None:
     inputs = parser.add_mutually_exclusive_group(required=True)
     inputs.add_argument("--images", metavar="SOURCE", help=_SOURCES)
     inputs.add_argument("--texts", type=Path, metavar="FILE", help="a file with one text on each line")
-    parser.add_argument("--out", type=Path, required=True, metavar="FILE.npz", help="the new file to write")
+    parser.add_argument("--out", type=Path, required=True, metavar="FILE", help="the .npz or .parquet file to write")
     parser.add_argument(
         "--projected",
         action="store_true",
@@ -134,7 +150,7 @@ def _add_model(parser: ArgumentParser) -> None:
     parser.add_argument(
         "run",
         metavar="RUN",
-        help="a run's folder, or a CLIP, SigLIP or open_clip model: its folder, or a hub name such as "
+        help="a run's folder, an ONNX export, or a CLIP, SigLIP or open_clip model: its folder, or a hub name such as "
         "google/siglip-base-patch16-224 or hf-hub:ORG/NAME",
     )
 
@@ -144,7 +160,16 @@ def run_export(parser: ArgumentParser, argv: list[str]) -> None:
     about = "; ".join(f"{name}: {entry.holds}" for name, entry in EXPORTS.items())
     parser.add_argument("--format", choices=tuple(EXPORTS), required=True, help=about)
     parser.add_argument("--out", type=Path, required=True, metavar="DIR", help="a new or empty folder")
-    arguments = parser.parse_args(argv)
+    parser.add_argument("--int8", action="store_true", help="for onnx: a quarter of the size, and faster on a CPU")
+    parser.add_argument("--dimensions", type=int, metavar="N", help="for onnx: shorter embeddings, for a smaller index")
+    parser.epilog = "--int8 and --dimensions are fitted and scored on the run's data, unless the settings name other."
+    arguments, given = settings.parse(parser, argv, lambda key: key in ("data.train", "data.val"), takes=names_data)
+    is_smaller = arguments.int8 or arguments.dimensions is not None
+    if is_smaller and arguments.format != "onnx":
+        raise InputError("--int8 and --dimensions need --format onnx.")
+    if given and not is_smaller:
+        raise InputError(f"{next(iter(given))} has no effect without --int8 or --dimensions.")
+    from vtssl.export.card import Smaller
     from vtssl.workflows.export import export
 
-    export(arguments.run, arguments.format, arguments.out)
+    export(arguments.run, arguments.format, arguments.out, Smaller(arguments.int8, arguments.dimensions), given)

@@ -202,6 +202,16 @@ class Records:
         records._caption_ends = _array(np.concatenate([[0], keep.cumsum()])[self._caption_ends])
         return records.select(records.caption_counts() > 0)
 
+    def with_more_captions(self, rows: np.ndarray, texts: Sequence[str]) -> "Records":
+        """Each of the `texts` follows the captions of its row."""
+        records, every = copy.copy(self), copy.deepcopy(self.captions)
+        for text in texts:
+            every.append(text)
+        owners = np.concatenate([np.arange(len(self)).repeat(self.caption_counts()), rows])
+        records.captions = every.take(order := owners.argsort(kind="stable"))
+        records._caption_ends = _array(owners[order].searchsorted(np.arange(len(self) + 1)))
+        return records
+
     def merged(self) -> "Records":
         """Merges the records of each image into one, which takes the place of the first."""
         # Digests, since a dictionary of a million images would take more memory than the records.

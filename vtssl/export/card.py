@@ -1,6 +1,8 @@
 """The model card of an export. Its code holds nothing that a user typed."""
 
+import ast
 import re
+from importlib.resources import files
 from pathlib import Path
 from typing import NamedTuple
 
@@ -10,6 +12,7 @@ from transformers import PreTrainedTokenizerFast
 from vtssl.console import printable
 from vtssl.data.sources.trained_on import TrainedOn
 from vtssl.export.original import lost_bias
+from vtssl.export.proof import Proof
 from vtssl.network.model import Model
 from vtssl.network.towers.timm_model import TimmTower
 from vtssl.settings.config import Config
@@ -33,9 +36,23 @@ class Training(NamedTuple):
     weights: str
     trained_on: TrainedOn
     revisions: dict[str, str]
+    recalls: dict[str, float]
+    """Those of a student and of its teacher, as its run found them."""
+    proof: Proof | None = None
 
 
-def write_card(model: Model, config: Config | None, training: Training, kind: str, folder: Path) -> None:
+class Smaller(NamedTuple):
+    int8: bool = False
+    dimensions: int | None = None
+
+    @property
+    def is_asked_for(self) -> bool:
+        return self.int8 or self.dimensions is not None
+
+
+def write_card(
+    model: Model, config: Config | None, training: Training, kind: str, folder: Path, smaller: Smaller
+) -> None:
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("vtssl.export"),
         undefined=jinja2.StrictUndefined,
@@ -46,6 +63,9 @@ def write_card(model: Model, config: Config | None, training: Training, kind: st
     card = environment.get_template(f"{kind}.md.jinja").render(
         config=config,
         training=training,
+        smaller=smaller,
+        is_published=model.is_published,
+        open_image=_open_image(),
         image=model.image_tower,
         text=model.text_tower,
         width=model.width,
@@ -61,6 +81,13 @@ def write_card(model: Model, config: Config | None, training: Training, kind: st
         projection=_PROJECTIONS[model.head_settings.kind],
     )
     (folder / "README.md").write_text(card, encoding="utf-8")
+
+
+def _open_image() -> str:
+    """The function of that name in an ONNX folder's encode.py, as text. Importing it would need ONNX Runtime."""
+    source = files("vtssl.inference").joinpath("standalone.py").read_text(encoding="utf-8")
+    (function,) = (node for node in ast.parse(source).body if getattr(node, "name", "") == "open_image")
+    return f"{ast.get_source_segment(source, function)}\n"
 
 
 def _loader(model: Model) -> str:

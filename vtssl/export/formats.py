@@ -3,6 +3,7 @@
 from functools import partial
 
 from vtssl.errors import InputError
+from vtssl.export import tokenizer_json
 from vtssl.network.model import Model
 from vtssl.network.towers.base import Tower
 from vtssl.network.towers.clip_text import ClipTextTower
@@ -33,7 +34,9 @@ def refusal(model: Model, kind: str, obstacle: str) -> InputError:
 def original(model: Model) -> str | None:
     if lacking := _lacking(model, "image", "text"):
         return lacking
-    return None if model.origin else "a run that did not begin, through init, as a CLIP, SigLIP or open_clip model"
+    return (
+        None if model.is_published else "a run that did not begin, through init, as a CLIP, SigLIP or open_clip model"
+    )
 
 
 def router(model: Model) -> str | None:
@@ -48,14 +51,7 @@ def router(model: Model) -> str | None:
 
 
 def onnx(model: Model) -> str | None:
-    image, text = model.image_tower, model.text_tower
-    if isinstance(image, NaFlexTower):
-        return _named(image)
-    if isinstance(text, OpenClipTextTower) or (isinstance(text, ClipTextTower) and text.is_siglip):
-        return _named(text)
-    if text and not hasattr(text.tokenizer.inner, "backend_tokenizer"):
-        return f"a {type(text.tokenizer.inner).__name__}, which has no tokenizer.json"
-    return None
+    return tokenizer_json.obstacle(model.text_tower) if model.text_tower else None
 
 
 def captioner(model: Model) -> str | None:

@@ -30,7 +30,7 @@ def save_as_original(model: Model, folder: Path) -> None:
 
 def lost_bias(model: Model) -> float | None:
     """The bias that the sigmoid loss gave a model whose original form has none."""
-    if not model.origin or model.logit_bias is None:
+    if not (model.origin and model.is_published) or model.logit_bias is None:
         return None
     config = model.origin["config"]
     if model.origin["library"] == "open_clip":

@@ -14,7 +14,6 @@ from vtssl.inference.embedder import Embedder
 from vtssl.inference.extraction import extract_texts, finite, in_order
 from vtssl.inference.gallery import Gallery
 from vtssl.inference.stored_probe import Limits, OutdatedProbe, StoredProbe
-from vtssl.settings.sections import Probe
 from vtssl.storage.runs import Run
 
 _THRESHOLD = 0.5
@@ -83,7 +82,7 @@ def _limits(model: Embedder, classes: list[str]) -> Limits:
     def probes() -> Iterator[StoredProbe]:
         yield from filter(None, [model.classifier()])
         if model.probe_file and model.probe_file.exists():
-            yield _current_probe(model, model.probe_file)
+            yield current_probe(model, model.probe_file)
 
     for probe in probes():
         columns = {class_key(name): column for column, name in enumerate(probe.classes)}
@@ -98,7 +97,7 @@ def _limits(model: Embedder, classes: list[str]) -> Limits:
 
 def _scorer(model: Embedder, classes: Iterable[str] | None, prompt: str | None) -> Scorer:
     if classes is not None:
-        return _by_names(model, class_names(classes), prompt or _prompt(model))
+        return _by_names(model, class_names(classes), prompt or model.prompt())
     if layer := model.classifier():
         return Scorer(layer.classes, layer.exclusive, layer.probabilities)
     if model.probe_file and model.probe_file.exists():
@@ -109,12 +108,6 @@ def _scorer(model: Embedder, classes: Iterable[str] | None, prompt: str | None) 
         "or fine-tune it with `vtssl pretrain --config finetune`."
         + ("" if model.probe_file else " A published model's probe is in the folder that linear-eval names. Use that.")
     )
-
-
-def _prompt(model: Embedder) -> str:
-    """The prompt with which the model's run is evaluated."""
-    run = Run(model.probe_file.parents[1]) if model.probe_file else None
-    return run.read_config().probe.prompt if run and run.description.exists() and run.config.exists() else Probe.prompt
 
 
 def _by_names(model: Embedder, classes: list[str], prompt: str) -> Scorer:
@@ -128,7 +121,7 @@ def _by_names(model: Embedder, classes: list[str], prompt: str) -> Scorer:
     return Scorer(classes, True, lambda z: softmax(model.logits(model.project(z, "image") @ texts.T), axis=1))
 
 
-def _current_probe(model: Embedder, file: Path) -> StoredProbe:
+def current_probe(model: Embedder, file: Path) -> StoredProbe:
     probe = StoredProbe.read(file)
     if probe.weights not in (None, model.identity()):
         raise OutdatedProbe(f"{file} was fitted to other weights. {_AGAIN}")
@@ -138,7 +131,7 @@ def _current_probe(model: Embedder, file: Path) -> StoredProbe:
 
 
 def _by_probe(model: Embedder, file: Path) -> Scorer:
-    probe = _current_probe(model, file)
+    probe = current_probe(model, file)
 
     def probabilities(z: np.ndarray) -> np.ndarray:
         if probe.modality != "image" or probe.weight.shape != (len(probe.classes), z.shape[1]):

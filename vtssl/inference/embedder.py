@@ -32,6 +32,9 @@ class Embedder(Protocol):
     def identity(self) -> str:
         """Of the weights and the preprocessing. Results and probes carry it."""
 
+    def image_identity(self) -> str:
+        """The same for the image side alone. Vectors of images stay valid for as long as it does."""
+
     def index_name(self) -> str:
         """The same for all that an image's embedding depends on, and for nothing else."""
 
@@ -42,6 +45,9 @@ class Embedder(Protocol):
         """From features to embeddings of unit length."""
 
     def logits(self, cosines: np.ndarray) -> np.ndarray: ...
+
+    def prompt(self) -> str:
+        """The caption that stands for a class, with {} for its name."""
 
     def classifier(self) -> StoredProbe | None:
         """The last layer of a fine-tuned model, or the classifier that `adapt` fitted."""

@@ -13,8 +13,9 @@ from PIL import Image
 
 from vtssl.console import log
 from vtssl.data.images.decoding import BadImage, StoredImage, decode, is_image_name
-from vtssl.data.records import Fields, Strings
+from vtssl.data.records import Fields, Record, Records, Row, Strings
 from vtssl.data.sources.formats import READERS, open_source
+from vtssl.data.sources.grouping import find_groups
 from vtssl.data.sources.listing import AlsoVal, Request
 from vtssl.data.sources.readers import coco, folders
 from vtssl.data.sources.scratch import is_scratch
@@ -22,6 +23,7 @@ from vtssl.data.sources.shards.catalogue import DESCRIPTION
 from vtssl.errors import InputError
 from vtssl.inference.embedder import Encoder
 from vtssl.inference.extraction import Extracted, extract
+from vtssl.inference.filters import Filter, Where
 from vtssl.registry import Needs
 from vtssl.settings.sections import Source
 
@@ -39,6 +41,24 @@ class Gallery(NamedTuple):
     images: list[GalleryImage]
     table: Strings | None = None
     """If the source has other columns, those of each image as JSON, which takes far less memory than dictionaries."""
+    chosen: np.ndarray | None = None
+    """A mask of the images that pass a filter, if there is one."""
+    records: Records | None = None
+    """Those of the rows that have ids or captions, from which groups follow."""
+    reading: str = ""
+    """Stands for the source and the way it was read. A list has none."""
+
+    def groups(self) -> np.ndarray:
+        """A number for each image, which those of one product or other group share."""
+        groups = -np.arange(len(self.images))
+        if self.records:
+            records = self.records.merged()
+            rows = {image: row for row, image in enumerate(self.images)}
+            own = np.array([rows[records.image(row)] for row in range(len(records))])
+            records.pictures = own + 1
+            find_groups(records, by_captions=True)
+            groups[own] = records.groups
+        return groups
 
     def fields(self, row: int) -> Fields:
         return json.loads(self.table[row] or "{}") if self.table else {}
@@ -86,22 +106,46 @@ class Gallery(NamedTuple):
         return InputError(f"No image of {self.source} can be read.{remedy}")
 
 
-def open_gallery(images: Images | None, data: Source | None = None, key: str = "images") -> Gallery:
+def open_gallery(
+    images: Images | None, data: Source | None = None, key: str = "images", where: Where | None = None
+) -> Gallery:
     """Lists a source, or takes a list of paths and PIL images. `key` is the argument's name, for messages."""
     if isinstance(images, str | os.PathLike):
         if not (source := os.path.expanduser(images)):  # noqa: PTH111, as Path would spoil a URL.
             raise InputError(f"{key} is empty. Name a folder, an image, a manifest or shards.")
-        found, table = dict[GalleryImage, None](), Strings()
-        for image, fields in _listed(source, data or Source(), key):
-            if image not in found:
-                found[image] = None
-                table.append(json.dumps(fields, ensure_ascii=False) if fields else "")
-        if not found:
-            raise InputError(f"{source} holds no image. Name a folder of images, an image, a manifest or shards.")
-        return Gallery(source, list(found), table if table.data else None)
+        return _of_source(source, data or Source(), key, Filter(where) if where else None)
+    if where:
+        Filter(where).check("A list of images", False)
     if not isinstance(images, Image.Image | Iterable):
         raise InputError(f"{key} is {images!r}. Pass the path of a source, or a list of paths and PIL images.")
     return Gallery("the list", [_taken(image) for image in ([images] if isinstance(images, Image.Image) else images)])
+
+
+def _of_source(source: str, data: Source, key: str, wanted: Filter | None) -> Gallery:
+    """An image that is in several rows gets the columns of the first of them that passes the filter."""
+    found, table, passed = dict[GalleryImage, int](), Strings(), dict[int, str]()
+
+    def related() -> Iterator[Row]:
+        for row in _listed(source, data, key):
+            image, captions, labels = row.record
+            fields = json.dumps(row.fields, ensure_ascii=False) if row.fields else ""
+            if (number := found.setdefault(image, len(found))) == len(table):
+                table.append(fields)
+            if wanted and wanted.passes(row.fields):
+                passed.setdefault(number, fields)
+            if data.group_column and (row.ids or captions):
+                yield Row("", Record(image, () if row.ids else captions, labels), row.ids)
+
+    records, chosen = Records(source, related()), None
+    if not found:
+        raise InputError(f"{source} holds no image. Name a folder of images, an image, a manifest or shards.")
+    if wanted:
+        wanted.check(source, bool(passed))
+        chosen, table = np.isin(np.arange(len(found)), list(passed)), Strings()
+        for number in range(len(found)):
+            table.append(passed.get(number, ""))
+    reading = ascii([os.path.realpath(source), data.images, data.image_column, data.format, data.year])
+    return Gallery(source, list(found), table if table.data else None, chosen, records, reading)
 
 
 def _taken(image: object) -> GalleryImage:
@@ -115,19 +159,19 @@ def _taken(image: object) -> GalleryImage:
     return image
 
 
-def _listed(source: str, data: Source, key: str) -> Iterator[tuple[StoredImage, Fields]]:
+def _listed(source: str, data: Source, key: str) -> Iterator[Row]:
     """`source` may also be one image, and `key` is its name in messages."""
     request = Request.of(replace(data, split_column=None), Needs(images=True), wants_fields=True)
     path = Path(source)
     if is_image_name(source) and path.is_file():
-        yield StoredImage(source, ""), {}
+        yield Row("", Record(StoredImage(source, "")))
     elif _holds_image_files(path, request):
         # Not through the readers, which would refuse folders that make no sense as splits or classes.
         files = folders.image_files(path, warn=not coco.fits(path, request))
-        yield from ((StoredImage(name, source), {}) for name, _ in files)
+        yield from (Row("", Record(StoredImage(name, source))) for name, _ in files)
     else:
         parts = [read for read in open_source(source, request, key).values() if not isinstance(read, AlsoVal)]
-        yield from ((row.record.image, row.fields) for read in parts for row in read().checked_rows())
+        yield from (row for read in parts for row in read().checked_rows())
 
 
 def _holds_image_files(path: Path, data: Request) -> bool:

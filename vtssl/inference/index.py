@@ -2,6 +2,7 @@
 
 import hashlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
 
 import numpy as np
 
@@ -11,6 +12,7 @@ from vtssl.inference.extraction import Extracted, extract_texts, finite
 from vtssl.inference.gallery import Gallery
 from vtssl.inference.keys import image_keys
 from vtssl.inference.unchecked_index import unchecked_embeddings
+from vtssl.inference.upkeep import drop_stale
 from vtssl.storage.features import KEY_BYTES, FeatureStore
 from vtssl.threads import batched
 
@@ -30,7 +32,7 @@ def open_text_index(model: Embedder) -> FeatureStore:
 
 
 def image_embeddings(model: Embedder, gallery: Gallery, width: int | None) -> Iterator[Extracted]:
-    """Of every image that can be read, in no order. Given their `width`, it reads an index of format 2 too."""
+    """Of every chosen image that can be read, in no order. Given their `width`, it reads an index of format 2 too."""
     index = open_index(model)
 
     def earlier(rows: list[int]) -> Iterable[Extracted]:
@@ -39,7 +41,15 @@ def image_embeddings(model: Embedder, gallery: Gallery, width: int | None) -> It
     def encode(rows: list[int]) -> Iterator[Extracted]:
         return (Extracted(own, embedded(model, z)) for own, z in gallery.extract(model.encoder("image"), rows))
 
-    return _stored_or_new(index, image_keys(gallery.images), encode, earlier)
+    drop_stale(index, gallery, keys := image_keys(gallery.images))
+    return _stored_or_new(index, keys, encode, earlier, gallery.chosen)
+
+
+def image_features(model: Embedder, gallery: Gallery) -> Iterator[Extracted]:
+    """The same for the tower's features, which have an index of their own."""
+    index = FeatureStore(open_index(model).folder.with_suffix(".features"), _REMEDY)
+    drop_stale(index, gallery, keys := image_keys(gallery.images))
+    return _stored_or_new(index, keys, partial(gallery.extract, model.encoder("image")))
 
 
 def text_embeddings(model: Embedder, texts: Sequence[str]) -> Iterator[Extracted]:
@@ -66,9 +76,13 @@ def embedded(model: Embedder, z: np.ndarray) -> np.ndarray:
 
 
 def _stored_or_new(
-    store: FeatureStore, keys: Sequence[bytes], encode: Supply, earlier: Supply = lambda _: ()
+    store: FeatureStore,
+    keys: Sequence[bytes],
+    encode: Supply,
+    earlier: Supply = lambda _: (),
+    chosen: np.ndarray | None = None,
 ) -> Iterator[Extracted]:
-    is_missing = np.ones(len(keys), dtype=bool)
+    is_missing = np.ones(len(keys), dtype=bool) if chosen is None else chosen.copy()
 
     def supplied(supply: Supply) -> Iterator[Extracted]:
         for block in supply(np.flatnonzero(is_missing).tolist()):

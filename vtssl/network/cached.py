@@ -50,17 +50,23 @@ class Lookup(NamedTuple):
     """Finds inputs in a tower's cache by their content, so that none can go stale. It holds no weights."""
 
     store: FeatureStore
+    whole: Any = None
+    """An image tower's own preprocessing."""
 
     def image(
-        self, image: StoredImage | HeldImage, digest: int, pixels: Callable[[HeldImage], Tensor], way: str = ""
+        self,
+        image: StoredImage | HeldImage,
+        digest: int,
+        pixels: Callable[[HeldImage], Tensor] | None = None,
+        way: str = "",
     ) -> Entry:
-        """Opens the image only if its `digest` is new. `way` names any preprocessing but the tower's own."""
+        """Opens the image only if its `digest` is new. `way` names the preprocessing, if `pixels` is another."""
         if (known := self._entry(f"{digest} {way}")).features is not None:
             return known
         # By the bytes that are decoded, since the file may have changed since its digest was taken.
         now = digest_of((file := held(image)).data)
         entry = known if now == digest else self._entry(f"{now} {way}")
-        return entry if entry.features is not None else entry._replace(needs=pixels(file).numpy())
+        return entry if entry.features is not None else entry._replace(needs=(pixels or self.whole)(file).numpy())
 
     def text(self, text: str) -> Entry:
         return self._entry(text)._replace(needs=text)
@@ -99,7 +105,8 @@ class CachedTower:
         name = f"{side}-{fingerprint([*about, self._tower.identity()], weights.items())}"
         remedy = "Raise data.cache_gigabytes, or make room."
         most_bytes, dtype = config.data.cache_gigabytes * 1e9, "<i2" if self._is_half else "<f4"
-        self.cache = Lookup(FeatureStore(folder / name, remedy, most_bytes, dtype))
+        whole = network.needed_image_tower().resize.whole if side == "image" else None
+        self.cache = Lookup(FeatureStore(folder / name, remedy, most_bytes, dtype), whole)
 
     def __call__(self, entries: Sequence[Entry], tokens: Any = None) -> Cached:
         """What `Tower.features` takes in the place of these inputs."""
@@ -113,11 +120,18 @@ class CachedTower:
         states = pad_sequence([torch.tensor(row).view(dtype).view(-1, shape[-1]) for row in rows], batch_first=True)
         return Cached((tokens or self._tower.collate([entry.needs for entry in entries])) | {STATES: states}, finish)
 
+    def embeddings(self, entries: Sequence[Entry]) -> Tensor:
+        """At unit length, with no gradient."""
+        network, inputs = self._network, self(entries)
+        with network.inferring():
+            z = network.represent(self._side, inputs).to(network.log_temperature)
+            return torch.nn.functional.normalize(network.projection(self._side)(z), dim=1)
+
     def encoder(self, precision: str = "fp32") -> Encoder:
         """Gives the tower's features for texts, or for pairs of an image and its digest."""
 
         def prepare(item: tuple[StoredImage, int]) -> Entry:
-            return self.cache.image(*item, self._network.needed_image_tower().resize.whole)
+            return self.cache.image(*item)
 
         def encode(items: list[Any]) -> np.ndarray:
             entries = items if self._side == "image" else [*map(self.cache.text, items)]

@@ -10,9 +10,11 @@ import torch
 from vtssl.inference.embedder import Encoder
 from vtssl.inference.stored_probe import StoredProbe
 from vtssl.network.heads.classifier import Classifier
-from vtssl.network.identity import index_name, weights_identity
+from vtssl.network.identity import image_identity, index_name, weights_identity
 from vtssl.network.network import Network
 from vtssl.network.towers.base import at_once
+from vtssl.settings.sections import Probe
+from vtssl.storage.runs import Run
 
 
 class TorchEmbedder:
@@ -26,6 +28,9 @@ class TorchEmbedder:
     def identity(self) -> str:
         return weights_identity(self._network)
 
+    def image_identity(self) -> str:
+        return image_identity(self._network)
+
     def index_name(self) -> str:
         return index_name(self._network)
 
@@ -34,6 +39,12 @@ class TorchEmbedder:
 
     def project(self, z: np.ndarray, side: str) -> np.ndarray:
         return self._network.project(torch.from_numpy(z), side).numpy()
+
+    def prompt(self) -> str:
+        """The one with which the model's run is evaluated."""
+        run = Run(self.probe_file.parents[1]) if self.probe_file else None
+        has_settings = run and run.description.exists() and run.config.exists()
+        return run.read_config().probe.prompt if run and has_settings else Probe.prompt
 
     def classifier(self) -> StoredProbe | None:
         if self._network.fitted_classifier:

@@ -19,14 +19,27 @@ _INDEX_VERSION = 2
 
 def weights_identity(network: Network) -> str:
     """Changes with any weight and with the preprocessing, but not with the device or the libraries' versions."""
-    about: list[object] = []
-    if image := network.image_tower:
-        about += [tuple(image.resize), image.description["mean"], image.description["std"], image.pooling]
+    about = _of_images(network) if network.image_tower else []
     if text := network.text_tower:
         tokens = text.tokenizer([_SAMPLE])["input_ids"].tolist()
         about += [tokens, text.tokenizer.max_length, getattr(text, "pooling", "")]
-    weights = sorted(network.state_dict().items())
-    return fingerprint(about, ((name, own.float() if own.is_floating_point() else own) for name, own in weights))
+    return _of_weights(about, network.state_dict())
+
+
+def image_identity(network: Network) -> str:
+    """The same for the image tower and its head alone."""
+    weights = network.needed_image_tower().state_dict() | network.projection("image").state_dict(prefix="G.")
+    return _of_weights(_of_images(network), weights)
+
+
+def _of_images(network: Network) -> list[object]:
+    image = network.needed_image_tower()
+    return [tuple(image.resize), image.description["mean"], image.description["std"], image.pooling]
+
+
+def _of_weights(about: list[object], weights: dict[str, Tensor]) -> str:
+    named = sorted(weights.items())
+    return fingerprint(about, ((name, own.float() if own.is_floating_point() else own) for name, own in named))
 
 
 def index_name(network: Network) -> str:

@@ -1,4 +1,4 @@
-"""`vtssl.load`: the model of a run, or a published one."""
+"""Loads the model of a run, or a published one, into torch."""
 
 import math
 import os
@@ -8,7 +8,8 @@ import torch
 
 from vtssl.console import log
 from vtssl.data.sources.trained_on import FILE, NOTHING, TrainedOn
-from vtssl.errors import InputError, checks_arguments, first_line
+from vtssl.errors import InputError, first_line
+from vtssl.inference.onnx_model import is_onnx
 from vtssl.network.files import restore_model
 from vtssl.network.model import Model
 from vtssl.network.network import Description
@@ -19,25 +20,8 @@ from vtssl.settings.sections import Head
 from vtssl.storage.runs import MODEL_DESCRIPTION, Run
 
 
-@checks_arguments
 def load(path: str | os.PathLike[str], device: str | torch.device = "cpu") -> Model:
-    """Loads a model, in eval mode.
-
-    Args:
-        path: A run's folder, its `model/` alone or one of its checkpoints. Or a CLIP, SigLIP or open_clip model, by
-            its folder or by a hub name that may end in `@REVISION`. It may be wrapped by sentence-transformers,
-            or be a peft adapter or the file of an open_clip checkpoint.
-        device: Any of torch's devices, or "auto" for a GPU if there is one.
-
-    Raises:
-        Error: There is no such model, it is damaged, or the device cannot be used.
-
-    Example:
-        ```python
-        model = vtssl.load("runs/coco")
-        scores = model.similarity(["a.jpg", "b.jpg"], ["a dog on a beach"])
-        ```
-    """
+    """Takes what `vtssl.load` does, apart from an ONNX export."""
     run, device = Run.at(path), choose_device("auto") if device == "auto" else device
     try:
         torch.empty(0, device=device)
@@ -61,6 +45,8 @@ def load(path: str | os.PathLike[str], device: str | torch.device = "cpu") -> Mo
             f"The run in {path} has not finished, so it has no model yet. "
             f"Repeat its command to resume it, or load one of the folders in {run.checkpoints}."
         )
+    if is_onnx(run.path):
+        raise InputError(f"{path} is an ONNX export, which can search, classify and embed. For this, name its run.")
     raise run.missing()
 
 

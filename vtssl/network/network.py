@@ -34,7 +34,7 @@ class Description(NamedTuple):
     temperature: float = 1
     logit_bias: float | None = None
     origin: dict[str, Any] | None = None
-    """For one that began as a CLIP or a SigLIP. It has no text map, and that model's projection for each side."""
+    """For one that began as a CLIP or a SigLIP, or as a student. It has no text map, and a projection for each side."""
     decoder: bool = False
     """Whether it reconstructs images."""
     caption_decoder: Callable[[ImageTower], CaptionDecoder] | None = None
@@ -102,13 +102,18 @@ class Network(nn.Module):
         try:
             return super().__getattr__(name)
         except AttributeError:
-            own = [name for kind in type(self).__mro__ if issubclass(kind, Network) for name in vars(kind)]
+            own = [name for kind in type(self).__mro__ if kind not in nn.Module.__mro__ for name in vars(kind)]
             known = [*own, *vars(self), *vars(self).get("_modules", ())]
             raise unknown("The model has no attribute", name, known) from None
 
     @property
     def device(self) -> torch.device:
         return self.log_temperature.device
+
+    @property
+    def is_published(self) -> bool:
+        """Whether it began as a CLIP, a SigLIP or an open_clip model, and so can be saved as one."""
+        return bool(self.origin and "library" in self.origin)
 
     @property
     def first_tower(self) -> Tower:
@@ -153,6 +158,9 @@ class Network(nn.Module):
             )
         return self.caption_decoder
 
+    def features_width(self, modality: str) -> int:
+        return self.tower(modality).width if self.origin else self.width
+
     def represent(self, modality: str, inputs: Any) -> Tensor:
         """The features Z of a batch of a tower's inputs, with gradients."""
         features = self.tower(modality).features(inputs)
@@ -194,5 +202,7 @@ HEADS: dict[str, Callable[[int, int], nn.Module]] = {
 
 
 def published_head(width: int, dim: int, projection: dict[str, bool] | None) -> nn.Module:
-    """One side's projection in a CLIP or a SigLIP. Some have none, such as SigLIP's image side."""
-    return nn.Identity() if projection is None else nn.Linear(width, dim, bias=projection["bias"])
+    """One side's projection in a CLIP, a SigLIP or a student. Some have none, such as SigLIP's image side."""
+    if projection is None:
+        return nn.Identity()
+    return _mlp(width, dim) if projection.get("mlp") else nn.Linear(width, dim, bias=projection["bias"])

@@ -1,5 +1,6 @@
 """A run's starting weights, and what it takes over from the model that `init` names."""
 
+import copy
 import itertools
 from collections.abc import Iterable
 from functools import partial
@@ -16,6 +17,7 @@ from vtssl.network.heads.predictor import Predictor, predictor_of
 from vtssl.network.loading import load
 from vtssl.network.model import Model
 from vtssl.network.network import Description
+from vtssl.network.teacher import embedding_width, students_origin
 from vtssl.network.towers.base import Tower, tower_type
 from vtssl.network.towers.image import ImageTower
 from vtssl.network.towers.layouts import further_modules
@@ -34,8 +36,10 @@ def starting_model(
 ) -> Model:
     """`captions` are read only to train a tokenizer, and `records` for their classes.
 
-    `start` is the model that `init` names, if it is loaded already.
+    `start` is the model that `init` or `teacher` names, if it is loaded already.
     """
+    if config.teacher:
+        return _student(config, captions, start or load(config.teacher))
     if config.init:
         _check_fits(start := start or load(config.init), config)
         runs = dict.fromkeys(config.towers, start)
@@ -68,8 +72,37 @@ def starting_model(
     return model
 
 
+def _student(config: Config, captions: Iterable[str], teacher: Model) -> Model:
+    for key, own in _of_teacher(teacher, config).items():
+        if config.flat()[key] != own and key != "objective.temperature":
+            raise InputError(f"{key} must be {own}, as the teacher's is. For fewer dimensions, see `vtssl export`.")
+    runs = {
+        side: load(own.name) for side, own in config.towers.items() if is_run(own.name) and own.name != config.teacher
+    }
+    runs |= {side: teacher for side, own in config.towers.items() if own.name == config.teacher}
+    for_tower, for_decoder = itertools.tee(captions) if config.writes_captions else (captions, ())
+    torch.manual_seed(config.seed)
+    towers = {side: _tower(side, config, runs.get(side), for_tower) for side in config.towers}
+    towers |= {side: copy.deepcopy(towers[side]) for side, run in runs.items() if run is teacher}
+    scores = config.objective.temperature, _logit_bias(config, teacher)
+    decoder = partial(_caption_decoder, config, None, for_decoder) if config.writes_captions else None
+    model = Model(Description(towers, config.head, *scores, students_origin(teacher, config), caption_decoder=decoder))
+    if config.keeps_teachers_images:
+        model.head.load_state_dict(teacher.projection("image").state_dict())
+    return model
+
+
+def _of_teacher(teacher: Model, config: Config) -> Layer:
+    own = {"head.dim": embedding_width(teacher), "head.shared": False, "objective.temperature": _temperature(teacher)}
+    tower = teacher.needed_image_tower()
+    kept = {"data.image_size": tower.resize.size, "image.pooling": tower.pooling}
+    return own | (kept if config.keeps_teachers_images else {})
+
+
 def implied_settings(start: Model, config: Config) -> Layer:
     """The settings that `start` brings. They replace the preset's, and the user's own come on top of them."""
+    if config.teacher:
+        return _of_teacher(start, config)
     if lacking := config.towers.keys() - start.towers().keys():
         (side,), (other,) = lacking, start.towers()
         raise InputError(f"init is {config.init}, which has no {side} tower. Give it as --{other}.name instead.")

@@ -39,6 +39,8 @@ def set_trainable(network: Network, config: Config, patch_dropout: PatchDropout)
         elif settings.pretrained:
             torch.manual_seed(stable_hash(config.seed, "adapters", side))
             tower.train_only(settings.trainable_blocks, settings.lora_rank)
+    if config.keeps_teachers_images:
+        network.head.requires_grad_(False)
     network.log_temperature.requires_grad_(config.objective.learn_temperature)
     images = network.image_tower if config.image.patch_dropout and not config.image.frozen else None
     if images and not patch_dropout.attach(images) and is_main_process():
@@ -65,6 +67,8 @@ def rehearsing(network: M, config: Config) -> Iterator[M]:
 
 def set_mode(network: Network, training: bool, frozen_batch_norm: bool) -> None:
     network.train(training)
+    if not any(weight.requires_grad for weight in network.head.parameters()) and network.origin:
+        network.head.eval()  # A teacher's, whose BatchNorm must not move either.
     for module in network.modules() if frozen_batch_norm else ():
         if hasattr(module, "track_running_stats"):
             module.eval()
@@ -152,7 +156,27 @@ def set_fitted_heads(network: Network, canonical: Canonical, found: Directions, 
         weight[:rows] = scale * fitted
 
 
-def traceable(network: Network) -> Network:
+@torch.no_grad()
+def set_head(network: Network, side: str, weight: Tensor, bias: Tensor) -> None:
+    head = network.projection(side)
+    assert isinstance(head, nn.Linear)
+    scale = _scale(head.weight, weight)
+    head.weight.copy_(scale * weight)
+    head.bias.copy_(scale * bias)
+
+
+def with_fewer_dimensions(network: M, maps: dict[str, Tensor]) -> M:
+    """A network for export, which shares this one's weights. Each side's matrix follows its head."""
+    narrow = copy.copy(network)
+    narrow._modules = dict(network._modules)
+    for name, side in (("head", "image"), ("text_head", "text")):
+        last = nn.Linear(maps[side].shape[1], len(maps[side]), bias=False).requires_grad_(False)
+        last.weight.copy_(maps[side])
+        setattr(narrow, name, nn.Sequential(network.projection(side), last).eval())
+    return narrow
+
+
+def traceable(network: M) -> M:
     """A copy that can become a graph. That cannot count tokens on the host, and channels-last would fix its batch."""
     plain = copy.deepcopy(network).to(memory_format=torch.contiguous_format)
     if plain.text_tower:

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, Literal, Self
 
 from vtssl.errors import InputError, checks_arguments
-from vtssl.registry import TASKS, TERMS, TaskEntry
+from vtssl.registry import DISTILLATION, TASKS, TERMS, TaskEntry
 from vtssl.settings.rules import Section, setting
 from vtssl.settings.schema import DEFAULT_PRESET, Schema, leaves
 from vtssl.settings.sections import (
@@ -58,6 +58,8 @@ class Config(Section):
     device: Literal["auto", "cpu", "cuda", "mps"] = setting("auto", resume="warns", evaluation="free", common=True)
     """Where to compute. auto takes a GPU if there is one, but trains on the CPU of a Mac. Another must be present."""
     decoder: Decoder = field(default_factory=Decoder)
+    teacher: str | None = setting(None, path="if_exists")
+    """A run or a published model whose embeddings the towers learn. image.name teacher takes over its image tower."""
 
     # The keys that the user gave, even if with the preset's own value. `Layers` puts them on top of all else.
     typed: frozenset[str] = field(default=frozenset(), compare=False, repr=False)
@@ -73,6 +75,7 @@ class Config(Section):
             raise InputError("probe.prompt needs {} where the name of a class goes.")
         self._check_task()
         self._check_together()
+        self._check_teacher()
 
     def _check_task(self) -> None:
         if not self.task.encodes_signal and (self.weights.keys() != {"forward"} or self.head.kind != "identity"):
@@ -101,6 +104,21 @@ class Config(Section):
                 "Set it to null, or set text.pretrained to false."
             )
 
+    def _check_teacher(self) -> None:
+        if (self.teacher or self.data.unpaired) and not self.objective.distillation:
+            key = "teacher" if self.teacher else "data.unpaired"
+            raise InputError(f"{key} has no effect while objective.distillation is 0. Start from --config distill.")
+        if not self.objective.distillation:
+            return
+        if self.data.pairs != "caption" or self.head.kind != "linear":
+            raise InputError("objective.distillation needs data.pairs caption and head.kind linear.")
+        if self.init:
+            raise InputError(
+                "A student's heads lead into its teacher's space. Give init as --image.name or --text.name."
+            )
+        if self.data.unpaired and not self.learns_unpaired:
+            raise InputError("Only objective.distillation can learn from data.unpaired. Set the other terms to 0.")
+
     @classmethod
     @checks_arguments
     def load(cls, source: str | Path = DEFAULT_PRESET, overrides: Mapping[str, Any] | None = None) -> Self:
@@ -126,7 +144,17 @@ class Config(Section):
 
     @property
     def task(self) -> TaskEntry:
-        return TASKS[self.data.pairs]
+        return DISTILLATION if self.objective.distillation and self.data.pairs == "caption" else TASKS[self.data.pairs]
+
+    @property
+    def learns_unpaired(self) -> bool:
+        """Whether an image and a text in one row of a batch need not belong together."""
+        return self.weights.keys() == {"distillation"}
+
+    @property
+    def keeps_teachers_images(self) -> bool:
+        """Whether its embeddings of images stay exactly its teacher's."""
+        return bool(self.teacher) and self.image.name in ("teacher", self.teacher) and self.image.frozen
 
     @property
     def towers(self) -> dict[str, Image | Text]:
@@ -191,6 +219,8 @@ class Config(Section):
         values["out"] = str(Path(self.out or f"runs/{self.preset}").expanduser())
         if self.data.train is not None:
             values["data.root"] = None
+        if self.teacher and self.image.name == "teacher":
+            values["image.name"] = self.teacher
         for key, rule in SCHEMA.rules.items():
             if rule.path == "never" or values[key] is None or "://" in str(values[key]):
                 continue

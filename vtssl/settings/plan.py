@@ -162,9 +162,12 @@ def make_plan(
         layers = replace(layers, data=layers.data | sized)
     config = layers.config().resolved()
     size = data.epoch_size(config.train.batch_size)
-    stages = [_fitting("fit_heads", config, size, data)] if config.fits_heads else []
+    stages = (
+        [_fitting("fit_student" if config.teacher else "fit_heads", config, size, data)] if config.fits_heads else []
+    )
     training = Stage("train", _steps(config, size, data.unit) if steps is None else steps, config)
-    is_adapted = config.train.fit_to_data and config.chooses_by_recall and not (data.is_stream or is_plain)
+    is_adapted = config.train.fit_to_data and config.chooses_by_recall
+    is_adapted = is_adapted and not (data.is_stream or is_plain or config.teacher)
     is_asked_for = config.train.keep == "last" or {"train.steps", "train.epochs"} & layers.user.keys()
     # Towers that train would leave their classifier behind, if no validation renewed it.
     if is_adapted and data.classes > 1 and (data.val_examples or not (is_asked_for and training.steps)):

@@ -58,6 +58,8 @@ class Source(Section):
     """Each of these characters separates the labels in a cell. auto goes by the whole column; with null, none does."""
     leave_out: str | None = of_source(None, path="always")
     """The pairs.csv of `vtssl audit`. The pairs that you have marked in it are left out of every split."""
+    unpaired: str | None = of_source(None, path="always")
+    """Further examples for a teacher to label: a .txt file with a text on each line, or any source of images."""
     samples: int | None = of_source(None, at_least=1)
     """The number of usable images in streamed shards. It saves a counting pass if they have no shards.json."""
     split_column: str | None = of_source("split")
@@ -236,6 +238,8 @@ class Objective(Section):
     """The weight of the forward-predictive term L_FP, in which a decoder or a head predicts S, such as the caption."""
     inverse: float | None = setting(None, at_least=0)
     """The weight of the inverse-predictive term L_IP. If unset it is 0.1, or 0 with one tower or frozen images."""
+    distillation: float = setting(0.0, at_least=0)
+    """The weight of the term in which the towers learn the embeddings of `teacher`."""
     bound: Literal["cpc", "js", "sigmoid"] = "cpc"
     """The form of the contrastive term: cpc is InfoNCE, js the Jensen-Shannon bound, and sigmoid SigLIP's loss."""
     negatives: Literal["one_way", "both_ways", "both_views"] = "both_ways"

@@ -4,15 +4,17 @@ import os
 import struct
 import threading
 import zlib
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
+from statistics import mode
 from typing import Any
 
 import numpy as np
 from filelock import FileLock, Timeout
 
 from vtssl.console import log
+from vtssl.formats.files import atomic
 
 KEY_BYTES = 16
 # A vector's key, its place and size in bytes, and a checksum that covers the key too.
@@ -23,7 +25,7 @@ _TURNS = 64
 class FeatureStore:
     """The vectors are in embeddings.f32, and may differ in length. `rows` says where each is.
 
-    Both files only grow, and a vector counts once its row is written. So a process may be killed at any point, and
+    A vector counts once its row is written, and while its checksum holds. So a process may be killed at any point, and
     one that only reads needs no lock. A store that is damaged, full or read-only gives what it can.
     """
 
@@ -33,6 +35,7 @@ class FeatureStore:
         self._remedy, self._most_bytes, self._dtype = remedy, most_bytes, dtype
         self._vectors, self._rows = folder / "embeddings.f32", folder / "rows"
         self._table, self._places = bytearray(), dict[bytes, int]()
+        self._inode = 0
         self._catching_up = threading.Lock()
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -68,6 +71,29 @@ class FeatureStore:
                 file.truncate(file.tell() - file.tell() % _ROW.size)  # What a killed process left half written.
                 file.write(b"".join(rows))
 
+    def drop(self, keys: Collection[bytes]) -> None:
+        """Gives back the space of vectors that all have one length. The last ones move into the gaps."""
+        if not (keys and self._rows.exists()):
+            return
+        with self._if_possible(), FileLock(self.folder / "append.lock"), self._vectors.open("r+b") as file:
+            self._catch_up()
+            rows = [_ROW.unpack_from(self._table, place) for key, place in self._places.items() if key not in keys]
+            size, length = mode([row[2] for row in rows] or [0]) or 1, file.seek(0, os.SEEK_END)
+            rows = sorted((row for row in rows if row[2] == size <= length - row[1]), key=lambda row: row[1])
+            slots = range(0, len(rows) * size, size)
+            gaps = iter(sorted(set(slots).difference(row[1] for row in rows)))
+            for number, (key, start, _, checksum) in enumerate(rows):
+                if start not in slots:
+                    file.seek(start)
+                    content = file.read(size)
+                    rows[number] = key, file.seek(next(gaps)), size, checksum
+                    file.write(content)
+            file.flush()
+            # Until the rows are replaced, each vector that moved is still in its old place too.
+            with atomic(self._rows) as partial:
+                partial.write_bytes(b"".join(_ROW.pack(*row) for row in rows))
+            file.truncate(slots.stop)
+
     @contextmanager
     def turn(self, keys: Sequence[bytes]) -> Iterator[None]:
         """Waits for any process that is adding these same keys, so that two do not both encode them."""
@@ -83,11 +109,12 @@ class FeatureStore:
 
     def _catch_up(self) -> bool:
         """Reads the rows that any process has added, and says whether there were any."""
-        if (size := self._rows.stat().st_size) // _ROW.size == len(self._table) // _ROW.size:
+        status = self._rows.stat()
+        if (status.st_ino, status.st_size // _ROW.size) == (self._inode, len(self._table) // _ROW.size):
             return False
         with self._catching_up, self._rows.open("rb") as file:
-            if size < len(self._table):  # It was deleted, and has begun again.
-                self._table, self._places = bytearray(), {}
+            if status.st_ino != self._inode or status.st_size < len(self._table):  # It was replaced or deleted.
+                self._table, self._places, self._inode = bytearray(), {}, status.st_ino
             start = file.seek(len(self._table))
             added = file.read()
             self._table += added[: len(added) - len(added) % _ROW.size]

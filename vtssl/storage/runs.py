@@ -92,7 +92,9 @@ class Launch:
     @property
     def has_learned(self) -> bool:
         """Whether the run goes beyond its start, which fitted heads are a part of."""
-        return bool(self.steps) or any(stage["name"] not in ("fit_heads", "train") for stage in self.stages)
+        return bool(self.steps) or any(
+            stage["name"] not in ("fit_heads", "fit_student", "train") for stage in self.stages
+        )
 
 
 class Run:

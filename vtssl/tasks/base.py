@@ -12,6 +12,7 @@ from vtssl.data.sampling.samplers import IndexSampler, Sampler
 from vtssl.data.sampling.stream import StreamSampler
 from vtssl.data.sources.hints import hint_for
 from vtssl.data.sources.shards.catalogue import Catalogue
+from vtssl.data.sources.splits import Splits
 from vtssl.errors import InputError
 from vtssl.network.cached import Lookup
 from vtssl.network.model import Model
@@ -40,6 +41,9 @@ class Task(ABC):
 
     def __init__(self, config: Config, transform: Transform | None = None) -> None:
         self.config, self.transform = config, transform
+
+    def training_records(self, splits: Splits, warn: Warn) -> Records:
+        return splits.train
 
     def select(self, records: Records, warn: Warn) -> Records:
         """The records that can make a pair."""

@@ -35,8 +35,8 @@ class Batch(NamedTuple):
     x: Inputs
     s: Inputs
     keys: Tensor
-    targets: dict[str, Tensor] = {}
-    """What a decoder predicts for each pair, where `s` is a tower's input. They stay on the host."""
+    targets: dict[str, Any] = {}
+    """What a decoder or a student predicts, where `s` is a tower's input. They stay where they were made."""
 
     def map(self, change: Callable[[Tensor], Tensor]) -> "Batch":
         def apply(part: Any) -> Any:

@@ -99,16 +99,14 @@ class CaptionCollator(Collator):
         self._augment, self._tokenize, self._seed, self._each = augment, tokenize, seed, each
         self._targets = targets
 
+    def captions(self, sample: Sample) -> list[str]:
+        first = stable_hash(self._seed, "caption", sample.image.name) + sample.epoch * self._each
+        return [sample.captions[(first + offset) % len(sample.captions)] for offset in range(self._each)]
+
     def make(self, sample: Sample) -> Pair:
-        image, captions, epoch = sample.image, sample.captions, sample.epoch
-        first = stable_hash(self._seed, "caption", image.name) + epoch * self._each
-        chosen = [captions[(first + offset) % len(captions)] for offset in range(self._each)]
+        image, captions, chosen = sample.image, sample.captions, self.captions(sample)
         may_flip = not any(map(_NAMES_A_SIDE.search, chosen))
-        x: Any
-        if self._images:
-            x = self._images.image(image, sample.content, self._augment.resize.whole)
-        else:
-            x = self._augment(image, may_flip)
+        x = self._images.image(image, sample.content) if self._images else self._augment(image, may_flip)
         # Names can repeat across shards, so an image with no digest is known by its name and its captions.
         own = sample.digest or stable_hash(image.name, *captions)
         texts = {caption: self._texts.text(caption) if self._texts else caption for caption in set(chosen)}

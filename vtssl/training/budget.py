@@ -113,10 +113,14 @@ def _described(stage: Stage, plan: Plan) -> str:
     parts += [f"at {config.data.image_size} pixels"] * ("image" in config.towers)
     parts += [f"with {stage.captions} captions of each"] * bool(stage.captions)
     used = " ".join(parts) + (f", validated on {stage.val_images:,}" if stage.val_images else "")
+    if stage.name == "fit_student":
+        return f"Fit the heads to the teacher's embeddings of {used}"
     if not stage.trains:
         return f"Fit the {stage.name.removeprefix('fit_').replace('_', ' ')} to {used}"
     what = "the whole model"
     if "image" in config.towers and stage.blocks < math.inf:
         what = f"the last {stage.blocks} blocks" if stage.blocks else "the heads"
+    if config.keeps_teachers_images and not config.text.frozen:
+        what = "the text tower"
     epochs = stage.steps * config.train.batch_size / images
     return f"Train {what} for {stage.steps:,} steps ({epochs:.2g} epochs) on {used}"

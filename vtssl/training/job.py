@@ -15,6 +15,7 @@ from vtssl.data.sources.trained_on import TrainedOn
 from vtssl.evaluation.information import InformationEstimator
 from vtssl.network.cached import CachedTower, frozen_parts
 from vtssl.network.model import Model
+from vtssl.network.teacher import teacher_parts
 from vtssl.runtime.launch import Place
 from vtssl.settings.config import Config
 from vtssl.settings.costs import FEW_CAPTIONS
@@ -46,6 +47,7 @@ class Job:
     """What the run would do with no limit on its time."""
     plan: Plan
     budget: Budget
+    teacher: Model | None = None
     progress: Progress = field(default_factory=Progress)
 
     def __post_init__(self) -> None:
@@ -85,9 +87,13 @@ class Job:
             self.trained_on |= TrainedOn(validated=self.val.records.digests)
         return self.trained_on
 
-    def frozen_parts(self, config: Config, model: Model | None = None) -> dict[str, CachedTower]:
+    def frozen_parts(
+        self, config: Config, model: Model | None = None, folder: Path | None = None
+    ) -> dict[str, CachedTower]:
         later = self.plan.config if self.usual.steps and not self.plan.config.augment.is_random else None
-        return frozen_parts(model or self.model, config, self.run.cache(config), self.launch.precision, later)
+        where = folder or self.run.cache(config), self.launch.precision
+        parts = frozen_parts(model or self.model, config, *where, None if folder else later)
+        return parts | (teacher_parts(self.teacher, config, *where) if self.teacher else {})
 
     def pairs_at_once(self, config: Config) -> int:
         share = math.ceil(config.train.batch_size / self.place.processes.count)

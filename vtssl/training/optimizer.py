@@ -28,7 +28,7 @@ def build_optimizer(model: Model, config: Config, terms: nn.Module | None = None
             head = (
                 [p for name, p in model.task.named_parameters() if name in model.task.pretrained] if model.task else []
             )
-            head += model.projection(side).parameters() if model.origin and not tower.frozen else ()
+            head += model.projection(side).parameters() if model.origin and not (tower.frozen or config.teacher) else ()
             scales |= dict.fromkeys([*tower.parameters(), *head], config.towers[side].lr_scale)
             scales |= dict.fromkeys(adapter_weights(tower), 1.0)
     if decoder := model.caption_decoder:

@@ -74,6 +74,7 @@ class BatchPipeline:
                     log.warning(f"{message} Another takes its place.")
                 started = time.perf_counter()
                 x, s = self._finished(x), self._finished(s)
+                targets = {name: self._finished(own, is_target=True) for name, own in targets.items()}
                 self.encoding_seconds = time.perf_counter() - started
                 x, s, keys = map(self._to_device, (x, s, keys))
                 yield Batch(x, s, keys, targets), len(skipped)
@@ -85,16 +86,16 @@ class BatchPipeline:
             "image": lambda: self.sampler.epoch_size,
             "text": lambda: len(set(map(hash, self.sampler.captions()))),
         }
-        return {side: counts[side]() if records else math.inf for side in self.frozen}
+        return {name: counts[name.split()[-1]]() if records else math.inf for name in self.frozen}
 
-    def _finished(self, side: Any) -> Any:
+    def _finished(self, side: Any, is_target: bool = False) -> Any:
         if isinstance(side, ViewInputs):
             return self._views(side._replace(pixels=self._to_device(side.pixels)))
         if not isinstance(side, CachedRows):
             return side
         tower = self.frozen[side.modality]
         computed, seconds = tower.computed, tower.seconds
-        inputs = tower(side.entries, side.tokens)
+        inputs = tower.embeddings(side.entries) if is_target else tower(side.entries, side.tokens)
         self.new_inputs[side.modality] = tower.computed - computed, tower.seconds - seconds
         return inputs
 

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from vtssl.data.sampling.portions import distinct_captions
-from vtssl.network.cached import CachedTower, frozen_parts
+from vtssl.network.cached import CachedTower
 from vtssl.network.trainable import rehearsing
 from vtssl.runtime.distributed import ALONE
 from vtssl.runtime.kernels.precision import gpu_kernels
@@ -59,11 +59,11 @@ def _measured(job: Job) -> Prices:
     with rehearsing(job.model, config) as model, tempfile.TemporaryDirectory() as folder, gpu_kernels(precision):
         started = time.perf_counter()
         module = TrainingModule(model, plain, precision).prepare()
-        frozen = frozen_parts(model, plain, Path(folder), precision)
+        frozen = job.frozen_parts(plain, model, Path(folder))
         setup = time.perf_counter() - started
         data = BatchPipeline(task_of(plain, job.own.transform), sampler, model, frozen, ALONE)
         batch, new, loading = _encoding_prices(data)
-        sizes = {side: _bytes_of_an_input(tower) for side, tower in frozen.items()}
+        sizes = _by_side({name: _bytes_of_an_input(tower) for name, tower in frozen.items()})
         fixed, row, forward, activations = _step_prices(module, plain, batch)
         module.patch_dropout.detach()
         trained = sum(weight.nbytes for weight in model.parameters() if weight.requires_grad)
@@ -104,7 +104,14 @@ def _encoding_prices(data: BatchPipeline) -> tuple[Batch, dict[str, float], floa
             loading.append(time.perf_counter() - started - sum(spent for _, spent in data.new_inputs.values()))
             for side, (count, spent) in data.new_inputs.items():
                 new.setdefault(side, []).extend([spent / count] if count else [])
-    return batch, {side: min(tries) for side, tries in new.items()}, min(loading) / data.sampler.batch_size
+    each = _by_side({name: min(tries) for name, tries in new.items() if tries})
+    return batch, each, min(loading) / data.sampler.batch_size
+
+
+def _by_side(values: dict[str, float]) -> dict[str, float]:
+    """A teacher's towers count with the student's."""
+    sides = {name: name.split()[-1] for name in values}
+    return {side: sum(values[name] for name, own in sides.items() if own == side) for side in sides.values()}
 
 
 def _bytes_of_an_input(tower: CachedTower) -> float:

@@ -89,7 +89,7 @@ def find_start(run: Run, config: Config, launch: Launch, is_locked: bool = True)
 def loaded_revisions(config: Config) -> dict[str, str]:
     """Once this process has loaded the starting model."""
     towers = [tower.name for tower in config.towers.values() if tower.pretrained]
-    names = filter(None, [*([config.init] if config.init else towers), config.decoder.name])
+    names = filter(None, [*([config.init] if config.init else towers), config.decoder.name, config.teacher])
     return {name: pinned(name) for name in names if pinned(name) != name}
 
 

@@ -41,7 +41,9 @@ def check_pairs(job: Job) -> None:
 def _worth_checking(job: Job, records: Records) -> Records | None:
     """The records that the model can judge, unless that would take longer than training."""
     plan, config = job.plan, job.plan.config
-    if plan.classifies or not (config.task.has_retrieval and all(own.pretrained for own in config.towers.values())):
+    if plan.classifies or config.teacher:
+        return None
+    if not (config.task.has_retrieval and all(own.pretrained for own in config.towers.values())):
         return None
     unseen = records.select(~job.trained_on.has(records))
     drawn = sum(stage.steps * stage.config.train.batch_size for stage in plan.stages)

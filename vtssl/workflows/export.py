@@ -1,31 +1,48 @@
 """`vtssl export`: saves a run's model for use without vtssl."""
 
 import json
+from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 from vtssl.console import log
-from vtssl.export.card import Training, write_card
+from vtssl.errors import InputError
+from vtssl.export.card import Smaller, Training, write_card
 from vtssl.export.formats import check_holds
 from vtssl.formats.files import new_folder
+from vtssl.inference.onnx_model import OnnxEmbedder
 from vtssl.network.identity import weights_identity
 from vtssl.network.loading import load
 from vtssl.network.model import Model
 from vtssl.registry import EXPORTS, resolve
 from vtssl.storage.runs import Run, read_kept
 from vtssl.workflows.history import trained_on_of
+from vtssl.workflows.shrinking import Shrinking
 
 
-def export(run: Path, kind: str, out: Path) -> None:
+def export(run: Path, kind: str, out: Path, smaller: Smaller | None = None, overrides: Mapping[str, Any] = {}) -> None:
+    """`overrides` name other data to fit and score a `smaller` model on."""
     model, folder = load(run), Run(run.expanduser())
     # A model/ or a checkpoint that is given alone has no settings beside it.
     config = folder.read_config() if folder.description.exists() else None
     check_holds(model, kind)
-    training = _training(model, folder)
+    training, shrinking = _training(model, folder), None
     with new_folder(out) as unfinished:
-        resolve(EXPORTS[kind].code)(model, unfinished)
+        if smaller and smaller.is_asked_for:
+            shrinking = Shrinking(model, folder, training.trained_on, smaller, overrides)
+        elif kind == "onnx" and config and config.teacher:
+            with suppress(InputError):  # Without its data, the card has the figures that the run stored.
+                shrinking = Shrinking(model, folder, training.trained_on, Smaller(), {})
+        exported = shrinking.narrowed() if shrinking else model
+        resolve(EXPORTS[kind].code)(exported, unfinished)
+        if shrinking:
+            training = training._replace(proof=shrinking.finish(exported, unfinished), trained_on=shrinking.trained_on)
+        if kind == "onnx":
+            training = training._replace(weights=OnnxEmbedder(unfinished).identity())
         if head := model.task or model.fitted_classifier:
             head.export(unfinished)
-        write_card(model, config, training, kind, unfinished)
+        write_card(model, config, training, kind, unfinished, smaller or Smaller())
         for holder in [unfinished, *_tower_folders(unfinished)]:
             training.trained_on.without_sketches().write(holder)
     if model.caption_decoder and kind != "captioner":
@@ -44,4 +61,6 @@ def _training(model: Model, given: Run) -> Training:
     kept = read_kept(given.model if given.description.exists() else given.path, model.step)
     step, share = kept.get("step", model.step), kept.get("share", 1.0)
     origin = weights_identity(model), trained_on_of(given.path, model), revisions
-    return Training(step, share, kept.get("fitted"), *origin)
+    return Training(
+        step, share, kept.get("fitted"), *origin, {key: kept[key] for key in ("teacher", "student") if key in kept}
+    )

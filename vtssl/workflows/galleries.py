@@ -3,30 +3,37 @@
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from vtssl.console import log
 from vtssl.evaluation.current import Sources
 from vtssl.inference.classification import class_names, classify_images
 from vtssl.inference.embedder import Embedder
+from vtssl.inference.filters import Where
 from vtssl.inference.gallery import open_gallery
 from vtssl.inference.search import search_images
 from vtssl.inference.stored_probe import OutdatedProbe, StoredProbe
 from vtssl.reporting.pages import check_page, write_search_page
 from vtssl.settings.sections import Source
 from vtssl.storage.runs import Run
-
-if TYPE_CHECKING:
-    from vtssl.network.model import Model
+from vtssl.workflows.loading import load_on
 
 
 def search(
-    run: str, images: str, data: Source, text: str | None, like: Path | None, top: int, page: Path | None, device: str
+    run: str,
+    images: str,
+    data: Source,
+    text: str | None,
+    like: Path | None,
+    where: Where,
+    top: int,
+    page: Path | None,
+    device: str,
 ) -> list[dict[str, Any]]:
     if page:
         check_page(page)
-    gallery = open_gallery(images, data, "--images")
-    hits = search_images(_load(run, device).embedder(), gallery, text, like, top)
+    gallery = open_gallery(images, data, "--images", where)
+    hits = search_images(load_on(run, device).embedder(), gallery, text, like, top)
     if page:
         write_search_page(page, run, gallery, hits, text, like)
         log.info(f"Wrote {page}.")
@@ -39,7 +46,7 @@ def classify(
     """`answers` are `allow_none` and `multi_label`."""
     names = None if classes is None else class_names(classes)
     gallery = open_gallery(images, data, "--images")
-    model = _load(run, device).embedder()
+    model = load_on(run, device).embedder()
     with suppress(OutdatedProbe):
         if names or not _probe_data_has_changed(model):
             return classify_images(model, gallery, names, prompt, **answers)
@@ -58,11 +65,7 @@ def _probe_data_has_changed(model: Embedder) -> bool:
 
 def caption(run: str, images: str, data: Source, device: str) -> list[dict[str, Any]]:
     gallery = open_gallery(images, data, "--images")
-    return gallery.captions(_load(run, device).captioner())
-
-
-def _load(run: str, device: str) -> "Model":
     from vtssl.network.loading import load  # It imports torch.
     from vtssl.runtime.devices import choose_device
 
-    return load(run, choose_device(device))
+    return gallery.captions(load(run, choose_device(device)).captioner())

@@ -64,7 +64,7 @@ def earlier_sampler(task: Task, splits: Splits, fingerprint: str) -> IndexSample
 
 def inherited(config: Config, heirs: tuple[Path, ...]) -> TrainedOn:
     found, towers = NOTHING, [tower.name for tower in config.towers.values() if tower.pretrained]
-    for name in dict.fromkeys([config.init] if config.init else towers):
+    for name in dict.fromkeys([config.init] if config.init else filter(None, [*towers, config.teacher])):
         found |= trained_on_of(name, heirs=heirs)
         if Path(name).is_absolute() and not Path(name).exists():
             found |= TrainedOn.not_known(Path(name), "it is gone")

@@ -4,7 +4,7 @@ import math
 import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack, suppress
-from dataclasses import replace
+from dataclasses import fields, replace
 from pathlib import Path
 from statistics import median
 from typing import Any
@@ -23,6 +23,7 @@ from vtssl.network.languages import reader_of
 from vtssl.network.loading import load
 from vtssl.network.model import Model
 from vtssl.network.starting import implied_settings, starting_model
+from vtssl.network.teacher import check_teacher, has_taught
 from vtssl.network.towers.layouts import model_config
 from vtssl.runtime.distributed import Processes
 from vtssl.runtime.kernels.precision import choose_precision
@@ -30,6 +31,7 @@ from vtssl.runtime.launch import Place, join_launch
 from vtssl.settings.config import Config
 from vtssl.settings.layers import Layers
 from vtssl.settings.plan import DataFacts, Plan, make_plan
+from vtssl.settings.sections import Source
 from vtssl.storage.runs import Launch, Run
 from vtssl.tasks.augmentation.transform import Transform
 from vtssl.tasks.base import Task, task_of
@@ -85,6 +87,7 @@ def pretrain(
 
 def launch_run(config: Config, own: OwnCode, started: float, show_plan: Callable[[str], None] | None = None) -> Path:
     """train.minutes counts from `started`. With `show_plan` it is a dry run, which trains and writes nothing."""
+    config = _with_teachers_data(config, own)
     own.check(config)
     trackers.check_installed(config)
     device, processes = place = join_launch(config.device, training=True)
@@ -102,8 +105,9 @@ def launch_run(config: Config, own: OwnCode, started: float, show_plan: Callable
     if is_new and asked.train.fit_to_data and asked.has_captions and sampler.records:
         layers = replace(layers, data=reader_of(sampler.records.captions, asked, layers.user, processes.warn))
         asked = layers.config().resolved()
-    initial = load(asked.init) if asked.init and (is_new or layers.preset["init"] != asked.init) else None
-    layers = replace(layers, model=implied_settings(initial, asked) if initial else {})
+    teacher = check_teacher(load(asked.teacher), asked.teacher) if asked.teacher else None
+    initial = load(asked.init) if asked.init and (is_new or layers.preset["init"] != asked.init) else teacher
+    layers = replace(layers, model=implied_settings(initial, asked) if initial and (is_new or not teacher) else {})
     facts = _facts(sampler, val, splits, asked, is_new)._replace(has_own_code=bool(own.transform or own.terms))
     is_plain = earlier is not None and not earlier.launch.stages
     usual = make_plan(layers, facts, is_new, earlier and earlier.steps_for(asked), is_plain)
@@ -128,12 +132,25 @@ def launch_run(config: Config, own: OwnCode, started: float, show_plan: Callable
         launch = launch if checkpoint else replace(launch, revisions=resume.loaded_revisions(plan.config))
         job = Job(run, launch, place, own, model, sampler, val, estimator, checkpoint, trained_on, usual, plan, budget)
         is_unplanned = not (stored_plan or is_plain) or resume.has_more_time(earlier, plan.config)
+        job.teacher = teacher and teacher.to(device)
         budget.is_planning = bool(budget.minutes and is_unplanned)
         if _settle_plan(job, show_plan) and not show_plan:
             guards.check_length(plan.config, job.plan.steps, processes)
             task_of(plan.config).warn_of_data(model, sampler, processes.warn)
             run_stages(job)
     return run.path
+
+
+def _with_teachers_data(config: Config, own: OwnCode) -> Config:
+    """A student that is given no data takes that of its teacher's run."""
+    if config.objective.distillation and not config.teacher:
+        raise InputError("objective.distillation needs a model to learn from. Name it with --teacher.")
+    has_data = config.data.train or config.data.root or "dataset" in own.datasets
+    if has_data or not (config.teacher and (run := Run.at(config.teacher)).description.exists()):
+        return config
+    theirs, mine, usual = run.read_config().flat(), config.flat(), Config().flat()
+    keys = (f"data.{setting.name}" for setting in fields(Source))
+    return config.changed({key: theirs[key] for key in keys if mine[key] == usual[key] != theirs[key]})
 
 
 def _settle_plan(job: Job, show_plan: Callable[[str], None] | None) -> bool:
@@ -165,7 +182,7 @@ def _training_sampler(task: Task, splits: Splits, earlier: resume.Earlier | None
         stream = task.stream_sampler(splits.stream, warn)
         stream.held_back = splits.held_back()
         return stream
-    train = task.sampler(splits.train, warn)
+    train = task.sampler(task.training_records(splits, warn), warn)
     if earlier and train.fingerprint() != earlier.launch.data_fingerprint:
         train = earlier_sampler(task, splits, earlier.launch.data_fingerprint) or train
     if not train.records:
@@ -188,7 +205,11 @@ def _facts(sampler: Sampler, val: Sampler | None, splits: Splits, config: Config
     for row in range(0, len(records), math.ceil(len(records) / _IMAGES_MEASURED)):
         with suppress(BadImage):
             sides.append(math.sqrt(math.prod(decode(records.image(row)).size)))
-    patch = None if config.init else model_config("image.name", config.image.name).get("patch_size")
+    patch = (
+        None
+        if config.init or config.keeps_teachers_images
+        else model_config("image.name", config.image.name).get("patch_size")
+    )
     return facts._replace(side=median(sides or [0]), patch=patch if isinstance(patch, int) else None)
 
 
@@ -241,4 +262,7 @@ def _model(config: Config, checkpoint: Path | None, sampler: Sampler, initial: M
     if not checkpoint.exists():
         raise InputError(f"This machine cannot see {checkpoint}. To resume, all machines must share the run folder.")
     log.info(f"Resuming from {checkpoint}")
-    return restore_model(checkpoint)
+    model = restore_model(checkpoint)
+    if config.teacher and initial and not has_taught(initial, model):
+        raise InputError(f"The weights of {config.teacher} have changed since this run began. Choose another --out.")
+    return model

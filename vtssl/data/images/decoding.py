@@ -24,6 +24,8 @@ SUFFIXES = (
     *(".jpg", ".jpeg", ".jfif", ".png", ".webp", ".avif", ".heic", ".heif", ".hif"),
     *(".gif", ".bmp", ".tif", ".tiff", ".ppm", ".pgm", ".jp2"),
 )
+# How the name of an image begins if its row gives none.
+NO_NAME = "(no name in "
 # A fixed list, since Pillow would hand a PostScript file to Ghostscript, whatever its name.
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "PPM", "JPEG2000", "AVIF")
 _rewinding = threading.Lock()

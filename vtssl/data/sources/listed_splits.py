@@ -19,6 +19,7 @@ from vtssl.data.sources.marks import marked_keys, without_marked
 from vtssl.data.sources.parts import only_part
 from vtssl.data.sources.readers import dataset
 from vtssl.data.sources.shards.catalogue import Catalogue, catalogues, is_url
+from vtssl.data.sources.unpaired import with_images_only, with_unpaired
 from vtssl.errors import InputError
 from vtssl.registry import Needs
 from vtssl.settings.sections import Source
@@ -38,6 +39,8 @@ class ListedSplits:
         self._labels = labels or needs.labels
         self._datasets = datasets
         self._listed: dict[str, Records | InputError] = {}
+        self.loose_texts: list[str] = []
+        """Those of the training rows that name no image, once that split has been read."""
 
     @cached_property
     def stream(self) -> Catalogue | None:
@@ -45,8 +48,9 @@ class ListedSplits:
         # Records are drawn by class or by sentence through an index, so for those the shards are downloaded.
         needs = self._data.needs
         if self._data.train and is_url(self._data.train) and needs.images and not needs.labels:
-            if self._data.leave_out:
-                raise InputError("data.leave_out does not work on streamed shards. Download them, or unset it.")
+            if self._data.leave_out or self._data.unpaired:
+                key = "data.leave_out" if self._data.leave_out else "data.unpaired"
+                raise InputError(f"{key} does not work on streamed shards. Download them, or unset it.")
             return catalogues(self._data.train, self._data).get("train")
         return None
 
@@ -146,6 +150,9 @@ class ListedSplits:
                 "To train on that, name its own folder or files, or pass --data.split_column null."
             )
         listing = listing.with_labels() if self._labels and listing.with_labels else listing
+        if data.needs.unpaired:
+            listing = with_unpaired(listing, data) if split == "train" else listing
+            listing = with_images_only(listing, self.loose_texts if split == "train" else [])
         return without_marked(listing, self._marked, self._data.warn_once if split == "train" else None)
 
     @cached_property

@@ -145,6 +145,13 @@ class Splits(ListedSplits):
         others = () if self._data.allow_overlap else self._others()
         return {digest for _, records in others for digest in records.digests.tolist() if digest}
 
+    def held_out_captions(self) -> set[str]:
+        """Those of the validation and the test set, as far as these can be read."""
+        others = [records for _, records in self._others()]
+        with suppress(InputError):
+            others += filter(None, [self.val])
+        return {caption for records in others for caption in records.captions}
+
     def earlier_training_sets(self) -> Iterator[Records]:
         return earlier_training_sets(self.listed("train"), self._data, holds_out=self.holds_out)
 

@@ -76,16 +76,21 @@ class NaFlexTower(VisionTower):
         return torch.nn.Identity()
 
     def forward(self, pixels: Tensor) -> Tensor:
-        patch, rows = self.backbone.config.patch_size, len(pixels)
-        across = pixels.shape[-1] // patch
-        if pixels.shape[1] == 4:
-            shapes = pixels.flatten(1)[:, -8:].contiguous().view(torch.int32).long()
-            patches = pixels[:, :3].reshape(rows, -1, patch**2, 3)
-        else:
-            shapes = torch.full((rows, 2), across, device=pixels.device)
-            patches = torch.stack([convert_image_to_patches(image, patch) for image in pixels]).unflatten(2, (-1, 3))
+        if pixels.shape[1] != 4:
+            return self.pooled(pixels)
+        patches = pixels[:, :3].reshape(len(pixels), -1, self.backbone.config.patch_size**2, 3)
+        return self._of_patches(patches, pixels.flatten(1)[:, -8:].contiguous().view(torch.int32).long())
+
+    def pooled(self, pixels: Tensor) -> Tensor:
+        """For images that all have one shape, in whole patches."""
+        patch = self.backbone.config.patch_size
+        grid = pixels.unflatten(3, (-1, patch)).unflatten(2, (-1, patch)).permute(0, 2, 4, 3, 5, 1)
+        shapes = [pixels.new_full(pixels.shape[:1], side, dtype=torch.int64) for side in grid.shape[1:3]]
+        return self._of_patches(grid.flatten(3, 4).flatten(1, 2), torch.stack(shapes, dim=1))
+
+    def _of_patches(self, patches: Tensor, shapes: Tensor) -> Tensor:
         values = ((patches.to(self.mean.dtype) / 255 - self.mean.flatten()) / self.std.flatten()).flatten(2)
-        mask = torch.arange(across**2, device=pixels.device) < shapes.prod(dim=1, keepdim=True)
+        mask = torch.arange(patches.shape[1], device=patches.device) < shapes.prod(dim=1, keepdim=True)
         return self.backbone(values, mask.int(), shapes).pooler_output
 
     def _resized(self, description: dict[str, Any]) -> Self:

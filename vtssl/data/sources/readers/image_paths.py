@@ -8,7 +8,7 @@ from contextlib import suppress
 from pathlib import Path
 from urllib.parse import unquote
 
-from vtssl.data.images.decoding import SUFFIXES, StoredImage, is_image_name
+from vtssl.data.images.decoding import NO_NAME, SUFFIXES, StoredImage, is_image_name
 from vtssl.data.sources.listing import Request
 from vtssl.data.sources.readers.cells import bracketed, captions_in, is_printed_list
 from vtssl.errors import InputError
@@ -64,7 +64,7 @@ class ImageFolder:
     def image(self, name: str, place: str) -> StoredImage:
         name = name.strip().replace("\\", "/")
         if not name:
-            return StoredImage(f"(no name in {place})", self.path)
+            return StoredImage(f"{NO_NAME}{place})", self.path)
         start = self._start(name) if self._has_downloads and _FROM_A_ROOT.match(name) else ""
         if "://" in (name := name.removeprefix(start)) and not self._has_downloads:
             return StoredImage(name, self.path)
