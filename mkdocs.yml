@@ -57,6 +57,8 @@ nav:
       - docs/using.md
       - docs/captioning.md
       - docs/export.md
+      - Serving: docs/serving.md
+      - docs/updating.md
       - docs/python.md
       - Your own code: docs/own-code.md
       - Images without captions: docs/views.md

@@ -173,8 +173,8 @@ def test_int8_is_small_and_close_and_no_row_depends_on_its_batch(wide, scenes, c
         < 0.4e6 * table_of(tmp_path / "int8")["the run"][2]
     )
     assert b"MatMulInteger" in (tmp_path / "int8/image.onnx").read_bytes()
-    for name in ("identity", "image_identity", "index_name"):
-        assert getattr(small.embedder(), name)() != getattr(full.embedder(), name)()
+    for name, is_same in (("identity", False), ("image_identity", True), ("index_name", False)):
+        assert (getattr(small.embedder(), name)() == getattr(full.embedder(), name)()) == is_same
 
 
 @pytest.mark.slow
@@ -192,6 +192,7 @@ def test_fewer_dimensions_are_scored_as_exported_and_a_loss_is_told(own_run, sce
     from vtssl.evaluation.gallery import Pairing, standard_ranks
     from vtssl.settings.sections import Data
 
+    vtssl.linear_eval(own_run)
     done = command("export", own_run, "--format", "onnx", "--dimensions", "2", "--out", "two")
     table, val, recalls = table_of(tmp_path / "two"), Splits(Data(root=str(scenes))).val, []
     rows, texts, pairs = Pairing.of(val, vtssl.load(own_run).text_tower.tokenizer)
@@ -209,6 +210,9 @@ def test_fewer_dimensions_are_scored_as_exported_and_a_loss_is_told(own_run, sce
         == is_loss
     )
     assert len(vtssl.load("two").search("a star", scenes / "val2017")) == 10
+    assert vtssl.load("two").classes == list(vtssl.load(own_run).predict(scenes / "val2017")[0]["scores"])
+    for name, inputs in (("encode_images", pictures()), ("encode_texts", texts)):
+        close(getattr(Encoder("two"), name)(inputs).projected, getattr(vtssl.load("two"), name)(inputs, projected=True))
 
 
 @pytest.mark.slow

@@ -60,7 +60,7 @@ def test_a_group_appears_once_with_its_best_image(model, rows, catalogue):
     assert [(hit["fields"]["sku"], hit["score"]) for hit in model.search("a star", catalogue, 20)] == expected
     assert len(model.search("a star", catalogue, 4)) == 4
     by_title = write(catalogue.with_name("titles.csv"), [{"image": r["image"], "title": r["title"]} for r in rows])
-    assert len(model.search("a star", by_title, 20)) == 10
+    assert [len(model.search("a star", by_title, 20, grouped=grouped)) for grouped in (True, False)] == [10, 20]
 
 
 def test_groups_can_be_turned_off_and_a_placeholder_joins_none(trained, model, rows, catalogue, command):
@@ -165,6 +165,15 @@ def test_a_disk_that_is_away_keeps_its_embeddings(model, catalogue, photos, tmp_
     assert stored(model) == 26
 
 
+def test_a_manifests_images_on_a_disk_that_is_away_are_kept(model, rows, catalogue, photos, tmp_path):
+    write(catalogue, [*rows, rows[0] | {"image": photos / "top.jpg"}])
+    model.search("a", catalogue)
+    photos.rename(tmp_path / "away")
+    (catalogue.parent / "3.jpg").unlink()
+    model.search("a", catalogue)
+    assert stored(model) == 20
+
+
 def test_parquet_has_the_columns_and_the_models_identity(trained, model, rows, catalogue, command):
     write(
         catalogue,
@@ -199,10 +208,11 @@ def test_texts_and_lists_go_to_parquet(trained, catalogue, command, tmp_path):
     assert pq.read_table("m.parquet")["tags"].to_pylist() == [["a", "b"], ["c"], None]
 
 
-def test_only_the_same_commands_own_file_is_replaced(trained, catalogue, photos, command, tmp_path):
+def test_only_the_same_commands_own_file_is_replaced(trained, catalogue, command, tmp_path):
     words = ["embed", trained, "--out", "v.parquet", "--images"]
     assert command(*words, catalogue).code == 0
-    assert [command(*words, photos).code, command(*words, catalogue, "--projected").code] == [2, 2]
+    twin = shutil.copytree(catalogue.parent, tmp_path / "other") / catalogue.name
+    assert [command(*words, twin).code, command(*words, catalogue, "--projected").code] == [2, 2]
     table = pq.read_table("v.parquet")
     for other in (table.append_column("notes", table["sku"]), table.replace_schema_metadata()):
         pq.write_table(other, "v.parquet")

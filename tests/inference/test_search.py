@@ -49,7 +49,8 @@ def test_a_published_model_searches_and_embeds(command, aligned, photos, files, 
 def test_a_model_with_no_text_tower_searches_by_its_features(command, fine_tuned, photos, files):
     z = F.normalize(vtssl.load(fine_tuned).encode_images(files))
     done = command("search", fine_tuned, "--images", photos, "--json", "--like", files[2])
-    assert scores(json.loads(done.out)) == pytest.approx(dict(zip(files, (z @ z[2]).tolist(), strict=True)), abs=1e-5)
+    others = {file: score for file, score in zip(files, (z @ z[2]).tolist(), strict=True) if file != files[2]}
+    assert scores(json.loads(done.out)) == pytest.approx(others, abs=1e-5)
     assert "--like" in command("search", fine_tuned, "--images", photos, TEXT).err
 
 
@@ -86,7 +87,7 @@ def test_unreadable_images_are_named_every_time_and_left_out(command, trained, p
 
 def test_lists_may_mix_paths_and_pil_images(model, files, encoded):
     with Image.open(files[1]) as image:
-        found = model.search(like=image, images=[Path(files[0]), image])
+        found = model.search(like=files[1], images=[Path(files[0]), image])
         assert found[0]["image"] is image and found[0]["score"] == pytest.approx(1) and found[1]["image"] == files[0]
         model.search(TEXT, [image.copy()])
     assert len(encoded) == 2

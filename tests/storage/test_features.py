@@ -1,9 +1,12 @@
 import pickle
 import shutil
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import numpy as np
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 from vtssl.storage.features import FeatureStore
 
@@ -66,3 +69,28 @@ def test_a_full_store_stops_growing_and_gives_what_it_has(tmp_path, caplog):
         add(store, *range(300))
     assert first_values(store, 0, 1, 2, 3) == [0, 1, 2, None]
     assert (caplog.text.count("Raise the limit."), (tmp_path / "embeddings.f32").stat().st_size) == (1, 24)
+
+
+@given(st.lists(st.tuples(st.lists(st.integers(0, 12)), st.sets(st.integers(0, 12), min_size=1)), max_size=4))
+def test_dropping_keeps_the_rest_in_no_more_space_than_they_need(tmp_path_factory, rounds):
+    folder, held = tmp_path_factory.mktemp("store"), set()
+    reader = FeatureStore(folder, "")
+    for added, dropped in rounds:
+        add(writer := FeatureStore(folder, ""), 99, *added)
+        assert first_values(reader, *added) == added
+        writer.drop(set(keys(*dropped)))
+        held = {99, *held, *added} - dropped
+        assert first_values(FeatureStore(folder, ""), *range(13)) == [n if n in held else None for n in range(13)]
+        assert first_values(reader, *held) == [*held]
+        assert (folder / "embeddings.f32").stat().st_size == 8 * len(held)
+
+
+def test_a_kill_while_dropping_loses_nothing_else(tmp_path, monkeypatch):
+    add(store := FeatureStore(tmp_path, ""), *range(6))
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr("vtssl.storage.features.atomic", mock.Mock(side_effect=KeyboardInterrupt))
+        store.drop(keys(0, 1))
+    assert first_values(FeatureStore(tmp_path, ""), *range(6)) == [None, None, 2, 3, 4, 5]
+    FeatureStore(tmp_path, "").drop(keys(0, 1))
+    assert first_values(FeatureStore(tmp_path, ""), *range(6)) == [None, None, 2, 3, 4, 5]
+    assert (tmp_path / "embeddings.f32").stat().st_size == 8 * 4

@@ -93,6 +93,8 @@ def test_every_preset_takes_a_step(scenes, drawings, aligned, tmp_path, name):
     root = drawings if name.startswith("omniglot") else scenes
     small = {"data.image_size": 40, "train.batch_size": 8, "train.steps": 1, "data.workers": 0}
     small |= {"adapt": {"init": aligned("siglip")}, "adapt-small": {"data.image_size": 42}}.get(name, {})
+    if name.startswith("distill"):
+        small |= {"teacher": aligned("siglip"), "data.image_size": 42 if name == "distill" else 32}
     run = vtssl.pretrain(vtssl.Config.load(name, small | {"data.root": root, "out": tmp_path}))
     assert math.isfinite(metrics(run)[0]["loss"])
     for file in tmp_path.rglob("*.safetensors"):

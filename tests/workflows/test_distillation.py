@@ -148,6 +148,19 @@ def test_unpaired_images_and_texts_count_unless_they_are_held_out(student, train
     assert {"red heels", "boys' shorts"} < set(records.captions)
 
 
+def test_unpaired_data_is_never_held_out_is_all_seen_and_is_not_needed_later(student, trained, mixed, scenes, tmp_path):
+    data = {"data.train": mixed[0]["data.val"], "data.val_share": 0.5}
+    config = student("distill", trained, data | {"data.unpaired": scenes / "train2017"}).resolved()
+    splits = Splits(config.data, config.task.needs)
+    assert len(splits.train) + len(splits.val) == 24 == len(training_set(config)[0]) - 72 + len(splits.val)
+    (log := tmp_path / "log.txt").write_text("".join(f"query {n}\n" for n in range(600)))
+    run = vtssl.pretrain(student("distill-text", trained, data | {"data.unpaired": log, "train.steps": None}))
+    config = Run(run).read_config()
+    assert Run(run).read_launch().steps * 8 * config.data.captions_per_image > 2 * 600
+    log.unlink()
+    assert vtssl.evaluate(run)["retrieval"]["mean_recall"] > 0
+
+
 def test_with_a_term_that_needs_pairs_only_those_are_used(student, trained, mixed):
     records, warnings = training_set(config := student("distill", trained, mixed[0] | {"objective.contrastive": 1}))
     assert (len(records), len(records.captions), len(warnings)) == (20, 20, 2)

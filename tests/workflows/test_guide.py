@@ -6,7 +6,7 @@ import shutil
 
 import pytest
 from photos import label, photo
-from support import ROOT
+from support import ROOT, python
 
 from vtssl.data.sources.splits import Splits
 from vtssl.settings.sections import Data
@@ -64,6 +64,38 @@ def test_the_catalogue_leads_from_an_export_to_a_search(aligned, command, tmp_pa
         assert done.code == 0, done.out + done.err
     assert [hit["fields"]["Handle"][0] for hit in json.loads(done.out)] == ["p"] * 3
     assert all((tmp_path / name).exists() for name in ("audit/audit.html", "runs/shop/report.html", "found.html"))
+
+
+@pytest.mark.slow
+def test_the_vectors_go_into_a_database_which_notices_another_model(aligned, command, tmp_path):
+    embed, load, answer, refresh, train, replace = blocks_of("docs/updating.md")
+
+    def shell(block):
+        for line in block.splitlines():
+            done = command(*shlex.split(line)[1:])
+            assert done.code == 0, done.out + done.err
+
+    def catalogue(numbers):
+        for n in numbers:
+            if not (tmp_path / f"{n}.png").exists():
+                photo(n).save(tmp_path / f"{n}.png")
+        rows = (f"{n}.png,{label(n)} {n},{'Red' if n % 40 == 0 else 'Blue'}\n" for n in numbers)
+        (tmp_path / "catalogue.csv").write_text("image,title,colour\n" + "".join(rows))
+
+    def found():
+        done = python("-c", load + answer, cwd=tmp_path)
+        return sorted(line.split()[0] for line in done.stdout.splitlines()) or done.stderr
+
+    catalogue(range(100))
+    start = f"--init {aligned('siglip')} --train.steps 2 --train.keep last"
+    shell(f"vtssl pretrain --config adapt --data.train catalogue.csv {start} --out runs/shop")
+    shell(embed)
+    assert found() == ["0.png", "40.png", "80.png"]
+    catalogue(range(10, 130))
+    shell(refresh)
+    assert found() == ["120.png", "40.png", "80.png"]
+    shell(train.replace("--out", "--train.steps 2 --train.keep last --out") + replace)
+    assert "those of another model" in found()
 
 
 def test_the_first_commands_of_the_readme_work(follow, tmp_path):

@@ -40,6 +40,12 @@ class Training(NamedTuple):
     """Those of a student and of its teacher, as its run found them."""
     proof: Proof | None = None
 
+    @property
+    def behind_teacher(self) -> float | None:
+        """In points of mean recall, unless the proof has the teacher too."""
+        is_shown = self.proof and len(self.proof.rows) > 2
+        return 100 * (self.recalls["teacher"] - self.recalls["student"]) if self.recalls and not is_shown else None
+
 
 class Smaller(NamedTuple):
     int8: bool = False

@@ -17,7 +17,7 @@ from vtssl.errors import Error, first_line, needs_extra
 from vtssl.export.tokenizer_json import has_one_length, plain_tokenizer
 from vtssl.formats.files import checksum, write_json
 from vtssl.inference.classification import current_probe
-from vtssl.inference.onnx_model import describe
+from vtssl.inference.onnx_model import PROBE, describe
 from vtssl.inference.stored_probe import OutdatedProbe
 from vtssl.network.model import Model
 from vtssl.network.network import Network
@@ -52,8 +52,8 @@ class _Texts(_Side):
 
 
 class _Head(_Side):
-    def forward(self, z: Tensor) -> Tensor:
-        return self.both(z)[1]
+    def forward(self, z: Tensor) -> tuple[Tensor]:
+        return self.both(z)[1:]
 
 
 def save_as_onnx(model: Model, folder: Path) -> None:
@@ -70,19 +70,22 @@ def save_as_onnx(model: Model, folder: Path) -> None:
             z = save(model, standalone.Encoder(folder))
             _export(_Head(model, side), {"z": z[:2]}, {"z": z}, {0: _FREE}, folder / "heads" / f"{side}.onnx")
     describe_graphs(whole, folder)
+    save_classifier(whole, folder)
 
 
 def describe_graphs(model: Model, folder: Path, is_rounded: bool = False) -> None:
-    """Writes what vtssl needs to use the folder as a model, with the run's classifier or else its probe."""
-    embedder, widths = model.embedder(), {side: model.features_width(side) for side in model.towers()}
-    probe = embedder.classifier()
+    rounded = {side: checksum(folder / f"{side}.onnx") for side in model.towers() if is_rounded}
+    describe(model.embedder(), {side: model.features_width(side) for side in model.towers()}, folder, rounded)
+
+
+def save_classifier(model: Model, folder: Path) -> None:
+    """The model's own, or else its run's probe. Without the paths of its data, since the folder gets published."""
+    probe = model.embedder().classifier()
     if not probe and model.probe_file and model.probe_file.exists():
         with suppress(OutdatedProbe):
-            probe = current_probe(embedder, model.probe_file)
-    probe = probe if probe and probe.modality == "image" else None
-    describe(
-        embedder, widths, probe, folder, {side: checksum(folder / f"{side}.onnx") for side in widths if is_rounded}
-    )
+            probe = current_probe(model.embedder(), model.probe_file)
+    if probe and probe.modality == "image":
+        probe._replace(weights=None, fitted_on=None, settings=None).write(folder / PROBE)
 
 
 def _preprocessing(model: Network, side: str) -> dict[str, object]:
@@ -131,8 +134,8 @@ def _export(side: _Side, example: dict[str, Tensor], other: dict[str, Tensor], f
 
     try:
         with _quietly(), torch.no_grad():
-            outputs = side.eval()(**other)
-            expected, names = (outputs[0], ["features"]) if isinstance(outputs, tuple) else (outputs, [])
+            expected = side.eval()(**other)
+            names = ["features", "projected"][-len(expected) :]
             shapes = dict.fromkeys(example, free)
             # transformers checks some inputs with this operator, which the exporter does not know.
             checks = {torch.ops.aten._is_all_true.default: lambda is_true: opset18.Identity(is_true)}
@@ -140,21 +143,22 @@ def _export(side: _Side, example: dict[str, Tensor], other: dict[str, Tensor], f
                 side,
                 kwargs=example,
                 dynamic_shapes=shapes,
-                output_names=[*names, "projected"],
+                output_names=names,
                 verbose=False,
                 custom_translation_table=checks,
             )
             assert graph is not None
             _drop_stack_traces(graph.model)
             graph.save(path)
-        found = InferenceSession(path).run(None, {name: rows.numpy() for name, rows in other.items()})[0]
+        found = InferenceSession(path).run(None, {name: rows.numpy() for name, rows in other.items()})
     except OSError:
         raise
     except Exception as error:
         raise Error(f"torch cannot export {path.name} ({first_line(error.__cause__ or error)}). {_OTHERWISE}") from None
-    if not np.allclose(found, expected, rtol=0, atol=1e-3 * expected.abs().max().item()):
-        raise Error(f"{path.name} does not reproduce the tower's features. {_OTHERWISE}")
-    return expected
+    for own, wanted in zip(found, expected, strict=True):
+        if not np.allclose(own, wanted, rtol=0, atol=1e-3 * wanted.abs().max().item()):
+            raise Error(f"{path.name} does not reproduce the model's outputs. {_OTHERWISE}")
+    return expected[0]
 
 
 def _drop_stack_traces(model: Any) -> None:

@@ -51,7 +51,7 @@ class Proof(NamedTuple):
 
     @property
     def machine(self) -> str:
-        return f"{torch.get_num_threads()} threads of a CPU with {torch.backends.cpu.get_cpu_capability()}"
+        return f"a CPU with {torch.backends.cpu.get_cpu_capability()} and a thread count of {torch.get_num_threads()}"
 
 
 class Judge:

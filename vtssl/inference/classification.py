@@ -5,7 +5,6 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
-from scipy.special import softmax
 
 from vtssl.console import log
 from vtssl.data.records import as_captions, class_key
@@ -116,6 +115,8 @@ def _by_names(model: Embedder, classes: list[str], prompt: str) -> Scorer:
             "This model has no text tower, so it cannot classify by names. "
             "Leave the classes out to use its fine-tuned layer or its linear probe."
         )
+    from scipy.special import softmax  # A search should not wait for it.
+
     prompts = [prompt.replace("{}", name) for name in as_captions(classes)]
     texts = model.project(in_order(extract_texts(model.encoder("text"), prompts), len(prompts)), "text")
     return Scorer(classes, True, lambda z: softmax(model.logits(model.project(z, "image") @ texts.T), axis=1))

@@ -5,6 +5,7 @@ import os
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import replace
+from itertools import chain
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -122,11 +123,22 @@ def open_gallery(
 
 
 def _of_source(source: str, data: Source, key: str, wanted: Filter | None) -> Gallery:
+    request = Request.of(replace(data, split_column=None), Needs(images=True), wants_fields=True)
+    reading = ascii([os.path.realpath(source), data.images, data.image_column, data.format, data.year])
+    if not (files := _image_files(source, request)):
+        return _of_rows(source, request, key, wanted)._replace(reading=reading)
+    if wanted:
+        wanted.check(source, False)
+    return Gallery(source, files, reading=reading)
+
+
+def _of_rows(source: str, data: Request, key: str, wanted: Filter | None) -> Gallery:
     """An image that is in several rows gets the columns of the first of them that passes the filter."""
+    parts = [read for read in open_source(source, data, key).values() if not isinstance(read, AlsoVal)]
     found, table, passed = dict[GalleryImage, int](), Strings(), dict[int, str]()
 
     def related() -> Iterator[Row]:
-        for row in _listed(source, data, key):
+        for row in chain.from_iterable(read().checked_rows() for read in parts):
             image, captions, labels = row.record
             fields = json.dumps(row.fields, ensure_ascii=False) if row.fields else ""
             if (number := found.setdefault(image, len(found))) == len(table):
@@ -144,8 +156,7 @@ def _of_source(source: str, data: Source, key: str, wanted: Filter | None) -> Ga
         chosen, table = np.isin(np.arange(len(found)), list(passed)), Strings()
         for number in range(len(found)):
             table.append(passed.get(number, ""))
-    reading = ascii([os.path.realpath(source), data.images, data.image_column, data.format, data.year])
-    return Gallery(source, list(found), table if table.data else None, chosen, records, reading)
+    return Gallery(source, list(found), table if table.data else None, chosen, records)
 
 
 def _taken(image: object) -> GalleryImage:
@@ -159,24 +170,15 @@ def _taken(image: object) -> GalleryImage:
     return image
 
 
-def _listed(source: str, data: Source, key: str) -> Iterator[Row]:
-    """`source` may also be one image, and `key` is its name in messages."""
-    request = Request.of(replace(data, split_column=None), Needs(images=True), wants_fields=True)
-    path = Path(source)
-    if is_image_name(source) and path.is_file():
-        yield Row("", Record(StoredImage(source, "")))
-    elif _holds_image_files(path, request):
-        # Not through the readers, which would refuse folders that make no sense as splits or classes.
-        files = folders.image_files(path, warn=not coco.fits(path, request))
-        yield from (Row("", Record(StoredImage(name, source))) for name, _ in files)
-    else:
-        parts = [read for read in open_source(source, request, key).values() if not isinstance(read, AlsoVal)]
-        yield from (row for read in parts for row in read().checked_rows())
+def _image_files(source: str, data: Request) -> list[GalleryImage]:
+    """One image, or those of a folder, unless something asks for it to be read as anything else.
 
-
-def _holds_image_files(path: Path, data: Request) -> bool:
-    """Whether a path is a folder with images in it, and nothing asks for it to be read as anything else."""
+    Not through the readers, which would refuse folders that make no sense as splits or classes.
+    """
+    if (path := Path(source)).is_file():
+        return [StoredImage(source, "")] if is_image_name(source) else []
     other_format = data.format and READERS.get(data.format) is not folders.read
     if not path.is_dir() or other_format or data.year or data.images or data.image_column:
-        return False
-    return not (path / DESCRIPTION).exists() and any(folders.image_files(path, warn=False))
+        return []
+    files = () if (path / DESCRIPTION).exists() else folders.image_files(path, not coco.fits(path, data), False)
+    return [StoredImage(name, source) for name, _ in files]

@@ -14,6 +14,7 @@ from vtssl.inference.extraction import Extracted, extract, extract_texts
 from vtssl.inference.filters import Where
 from vtssl.inference.gallery import Images, open_gallery
 from vtssl.inference.search import search_images
+from vtssl.settings.sections import Source
 
 
 class Methods:
@@ -29,14 +30,16 @@ class Methods:
         *,
         like: ImageInput | None = None,
         where: Where | None = None,
+        grouped: bool = True,
     ) -> list[dict[str, Any]]:
         """The `top` images that best match the text `query` or the image `like`: each `image` and `score`, best first.
 
         `images` is a folder, a manifest or another source, or a list of paths and PIL images. Their embeddings are
         cached on disk, so a later search encodes only those that are new or changed. A manifest's hits have its other
-        columns as `fields`, and a group appears once. `where` filters by those, as in {"colour": ["Red", "Pink"]}.
+        columns as `fields`, by which `where` filters, as in {"colour": ["Red", "Pink"]}. A product or another group
+        appears once, unless `grouped` is false.
         """
-        gallery = open_gallery(images, where=where)
+        gallery = open_gallery(images, None if grouped else Source(group_column=None), where=where)
         return gallery.results(search_images(self.embedder(), gallery, query, like, top))
 
     @checks_arguments

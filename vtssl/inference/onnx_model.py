@@ -16,7 +16,7 @@ from vtssl.inference.extraction import in_order
 from vtssl.inference.methods import Methods
 from vtssl.inference.stored_probe import StoredProbe
 
-_DESCRIPTION, _PROBE = "vtssl.json", "probe.safetensors"
+_DESCRIPTION, PROBE = "vtssl.json", "probe.safetensors"
 _AT_ONCE = 16
 
 
@@ -25,19 +25,16 @@ def is_onnx(folder: Path) -> bool:
     return (folder / "preprocessing.json").is_file() and any((folder / name).is_file() for name in marks)
 
 
-def describe(
-    model: Embedder, widths: dict[str, int], probe: StoredProbe | None, folder: Path, rounded: dict[str, str]
-) -> None:
+def describe(model: Embedder, widths: dict[str, int], folder: Path, rounded: dict[str, str]) -> None:
     """Writes what vtssl needs beside the graphs. `rounded` has the checksums of those whose weights are in int8."""
     names = {"model": _varied(model.identity(), *rounded.values())}
     if "image" in model.sides:
+        # Rounded vectors lie in the same space, but an index should hold only what a fresh one would.
         own = [rounded["image"]] if rounded else []
-        names |= {"image_side": _varied(model.image_identity(), *own), "index": _varied(model.index_name(), *own)}
+        names |= {"image_side": model.image_identity(), "index": _varied(model.index_name(), *own)}
     bias, one = model.logits(np.array([0.0, 1.0])).tolist()
     scores = {"scale": one - bias, "bias": bias, "prompt": model.prompt()}
     write_versioned(folder / _DESCRIPTION, names | scores | {"widths": widths, "pillow": version("pillow")})
-    if probe:  # Without the paths of its data, since the folder gets published.
-        probe._replace(weights=None, fitted_on=None, settings=None).write(folder / _PROBE)
 
 
 class OnnxEmbedder:
@@ -81,7 +78,7 @@ class OnnxEmbedder:
         return self._about["prompt"]
 
     def classifier(self) -> StoredProbe | None:
-        return StoredProbe.read(file) if (file := self._folder / _PROBE).exists() else None
+        return StoredProbe.read(file) if (file := self._folder / PROBE).exists() else None
 
     def _pixels(self, image: ImageInput) -> np.ndarray:
         return self._graphs.pixels(decode(image))

@@ -6,7 +6,6 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 import safetensors.numpy
-from scipy.special import expit, softmax
 
 from vtssl.errors import InputError, first_line
 from vtssl.formats.files import FORMAT_VERSION, atomic, check_ours, parse_versioned
@@ -60,6 +59,8 @@ class StoredProbe(NamedTuple):
         return (_unit(z) if self.unit else z) @ self.weight.T + self.bias
 
     def probabilities(self, z: np.ndarray) -> np.ndarray:
+        from scipy.special import expit, softmax  # A search should not wait for it.
+
         logits = self.logits(z)
         return softmax(logits, axis=1) if self.exclusive else expit(logits)
 

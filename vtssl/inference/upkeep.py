@@ -29,7 +29,10 @@ def drop_stale(store: FeatureStore, gallery: Gallery, keys: list[bytes]) -> None
             return
     with suppress(OSError), FileLock(store.folder / "sources.lock"):
         now: Listed = {key: _place(image) for key, image in zip(keys, gallery.images, strict=True) if key}
-        stale, wanted, changed = set(_read(own)[1]), set(now), {}
+        missing = {_place(image) for key, image in zip(keys, gallery.images, strict=True) if not key}
+        before = _read(own)[1]
+        now |= {key: place for key, place in before.items() if place and place in missing and _is_away(place)}
+        stale, wanted, changed = set(before), set(now), {}
         for file in set(own.parent.glob("[!.]*")) - {own}:
             source, listed = _read(file)
             passed_on = listed.keys() & now.keys()
@@ -53,6 +56,10 @@ def _unchanged(listed: Listed) -> Listed:
     away = set(filter(_may_be_unmounted, {place.container for place in places.values()}))
     found = dict(zip(places, image_keys(list(places.values())), strict=True))
     return {key: place for key, place in listed.items() if not place or found[key] == key or place.container in away}
+
+
+def _is_away(place: StoredImage) -> bool:
+    return _may_be_unmounted(os.path.join(place.container, place.name))  # noqa: PTH118
 
 
 def _may_be_unmounted(name: str) -> bool:

@@ -168,7 +168,10 @@ class Network(nn.Module):
 
     def projection(self, modality: str) -> nn.Module:
         """The head G of one side. Both sides have the same, unless head.shared is false."""
-        return self.head if self.text_head is None or self.tower(modality) is self.image_tower else self.text_head
+        if self.text_head is None:
+            return self.head
+        self.tower(modality)  # It refuses a mistyped name.
+        return self.head if modality == "image" else self.text_head
 
     def project(self, z: Tensor, modality: str | None = None) -> Tensor:
         """Turns features that were encoded without `projected` into unit-length embeddings in the shared space."""

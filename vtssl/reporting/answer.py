@@ -11,7 +11,7 @@ from vtssl.formats.files import read_versioned
 from vtssl.reporting.figures import Figure, figure_of, formatted, split_name, unit
 from vtssl.settings.config import Config, is_run
 from vtssl.storage.runs import MODEL_DESCRIPTION, Result, Run, chose_start
-from vtssl.training.verdict import verdict
+from vtssl.training.verdict import beside_teacher, verdict
 
 # The first of these that there is decides, whatever the others say.
 _DECIDING = (
@@ -59,6 +59,7 @@ def answer(run: Run, results: Mapping[str, Result]) -> Answer | None:
     start, result, sign, notes = _start(run, config), results.get(name, {}), 0, []
     figure = figure_of(result, key, title) if name else None
     score = f": its {title} on the {split_name(result)} set is {formatted(key, figure.value)}" if figure else ""
+    notes += [beside_teacher(kept)] if "teacher" in kept else []
     if not run.read_launch().has_learned:
         sentence = f"This is {start.words}, with no further training{score}."
         if start.is_published:
@@ -128,6 +129,8 @@ def _compare(run: Run, *models: str) -> str:
 def _start(run: Run, config: Config) -> Start:
     if not config.init:
         towers = " and ".join(own.name + " from scratch" * (not own.pretrained) for own in config.towers.values())
+        if config.teacher and config.fits_heads:
+            return Start(f"{towers} with heads fitted to the teacher")
         if config.task.has_retrieval:
             return Start(
                 f"{towers} with {'heads fitted to the training pairs' if config.fits_heads else 'random heads'}"

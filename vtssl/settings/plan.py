@@ -20,6 +20,7 @@ _MOST_IMAGES_TO_FIT, _MOST_CAPTIONS_TO_FIT = 100_000, 8
 # With more images than this, the blocks are what gains, so the cheaper stages should not keep them waiting.
 _MOST_IMAGES_FOR_HEADS = 10_000
 _EPOCHS_FOR_HEADS = 3
+_TIMES_FOR_A_TEXT, _MOST_TEXTS_AT_ONCE = 2, 16
 # Fewer validation images cannot show that trained blocks classify better, so the classifier has more use for them.
 _FEWEST_TO_JUDGE_BLOCKS, _FEWEST_OF_A_CLASS = 100, 5
 
@@ -158,7 +159,7 @@ def make_plan(
     One that `is_plain` began with a single stage of training, and gets no others.
     """
     if is_new and layers.config().train.fit_to_data:
-        sized = _sized(layers.beneath_user(), data, layers.config().train.batch_size)
+        sized = _sized(layers.beneath_user(), data, layers.config())
         layers = replace(layers, data=layers.data | sized)
     config = layers.config().resolved()
     size = data.epoch_size(config.train.batch_size)
@@ -179,15 +180,20 @@ def make_plan(
     return Plan(config, layers, data, (*stages, training))
 
 
-def _sized(preset: Layer, data: DataFacts, batch_size: int) -> Layer:
+def _sized(preset: Layer, data: DataFacts, config: Config) -> Layer:
     """The settings that follow from the size of the training set. None depends on the hardware."""
-    images = data.epoch_size(batch_size)
+    images = data.epoch_size(config.train.batch_size)
     # More data needs fewer epochs, so that the number of steps grows only with its root.
     epochs = max(1, round(preset["train.epochs"] / max(1, math.sqrt(images / _USUAL_IMAGES))))
+    captions = preset["data.captions_per_image"]
+    if config.learns_unpaired:  # An epoch counts images, which may carry very many texts.
+        turns = _TIMES_FOR_A_TEXT * data.mean_captions
+        captions = max(captions, min(_MOST_TEXTS_AT_ONCE, math.ceil(turns / epochs)))
+        epochs = max(epochs, math.ceil(turns / captions))
     values: Layer = {"train.batch_size": _batch_size(preset["train.batch_size"], images), "train.epochs": epochs}
     values["train.validate_every"] = max(1, epochs // _VALIDATIONS)
     if not data.is_stream:
-        values["data.captions_per_image"] = max(1, min(preset["data.captions_per_image"], data.mean_captions))
+        values["data.captions_per_image"] = max(1, min(captions, data.mean_captions))
     if data.side and data.patch:
         # Enlarging an image adds work but no detail, so small images stay about their size, down to half the preset's.
         most = preset["data.image_size"]

@@ -29,10 +29,11 @@ class Distillation(Captions):
             if splits.loose_texts:
                 warn(f"{len(splits.loose_texts)} texts have no image, which the other terms need. They are left out.")
             return records
+        records, given = splits.with_unpaired()
         if not len(records.captions) and records.label_counts().any():
             records = records.captioned_by_labels()
         own, held_out = dict.fromkeys(records.captions), splits.held_out_captions()
-        loose = [text for text in dict.fromkeys(splits.loose_texts) if text not in own and text not in held_out]
+        loose = [text for text in dict.fromkeys(given) if text not in own and text not in held_out]
         if not (every := [*own, *loose]):
             raise InputError(
                 f"{records.source} has no captions, and the text tower has to learn from some texts. Name a file with "

@@ -15,7 +15,7 @@ from vtssl.training import guards
 from vtssl.training.checkpoints import begin_model, read_progress
 from vtssl.training.job import Job, Kept
 from vtssl.training.start import await_start, is_resized, keep_start, saved_start, start_scores
-from vtssl.training.student import beside_teacher
+from vtssl.training.student import compare_with_teacher
 from vtssl.training.verdict import verdict
 from vtssl.training.wrong_pairs import check_pairs
 
@@ -52,7 +52,7 @@ def _run_stages(job: Job) -> None:
             processes.on_main(partial(_save, job, kept, is_finished=False))
     if "start" in kept or "fitted" in kept:
         log.info(verdict(kept | {"taken": job.progress.step}, config))
-    compared = beside_teacher(job)
+    compared = compare_with_teacher(job)
     processes.on_main(partial(_save, job, kept and kept | compared, is_finished=True))
     if early := job.budget.why_early(_reason(job, kept)):
         log.info(early)

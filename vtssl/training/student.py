@@ -18,6 +18,7 @@ from vtssl.training.job import BaseStage, Job, Kept
 from vtssl.training.pipeline import BatchPipeline
 from vtssl.training.recall import MOST_TO_FIT_BY, Recall
 from vtssl.training.start import recall_of
+from vtssl.training.verdict import beside_teacher
 
 # As multiples of the features' mean variance. The first is used when there is no validation set.
 RIDGES = (0.1, 0.01, 1.0)
@@ -72,7 +73,7 @@ def _regression(moments: Moments, ridge: float) -> tuple[Tensor, Tensor]:
     return weight, target_mean - weight @ z_mean
 
 
-def beside_teacher(job: Job) -> Kept:
+def compare_with_teacher(job: Job) -> Kept:
     """Says how much of its teacher's recall the finished student has. Every process must call it."""
     if not (job.teacher and job.val and job.val.records):
         return {}
@@ -80,9 +81,9 @@ def beside_teacher(job: Job) -> Kept:
     theirs = recall_of(job, config, job.teacher, frozen={side: frozen[name] for side, name in TARGETS.items()})()
     own = recall_of(job, config, frozen=frozen)()
     assert theirs and own
-    words = f"The student's validation mean recall is {own.score:.1%}, and its teacher's is {theirs.score:.1%}."
+    words = beside_teacher(recalls := {"teacher": theirs.score, "student": own.score})
     if theirs.score - own.score > 0.01:
         job.place.processes.warn(f"{words} More images and texts, even unpaired ones in data.unpaired, narrow the gap.")
     elif job.place.processes.is_main:
         log.info(words)
-    return {"teacher": theirs.score, "student": own.score}
+    return recalls

@@ -35,6 +35,10 @@ def verdict(kept: dict[str, Any], config: Config | None = None) -> str:
     return f"Kept the weights {way} step {kept['step']}. The validation {what} went from {start} to {best}."
 
 
+def beside_teacher(kept: dict[str, Any]) -> str:
+    return f"The student's validation mean recall is {kept['student']:.1%}, and its teacher's is {kept['teacher']:.1%}."
+
+
 def _of_classifier(kept: dict[str, Any]) -> str:
     words = f"The classifier is fitted to {kept['images']:,} images, and led by {kept['way']}."
     if folds := [f"{accuracy:.1%} by {kind}" for kind, accuracy in kept["folds"].items()][::-1]:

@@ -15,6 +15,7 @@ from vtssl.formats.vector_files import Block, Layout, VectorFormat, format_of
 from vtssl.inference.extraction import Extracted, extract_texts, in_order
 from vtssl.inference.gallery import Gallery, open_gallery
 from vtssl.inference.index import image_embeddings, image_features
+from vtssl.seeds import stable_hash
 from vtssl.settings.sections import Source
 from vtssl.threads import batched
 from vtssl.workflows.loading import load_on
@@ -65,9 +66,9 @@ def embed_texts(run: str, texts: Path, encoding: str, out: Path, projected: bool
 
 
 def _about(source: str, projected: bool) -> dict[str, str]:
-    """Not the whole path, or a URL with its signature, since the file gets passed on."""
-    name = Path(source.partition("?")[0]).name if "://" in source else Path(source).resolve().name
-    return {"source": ascii(name)[1:-1], "projected": str(projected).lower()}
+    """Only a hash of the whole path, since the file gets passed on."""
+    whole = source.partition("?")[0] if "://" in source else str(Path(source).resolve())
+    return {"source": f"{ascii(Path(whole).name)[1:-1]} {stable_hash(whole):x}", "projected": str(projected).lower()}
 
 
 def _replaces(kind: VectorFormat, out: Path, about: dict[str, str]) -> bool:

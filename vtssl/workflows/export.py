@@ -45,6 +45,8 @@ def export(run: Path, kind: str, out: Path, smaller: Smaller | None = None, over
         write_card(model, config, training, kind, unfinished, smaller or Smaller())
         for holder in [unfinished, *_tower_folders(unfinished)]:
             training.trained_on.without_sketches().write(holder)
+    if (behind := training.behind_teacher or 0) > 1:
+        log.warning(f"This student's validation mean recall is {behind:.1f} points below its teacher's.")
     if model.caption_decoder and kind != "captioner":
         log.warning(f"--format {kind} has no place for the caption decoder. --format captioner holds it.")
     log.info(f"Exported. Next: run the code in {out / 'README.md'}, which reproduces vtssl's results.")

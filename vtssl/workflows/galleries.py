@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import Any
 
 from vtssl.console import log
-from vtssl.evaluation.current import Sources
 from vtssl.inference.classification import class_names, classify_images
 from vtssl.inference.embedder import Embedder
 from vtssl.inference.filters import Where
@@ -60,6 +59,8 @@ def classify(
 def _probe_data_has_changed(model: Embedder) -> bool:
     if model.classifier() or not (model.probe_file and model.probe_file.exists()):
         return False
+    from vtssl.evaluation.current import Sources  # A search should not wait for its imports.
+
     return Sources().have_changed(StoredProbe.read(model.probe_file).fitted_on)
 
 

@@ -149,7 +149,8 @@ def _with_teachers_data(config: Config, own: OwnCode) -> Config:
     if has_data or not (config.teacher and (run := Run.at(config.teacher)).description.exists()):
         return config
     theirs, mine, usual = run.read_config().flat(), config.flat(), Config().flat()
-    keys = (f"data.{setting.name}" for setting in fields(Source))
+    typed = () if "data.train" in config.typed else config.typed  # A whole config.yaml has every key.
+    keys = {f"data.{setting.name}" for setting in fields(Source)}.difference(typed)
     return config.changed({key: theirs[key] for key in keys if mine[key] == usual[key] != theirs[key]})
 
 

@@ -16,7 +16,7 @@ from vtssl.data.sources.trained_on import TrainedOn
 from vtssl.errors import InputError, needs_extra
 from vtssl.export.card import Smaller
 from vtssl.export.dimensions import MOST_TO_FIT, fit_maps
-from vtssl.export.graphs import describe_graphs
+from vtssl.export.graphs import describe_graphs, save_classifier
 from vtssl.export.proof import Judge, Proof, embedded
 from vtssl.network.loading import load
 from vtssl.network.model import Model
@@ -71,6 +71,7 @@ class Shrinking:
 
     def finish(self, exported: Model, folder: Path) -> Proof:
         """Once the graphs of `narrowed` are in the folder."""
+        save_classifier(self._model, folder)  # A probe knows the full model, and its features have not changed.
         if self._smaller.int8:
             self._quantise(exported, folder)
         proof = self._judge.proof(folder, self._teacher())

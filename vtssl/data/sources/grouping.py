@@ -1,8 +1,6 @@
 """Which records are a group, such as the photographs of one product, so that one of them gives the others away."""
 
 import numpy as np
-from scipy.sparse import coo_array
-from scipy.sparse.csgraph import connected_components
 
 from vtssl.data.records import Records, as_captions, first_rows
 from vtssl.seeds import stable_hash
@@ -13,6 +11,8 @@ A_FEW = 10
 
 def find_groups(records: Records, by_captions: bool) -> None:
     """Sets `groups` from the records' ids. If there are none, and `by_captions`, a few with equal captions are one."""
+    from scipy.sparse import coo_array, csgraph  # A search of a folder should not wait for it.
+
     pictures, (ids, rows) = records.first_copies(), records.ids()
     if len(ids):
         records.keep_ids(_are_particular(ids, pictures[rows]))
@@ -21,7 +21,7 @@ def find_groups(records: Records, by_captions: bool) -> None:
         ids, rows = _shared_captions(records, pictures)
     count, nodes = len(records), np.unique(ids, return_inverse=True)[1]
     links = coo_array((np.ones(len(ids)), (pictures[rows], count + nodes)), (count + len(ids),) * 2)
-    group = connected_components(links, directed=False)[1][pictures]
+    group = csgraph.connected_components(links, directed=False)[1][pictures]
     # The highest, since an image that cannot be read has 0.
     digests = np.zeros(count + len(ids), np.int64)
     np.maximum.at(digests, group, records.pictures)

@@ -19,7 +19,7 @@ from vtssl.data.sources.marks import marked_keys, without_marked
 from vtssl.data.sources.parts import only_part
 from vtssl.data.sources.readers import dataset
 from vtssl.data.sources.shards.catalogue import Catalogue, catalogues, is_url
-from vtssl.data.sources.unpaired import with_images_only, with_unpaired
+from vtssl.data.sources.unpaired import with_images_only
 from vtssl.errors import InputError
 from vtssl.registry import Needs
 from vtssl.settings.sections import Source
@@ -151,7 +151,6 @@ class ListedSplits:
             )
         listing = listing.with_labels() if self._labels and listing.with_labels else listing
         if data.needs.unpaired:
-            listing = with_unpaired(listing, data) if split == "train" else listing
             listing = with_images_only(listing, self.loose_texts if split == "train" else [])
         return without_marked(listing, self._marked, self._data.warn_once if split == "train" else None)
 

@@ -5,17 +5,19 @@ from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
+from itertools import chain
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from vtssl.data.records import Records
+from vtssl.data.records import Records, Row
 from vtssl.data.sources.copies import shared
 from vtssl.data.sources.earlier_splits import earlier_training_sets
 from vtssl.data.sources.holding_out import held_out
 from vtssl.data.sources.listed_splits import ListedSplits
-from vtssl.data.sources.listing import AlsoVal, Request
+from vtssl.data.sources.listing import AlsoVal, Listing, Request
 from vtssl.data.sources.trained_on import NOTHING, TrainedOn
+from vtssl.data.sources.unpaired import unpaired_rows, with_images_only
 from vtssl.errors import InputError, TooFewLeft
 from vtssl.registry import Needs
 from vtssl.settings.sections import Source
@@ -145,12 +147,31 @@ class Splits(ListedSplits):
         others = () if self._data.allow_overlap else self._others()
         return {digest for _, records in others for digest in records.digests.tolist() if digest}
 
+    def with_unpaired(self) -> tuple[Records, list[str]]:
+        """The training set with the images of data.unpaired, and the texts that have no image. None is held out."""
+        records, texts = self.train, list(self.loose_texts)
+        if self._data.unpaired:
+            extra = with_images_only(
+                Listing(self._data.unpaired, unpaired_rows(self._data.unpaired, self._data)), texts
+            )
+            if rows := list(extra.rows):
+                own = (Row("", record) for record in records)
+                records = self.indexed("train", Listing(records.source, chain(own, rows)))
+                for other in () if self._data.allow_overlap else self._held_out_sets():
+                    records = records.select(
+                        ~records.with_copies(shared(other, records)[1] | records.sharing_ids(other))
+                    )
+        return records, texts
+
     def held_out_captions(self) -> set[str]:
-        """Those of the validation and the test set, as far as these can be read."""
-        others = [records for _, records in self._others()]
+        return {caption for records in self._held_out_sets() for caption in records.captions}
+
+    def _held_out_sets(self) -> list[Records]:
+        """The validation and the test set, even published ones, as far as they can be read."""
+        others = [records for name, records in self._others() if name == "test"]
         with suppress(InputError):
             others += filter(None, [self.val])
-        return {caption for records in others for caption in records.captions}
+        return others
 
     def earlier_training_sets(self) -> Iterator[Records]:
         return earlier_training_sets(self.listed("train"), self._data, holds_out=self.holds_out)

@@ -1,7 +1,6 @@
 """Images without captions and texts without images, from which only a teacher's student can learn."""
 
 from collections.abc import Iterator
-from itertools import chain
 from pathlib import Path
 
 from vtssl.data.images.decoding import NO_NAME, StoredImage
@@ -10,11 +9,6 @@ from vtssl.data.sources.formats import open_source
 from vtssl.data.sources.listing import Listing, Request
 from vtssl.data.sources.readers.text import read_lines
 from vtssl.errors import InputError
-
-
-def with_unpaired(listing: Listing, data: Request) -> Listing:
-    """The rows of data.unpaired follow the listing's own."""
-    return listing._replace(rows=chain(listing.rows, _rows(data.unpaired, data))) if data.unpaired else listing
 
 
 def with_images_only(listing: Listing, texts: list[str]) -> Listing:
@@ -30,7 +24,7 @@ def with_images_only(listing: Listing, texts: list[str]) -> Listing:
     return listing._replace(rows=rows())
 
 
-def _rows(source: str, data: Request) -> Iterator[Row]:
+def unpaired_rows(source: str, data: Request) -> Iterator[Row]:
     if source.lower().endswith(".txt"):
         lines = enumerate(read_lines(Path(source), data.encoding), 1)
         return (Row(f"line {n} of {source}", Record(StoredImage(NO_NAME, ""), [line])) for n, line in lines)

@@ -61,26 +61,31 @@ def visible_files(folder: Path) -> Iterator[tuple[str, list[str]]]:
         yield "".join(f"{part}/" for part in Path(parent).relative_to(folder).parts), sorted(filter(is_visible, files))
 
 
-def image_files(folder: Path, warn: bool = True) -> Iterator[tuple[str, str | None]]:
+def image_files(folder: Path, warn: bool = True, warn_if_none: bool = True) -> Iterator[tuple[str, str | None]]:
     """Each image below `folder` and its caption file, as relative paths."""
-    endings = Counter[str]()
+    endings, has_images = Counter[str](), False
     for above, files in visible_files(folder):
         # Where an image has both, the .txt counts.
         listed = [name for ending in (".caption", ".txt") for name in files if name.lower().endswith(ending)]
         texts = {_NFC(name.rpartition(".")[0]): above + name for name in listed}
         texts = {stem.casefold(): text for stem, text in texts.items()} | texts
-        unused = {above + name for name in files if not is_image_name(name)}
-        for name in filter(is_image_name, files):
-            stem = (whole := _NFC(name)).rpartition(".")[0]
-            text = next(filter(None, map(texts.get, (whole, stem, whole.casefold(), stem.casefold()))), None)
+        images = list(filter(is_image_name, files))
+        unused, has_images = {above + name for name in set(files).difference(images)}, has_images or bool(images)
+        for name in images:
+            text = _caption_file(name, texts) if texts else None
             unused.discard(text or "")
             yield above + name, text
         endings.update(Path(name).suffix.lower() or "with no ending" for name in unused)
-    if endings and warn:
+    if endings and warn and (has_images or warn_if_none):
         counts = ", ".join(f"{count} {ending}" for ending, count in endings.most_common(8))
         log.warning(
             f"Files in {folder} that are neither images of a known ending nor their captions are passed over: {counts}."
         )
+
+
+def _caption_file(image: str, texts: dict[str, str]) -> str | None:
+    stem = (whole := _NFC(image)).rpartition(".")[0]
+    return next(filter(None, map(texts.get, (whole, stem, whole.casefold(), stem.casefold()))), None)
 
 
 def is_visible(name: str) -> bool:
