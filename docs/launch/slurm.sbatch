@@ -12,7 +12,7 @@ set -euo pipefail
 MAIN=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | sed -n 1p)
 export MAIN PROCESSES=$((SLURM_NNODES * SLURM_GPUS_ON_NODE))
 
-# In single quotes, so that each machine fills in its own rank.
-srun bash -c 'exec accelerate launch --config_file docs/launch/several-machines.yaml \
+# In single quotes, so that each machine fills in its own rank. Some releases of Slurm do not pass the CPUs on to srun.
+srun --cpus-per-task "$SLURM_CPUS_PER_TASK" bash -c 'exec accelerate launch --config_file docs/launch/several-machines.yaml \
   --num_machines "$SLURM_NNODES" --num_processes "$PROCESSES" \
   --machine_rank "$SLURM_NODEID" --main_process_ip "$MAIN" scripts/pretrain.py "$@"' _ "$@"

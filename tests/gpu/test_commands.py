@@ -110,6 +110,11 @@ def test_pretrained_towers_get_no_kernels_from_the_hub(towers, tmp_path, devices
     assert not any(getattr(module, "use_kernels", False) for module in model.modules())
 
 
+def test_a_student_learns_from_its_teacher(trained, scenes, tmp_path, devices_used, caplog):
+    changes = {"teacher": str(trained), "objective.distillation": 1, "head.start": "fitted", "head.shared": False}
+    trains_and_evaluates(lambda out, own: tiny(scenes, out, changes | own), tmp_path, devices_used, caplog)
+
+
 def test_a_run_resumes_on_the_gpu_and_then_on_the_cpu(scenes, tmp_path):
     settings = TEN | {"text.dropout": 0.0}
     crash(tiny(scenes, tmp_path / "run", settings | ON_GPU), at=4)

@@ -111,6 +111,24 @@ def test_two_launchers_train_one_model_and_killing_one_ends_the_other(isolated, 
         assert "Another process of this run has ended" in finish(first, 1)
 
 
+@pytest.mark.parametrize("change", ["none", "image", "missing"])
+def test_machines_may_differ_in_their_paths_but_not_in_their_data(change, own_scenes, flags, tmp_path):
+    first, second, *_ = sorted((shutil.copytree(own_scenes, tmp_path / "disk1") / "train2017").iterdir())[10:]
+    (tmp_path / "disk0").symlink_to(own_scenes)
+    if change != "none":
+        shutil.copy(second, first) if change == "image" else first.unlink()
+    script = tmp_path / "own_disk.py"
+    root = f"{str(tmp_path / 'disk')!r} + os.environ['RANK']"
+    script.write_text(
+        "import os, sys\nfrom vtssl.cli import main\n"
+        f"sys.exit(main(['pretrain', *sys.argv[1:], '--data.root', {root}]))"
+    )
+    with ranks(2, script, *flags) as processes:
+        outputs = [finish(process, 0 if change == "none" else 2) for process in processes]
+    assert ("do not have the same training data" in " ".join(outputs[0].split())) == (change != "none")
+    assert steps_logged(tmp_path / "run") == (10 if change == "none" else 0)
+
+
 def test_processes_that_cannot_meet_are_refused(flags):
     done = run_forked(PRETRAIN, *flags, env={"WORLD_SIZE": "2"})
     assert (done.returncode, "unset WORLD_SIZE" in done.stderr) == (2, True), done.stderr

@@ -3,6 +3,7 @@
 import logging
 import re
 import shutil
+import signal
 from types import SimpleNamespace
 
 import colours
@@ -10,7 +11,7 @@ import pytest
 import torch
 from colours import adapt
 from crashing import crash
-from launching import PRETRAIN, run_ranks
+from launching import PRETRAIN, run_forked, run_ranks
 from support import assert_same_weights, column, tiny, weights
 
 import vtssl
@@ -114,6 +115,34 @@ def test_the_sigmoid_still_tells_pairs_from_others_after_a_softmax_loss(unbroken
     images = [settings["data.val"].with_suffix("") / f"{number}.png" for number in (0, 63)]
     chances = vtssl.load(unbroken).similarity(images, ["dog two red", "ball a beside"], logits=True).sigmoid()
     assert chances.diagonal().min() > 1 / 64 > chances.flip(0).diagonal().max()
+
+
+KILLED = """
+import os, pkgutil, signal, sys
+from vtssl.cli import main
+owner, name, calls = pkgutil.resolve_name(sys.argv[1]), sys.argv[2], iter(range(int(sys.argv[3]), -1, -1))
+real = getattr(owner, name)
+setattr(owner, name, lambda *own: real(*own) if next(calls) else os.kill(os.getpid(), signal.SIGKILL))
+main(["pretrain", *sys.argv[4:]])
+"""
+
+
+@pytest.mark.parametrize(
+    "moment",
+    [
+        ("vtssl.training.text_head", "_fitted", 0),
+        ("vtssl.training.stages", "_revised", 0),
+        ("vtssl.training.stages", "_revised", 1),
+        ("vtssl.training.validation:Validator", "after_step", 12),
+        ("vtssl.training.validation:Validator", "after_step", 41),
+    ],
+    ids=["in the fit", "after the fit", "after the heads", "in the heads", "in the blocks"],
+)
+def test_a_process_that_is_killed_resumes_bit_for_bit(moment, settings, unbroken, tmp_path):
+    (script := tmp_path / "killed.py").write_text(KILLED)
+    done = run_forked(script, *moment, *flags(settings), "--out", tmp_path / "run")
+    assert done.returncode == -signal.SIGKILL, done.stderr
+    assert_same_weights(vtssl.pretrain(adapt(settings, tmp_path / "run")), unbroken)
 
 
 @pytest.mark.parametrize("step", [0, 7, 24, 27, 63], ids=["before any", "heads", "between", "early in blocks", "last"])

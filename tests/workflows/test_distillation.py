@@ -4,6 +4,7 @@ import shutil
 import numpy as np
 import pytest
 import torch
+from launching import PRETRAIN, run_ranks
 from support import assert_same_weights, column, metrics, settings_file, tiny
 from text_models import save_text_model
 
@@ -106,6 +107,14 @@ def test_it_resumes_exactly_in_micro_batches_with_workers_and_only_with_the_same
         vtssl.pretrain(student("distill", own_run, fixed | {"train.steps": 9}))
 
 
+def test_two_processes_log_the_losses_of_one(student, trained, tmp_path):
+    fixed = {"head.dim": 8, "head.shared": False, "text.dropout": 0.0, "train.batch_size": 7}
+    file = settings_file(student("distill", trained, fixed), tmp_path / "s.yaml")
+    alone = vtssl.pretrain(vtssl.Config.load(file, {"out": tmp_path / "alone"}))
+    run_ranks(2, PRETRAIN, "--config", file)
+    assert column(tmp_path / "student", "distillation") == pytest.approx(column(alone, "distillation"), abs=1e-3)
+
+
 @pytest.fixture
 def mixed(scenes, tmp_path):
     """Twenty pairs, ten images with no caption and three texts with no image, of which one is a validation caption."""
@@ -172,12 +181,11 @@ def test_a_student_is_never_scored_on_what_its_teacher_trained_on(student, train
     assert TrainedOn.read(run / "model").has(Splits(Data(root=str(scenes))).train).all()
 
 
-def test_a_dry_run_and_a_time_limit_work(student, trained, command, tmp_path):
-    file = settings_file(
-        student("distill-text", trained, {"train.steps": None, "train.minutes": 2}), tmp_path / "s.yaml"
-    )
-    assert "Train the text tower" in command("pretrain", "--config", file, "--dry-run").out
-    assert command("pretrain", "--config", file).code == 0
+def test_a_dry_run_and_a_time_limit_work(bert, trained, command):
+    words = ["pretrain", "--config", "distill-text", "--teacher", trained, "--text.name", bert, "--train.minutes", 5]
+    assert "Train the text tower" in command(*words, "--dry-run").out
+    assert "its teacher's is" in " ".join(command(*words).err.split())
+    assert "its teacher's is" in " ".join(command("evaluate", "runs/distill-text").out.split())
 
 
 @pytest.mark.parametrize(

@@ -75,7 +75,7 @@ def starting_model(
 def _student(config: Config, captions: Iterable[str], teacher: Model) -> Model:
     for key, own in _of_teacher(teacher, config).items():
         if config.flat()[key] != own and key != "objective.temperature":
-            raise InputError(f"{key} must be {own}, as the teacher's is. For fewer dimensions, see `vtssl export`.")
+            raise InputError(f"{key} must be {own}, to match the teacher. Leave it unset.")
     runs = {
         side: load(own.name) for side, own in config.towers.items() if is_run(own.name) and own.name != config.teacher
     }

@@ -8,8 +8,10 @@ from contextlib import contextmanager
 import torch
 
 from vtssl.console import log
+from vtssl.data.sampling.samplers import Sampler
 from vtssl.errors import Error, InputError, first_line, is_out_of_memory
 from vtssl.runtime.distributed import Processes
+from vtssl.seeds import stable_hash
 from vtssl.settings.config import Config
 from vtssl.training.progress import Progress
 from vtssl.training.step import Outcome
@@ -115,6 +117,26 @@ def check_device(config: Config, device: torch.device, processes: Processes) -> 
             "Apple's GPU has no attention dropout in a pass without gradients, which train.micro_batch_size needs. "
             "Set --text.dropout 0, or --device cpu."
         )
+
+
+def check_same_data(samplers: dict[str, Sampler | None], processes: Processes) -> None:
+    """By content, since each machine may keep its copy under another path. A stream is known only by its size."""
+
+    def content(sampler: Sampler | None) -> tuple[int, int]:
+        if not (sampler and (own := sampler.records)):
+            return sampler.epoch_size if sampler else 0, 0
+        parts = own.digests.tobytes(), bytes(own.captions.data), own.caption_counts().tobytes()
+        return len(own), stable_hash(*parts, own.label_fingerprint())
+
+    for name, sampler in samplers.items() if processes.count > 1 else ():
+        first, *others = processes.collect(content(sampler))
+        if odd := next(((rank, own) for rank, own in enumerate(others, 1) if own != first), None):
+            rank, (count, _) = odd
+            why = "as many, but other images, captions or labels, or another order" if count == first[0] else count
+            raise InputError(
+                f"The processes do not have the same {name} data. Process 0 has {first[0]} examples, and process "
+                f"{rank} has {why}. Give every machine the whole of the same files; vtssl divides them itself."
+            )
 
 
 def check_length(config: Config, steps: int, processes: Processes) -> None:

@@ -102,6 +102,7 @@ def launch_run(config: Config, own: OwnCode, started: float, show_plan: Callable
     splits = Splits(asked.data, asked.task.needs, datasets=own.datasets, trained_on=trained_on)
     sampler = _training_sampler(task_of(asked), splits, earlier, processes.warn)
     val = _validation_sampler(task_of(asked), splits, processes, has_started=earlier is not None)
+    guards.check_same_data({"training": sampler, "validation": val}, processes)
     if is_new and asked.train.fit_to_data and asked.has_captions and sampler.records:
         layers = replace(layers, data=reader_of(sampler.records.captions, asked, layers.user, processes.warn))
         asked = layers.config().resolved()
