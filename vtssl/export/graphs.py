@@ -138,7 +138,7 @@ def _export(side: _Side, example: dict[str, Tensor], other: dict[str, Tensor], f
             names = ["features", "projected"][-len(expected) :]
             shapes = dict.fromkeys(example, free)
             # transformers checks some inputs with this operator, which the exporter does not know.
-            checks = {torch.ops.aten._is_all_true.default: lambda is_true: opset18.Identity(is_true)}
+            checks: dict = {torch.ops.aten._is_all_true.default: lambda is_true: opset18.Identity(is_true)}
             graph = torch.onnx.export(
                 side,
                 kwargs=example,
