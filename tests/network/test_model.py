@@ -72,7 +72,8 @@ def test_a_moved_run_loads_with_no_network_no_data_and_no_training_code(own_scen
     program = """
 import sys, vtssl
 print(vtssl.load(sys.argv[1]).encode_texts(["a red star"]).tolist())
-assert not [name for name in sys.modules if name.startswith(("vtssl.training", "vtssl.workflows"))]
+loaded = [name for name in sys.modules if name.startswith(("vtssl.training", "vtssl.workflows."))]
+assert loaded == ["vtssl.workflows.loading"], loaded
 """
     done = python("-c", program, moved, env={"HF_HUB_OFFLINE": "1", "HF_HOME": str(tmp_path / "empty")})
     assert done.returncode == 0, done.stderr

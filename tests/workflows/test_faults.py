@@ -125,12 +125,12 @@ def test_running_out_of_memory_gives_one_line_and_leaves_nothing(
 def test_sigterm_leaves_no_partial_file(name, trained, tmp_path):
     (tmp_path / "texts.txt").write_text("a star beside a circle\n" * 10**6)
     own = {
-        "embed": [trained, "--texts", "../texts.txt"],
-        "export": [trained, "--format", "onnx"],
-        "prepare": ["scenes"],
+        "embed": [trained, "--texts", "../texts.txt", "--out", "out.npz"],
+        "export": [trained, "--format", "onnx", "--out", "out"],
+        "prepare": ["scenes", "--out", "out"],
     }
     (folder := tmp_path / "work").mkdir()
-    with subprocess.Popen([sys.executable, "-m", "vtssl", name, *own[name], "--out", "out"], cwd=folder) as process:
+    with subprocess.Popen([sys.executable, "-m", "vtssl", name, *own[name]], cwd=folder) as process:
         while not any(folder.iterdir()) and process.poll() is None:
             time.sleep(0.01)
         time.sleep(0.2)

@@ -96,8 +96,7 @@ class Encoder:
     @cached_property
     def _tokenizer(self) -> Tokenizer:
         tokenizer = Tokenizer.from_file(str(self.folder / "tokenizer.json"))
-        # "[SEP]" in a text is those five characters, except to open_clip.
-        tokenizer.encode_special_tokens = not self.preprocessing.get("open_clip")
+        tokenizer.encode_special_tokens = True  # "[SEP]" in a text is those five characters.
         return tokenizer
 
 

@@ -199,7 +199,8 @@ def test_columns_reach_search_and_embed(folder, aligned, command):
     reading = ["--images", path, "--data.images", folder]
     hits = json.loads(command("search", model, *reading, "a mug", "--json", "--top", 99, "--html", "a.html").out)
     titles = {str(folder / name): title for title, names in PRODUCTS.items() for name in names}
-    assert {hit["image"]: hit["fields"]["Title"] for hit in hits} == titles
+    assert sorted(hit["fields"]["Title"] for hit in hits) == sorted(PRODUCTS)
+    assert all(hit["fields"]["Title"] == titles[hit["image"]] for hit in hits)
     assert "Mug, no. 7" in (folder / "a.html").read_text()
     assert command("embed", model, *reading, "--out", "a.npz").code == 0
     with np.load("a.npz") as stored:

@@ -110,6 +110,8 @@ class _OpenClipTokenizer(Tokenizer):
 
     def __init__(self, inner: Any) -> None:
         self.inner, self.max_length = inner, inner.context_length
+        if hasattr(inner, "tokenizer"):
+            inner.tokenizer.split_special_tokens = True  # "</s>" in a caption is those four characters.
 
     def __call__(self, texts: Sequence[str]) -> dict[str, Tensor]:
         return {"input_ids": self.inner(list(map(encodable, texts)))}
