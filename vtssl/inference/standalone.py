@@ -1,6 +1,6 @@
 """Encodes images and texts with the ONNX model in this folder.
 
-It needs `pip install onnxruntime tokenizers pillow numpy`, and nothing else.
+It needs `pip install onnxruntime 'tokenizers<1' pillow numpy`, and nothing else.
 
     from encode import Encoder
 
@@ -20,7 +20,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
-from onnxruntime import InferenceSession
+from onnxruntime import InferenceSession, SessionOptions
 from PIL import Image
 from tokenizers import Tokenizer
 
@@ -90,7 +90,9 @@ class Encoder:
 
     def run(self, graph: str, inputs: dict[str, np.ndarray]) -> list[np.ndarray]:
         if graph not in self._sessions:
-            self._sessions[graph] = InferenceSession(self.folder / f"{graph}.onnx")
+            # Each graph has its own threads, which would go on spinning and slow the next graph down.
+            (options := SessionOptions()).add_session_config_entry("session.force_spinning_stop", "1")
+            self._sessions[graph] = InferenceSession(self.folder / f"{graph}.onnx", options)
         return self._sessions[graph].run(None, inputs)
 
     @cached_property
