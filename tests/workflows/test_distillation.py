@@ -208,3 +208,9 @@ def test_a_teacher_needs_both_towers_and_a_student_some_texts(student, trained, 
         vtssl.pretrain(student("distill", masked_run, {"data.root": scenes}))
     with pytest.raises(vtssl.Error, match=r"--data\.unpaired"):
         vtssl.pretrain(student("distill", trained, {"data.train": scenes / "train2017", "data.val_share": 0}))
+
+
+def test_an_empty_source_of_unpaired_data_is_refused(scenes, tmp_path):
+    (tmp_path / "queries.txt").write_text("\n \n")
+    with pytest.raises(vtssl.Error, match="holds no image and no text"):
+        Splits(Data(root=str(scenes), unpaired=str(tmp_path / "queries.txt"))).with_unpaired()

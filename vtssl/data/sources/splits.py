@@ -154,7 +154,9 @@ class Splits(ListedSplits):
             extra = with_images_only(
                 Listing(self._data.unpaired, unpaired_rows(self._data.unpaired, self._data)), texts
             )
-            if rows := list(extra.rows):
+            if not (rows := list(extra.rows)) and len(texts) == len(self.loose_texts):
+                raise InputError(f"data.unpaired is {self._data.unpaired}, which holds no image and no text.")
+            if rows:
                 own = (Row("", record) for record in records)
                 records = self.indexed("train", Listing(records.source, chain(own, rows)))
                 for other in () if self._data.allow_overlap else self._held_out_sets():
