@@ -1,20 +1,19 @@
 """The stage `fit_student`, which regresses the teacher's embeddings on the student's features, and the two's scores."""
 
-import math
-from contextlib import closing
 from itertools import product
 
 import torch
 from torch import Tensor
 
-from vtssl.console import log, track
+from vtssl.console import log
 from vtssl.errors import InputError
 from vtssl.network.heads.canonical import Moments
 from vtssl.network.teacher import TARGETS
-from vtssl.network.towers.base import AT_ONCE
 from vtssl.network.trainable import set_head
 from vtssl.tasks.base import task_of
+from vtssl.tasks.batch import Batch
 from vtssl.training.job import BaseStage, Job, Kept
+from vtssl.training.moments import gather_moments
 from vtssl.training.pipeline import BatchPipeline
 from vtssl.training.recall import MOST_TO_FIT_BY, Recall
 from vtssl.training.start import recall_of
@@ -45,25 +44,19 @@ class FitStudent(BaseStage):
         return {}
 
     def _moments(self, data: BatchPipeline) -> dict[str, Moments]:
-        job, model, steps, processes = self.job, self.job.model, self.stage.steps, self.processes
+        job, model = self.job, self.job.model
         sides = ["text"] if self.config.keeps_teachers_images else ["image", "text"]
         moments = {side: Moments(model.tower(side).width, model.head_settings.dim) for side in sides}
-        at_once = min(job.pairs_at_once(self.config), AT_ONCE["image"])
-        with closing(data.batches(range(steps))) as batches:
-            for batch, _ in track(batches, "Fitting the heads to the teacher", steps, show=processes.is_main):
-                count = math.ceil(len(batch.keys) / batch.pairs_per_x / at_once)
-                for chunk, side in product([batch.chunk(index, count) for index in range(count)], sides):
-                    with model.inferring(job.launch.precision):
-                        encode = model.tower(side).features
-                        z = encode(chunk.x) if side == "image" else chunk.encode_signal(encode)
-                    moments[side].add(z.float(), chunk.targets[TARGETS[side]])
-                if job.budget.ends_a_pass(job.plan, self.index):
-                    break
-        for own in moments.values():
-            if processes.count > 1:  # Not every device has float64.
-                own.combine(lambda sums: processes.sum(sums.to(model.device)).cpu())
-            if not all(part.isfinite().all() for part in own.read()):
-                raise InputError("The teacher or the towers give features that are not finite.")
+
+        def add(chunk: Batch) -> None:
+            for side, own in moments.items():
+                with model.inferring(job.launch.precision):
+                    encode = model.tower(side).features
+                    z = encode(chunk.x) if side == "image" else chunk.encode_signal(encode)
+                own.add(z.float(), chunk.targets[TARGETS[side]])
+
+        if not gather_moments(self, data, "Fitting the heads to the teacher", moments.values(), add):
+            raise InputError("The teacher or the towers give features that are not finite.")
         return moments
 
 
