@@ -16,6 +16,7 @@ from vtssl.storage.runs import Run
 from vtssl.training.checkpointer import Writer
 from vtssl.training.checkpoints import begin_checkpoint
 from vtssl.training.module import TrainingModule
+from vtssl.training.parallel import Parallel
 from vtssl.training.progress import Progress
 from vtssl.training.step import Step
 
@@ -28,7 +29,7 @@ def main() -> None:
     restart_keeping_freed_memory([])
     config = Config.load(given.config).resolved()
     module = TrainingModule(starting_model(config).to(choose_device("auto", True)), config).prepare()
-    step, progress, writer = Step(module, module, config), Progress(), Writer()
+    step, progress, writer = Step(Parallel(module), config), Progress(), Writer()
     for weight in module.parameters():
         weight.grad = torch.zeros_like(weight) if weight.requires_grad else None
     step.optimizer.step()

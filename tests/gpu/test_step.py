@@ -24,8 +24,8 @@ from support import ROOT, column, settings_file, tiny, weights
 from torch.distributed.utils import _to_kwargs
 
 import vtssl
-from vtssl.runtime import launch
 from vtssl.runtime.distributed import Processes
+from vtssl.training import parallel
 
 pytestmark = pytest.mark.gpu
 ON_GPUS = {"CUDA_VISIBLE_DEVICES": os.environ.get("CUDA_VISIBLE_DEVICES", "0,1")}
@@ -122,9 +122,13 @@ def test_a_step_waits_once_under_ddp_too(pairs, monkeypatch):
             return waits_of_a_step(*prepared({}, torch.float32, device=DEVICE, wrap=wrap))
         return waits_of_a_step(*prepared_task(pairs, device=DEVICE, wrap=wrap, dtype=torch.float32))
 
-    monkeypatch.setattr(launch, "DistributedDataParallel", InputsAsInDdp)
-    assert len(found := waits(launch.Place(DEVICE, Processes(0, 2)).data_parallel)) == 1, found
-    assert len(waits(lambda module: InputsAsInDdp(module, device_ids=[0]))) > 1
+    def among_two(module, _):
+        return parallel.Parallel(module, Processes(0, 2))
+
+    monkeypatch.setattr(parallel, "DistributedDataParallel", InputsAsInDdp)
+    assert len(found := waits(among_two)) == 1, found
+    monkeypatch.setattr(parallel, "DistributedDataParallel", lambda module, **_: InputsAsInDdp(module, [0]))
+    assert len(waits(among_two)) > 1
 
 
 def test_tensors_of_two_devices_do_not_mix():

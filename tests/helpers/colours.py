@@ -51,3 +51,8 @@ def settings(model, folder, shuffled=False):
 
 def adapt(settings, out, changes=None):
     return vtssl.Config.load("adapt", settings | {"out": out} | (changes or {}))
+
+
+def flags(settings):
+    words = (word for key, value in settings.items() for word in (f"--{key}", "null" if value is None else value))
+    return ["--config", "adapt", *map(str, words)]

@@ -10,6 +10,7 @@ from vtssl.runtime.distributed import ALONE
 from vtssl.runtime.launch import join_launch
 from vtssl.tasks.batch import Batch
 from vtssl.training.module import TrainingModule
+from vtssl.training.parallel import Parallel
 from vtssl.training.step import Step
 
 TEXTS = [f"a {'big ' * row}star" for row in range(7)]
@@ -21,12 +22,12 @@ _THEIR_NAMES = {
 }
 
 
-def ours(folder, micro_batch_size, wrap=lambda module: module, processes=ALONE):
+def ours(folder, micro_batch_size, processes=ALONE):
     settings = {"objective.bound": "sigmoid", "objective.inverse": 0, "train.micro_batch_size": micro_batch_size}
     config, model = vtssl.Config.load("coco", settings | {"train.batch_size": 7}), vtssl.load(folder)
     module, share = TrainingModule(model, config).double().prepare(), processes.share(7)
     batch = Batch(PIXELS, model.tokenize(TEXTS), torch.arange(7)[:, None]).map(lambda t: t[share.start : share.stop])
-    found = {"loss": processes.sum(Step(module, wrap(module), config, processes).backward(batch, 0)["loss"])}
+    found = {"loss": processes.sum(Step(Parallel(module, processes), config, processes).backward(batch, 0)["loss"])}
     for name, weight in model.named_parameters():
         for own, their in _THEIR_NAMES.items():
             name = name.replace(own, their)
@@ -46,5 +47,5 @@ def theirs(folder):
 
 
 if __name__ == "__main__":
-    device, processes = place = join_launch()
-    torch.save(ours(sys.argv[1], 2, place.data_parallel, processes), f"{sys.argv[2]}/{processes.rank}.pt")
+    processes = join_launch().processes
+    torch.save(ours(sys.argv[1], 2, processes), f"{sys.argv[2]}/{processes.rank}.pt")

@@ -12,10 +12,12 @@ from vtssl.data.records import Records, document
 from vtssl.network.starting import starting_model
 from vtssl.runtime.distributed import ALONE
 from vtssl.runtime.launch import join_launch
+from vtssl.runtime.sharded import whole
 from vtssl.tasks.base import task_of
 from vtssl.tasks.batch import Batch
 from vtssl.training.loader import Loader
 from vtssl.training.module import TrainingModule
+from vtssl.training.parallel import Parallel, Sharded
 from vtssl.training.step import Step
 
 ROWS = 11  # Neither two processes nor any micro-batch divides it evenly.
@@ -52,16 +54,23 @@ OBJECTIVES = {
         "data.image_size": 32,
         "image.patch_dropout": 0.5,
     },
+    "activations recomputed": {"train.checkpoint_activations": True},
+    "adapters": {"image.lora_rank": 2, "text.lora_rank": 2},
+    "last blocks": {"image.trainable_blocks": 2, "text.trainable_blocks": 0},
     "inverse alone": VIEWS | {"objective.contrastive": 0},
 }
 
 
-def prepared(
-    changes, dtype=torch.float64, precision="fp32", device="cpu", wrap=lambda x: x, processes=ALONE, terms=None
-):
+def prepared(changes, dtype=torch.float64, precision="fp32", device="cpu", wrap=Parallel, processes=ALONE, terms=None):
     """A step, and this process's share of the batch."""
-    config = tiny(None, "unused", {"train.batch_size": ROWS, "objective.inverse": 0.3} | changes).resolved()
+    parts = {key: value for key, value in changes.items() if key.endswith(("lora_rank", "trainable_blocks"))}
+    others = {key: value for key, value in changes.items() if key not in parts}
+    config = tiny(None, "unused", {"train.batch_size": ROWS, "objective.inverse": 0.3} | others).resolved()
     model = starting_model(config, CAPTIONS)
+    if parts:  # They are for pretrained towers.
+        config = config.changed(
+            parts | {"image.pretrained": True, "text.pretrained": True, "text.vocabulary_size": None}
+        )
     with torch.no_grad():
         # timm starts each block's last BatchNorm at zero, which would make most gradients zero.
         for parameter in model.parameters():
@@ -82,7 +91,7 @@ def prepared(
     module = TrainingModule(model.to(device), config, precision, terms or {}).to(dtype).prepare()
     share = batch.chunk(processes.rank, processes.count)
     share = share.map(lambda rows: rows.to(device))._replace(targets=share.targets)
-    return Step(module, wrap(module), config, processes), share
+    return Step(wrap(module, processes), config, processes), share
 
 
 TEXT_TASKS = {
@@ -94,7 +103,7 @@ TEXT_TASKS = {
 }
 
 
-def prepared_task(pairs, changes=None, device="cpu", wrap=lambda x: x, processes=ALONE, dtype=torch.float64):
+def prepared_task(pairs, changes=None, device="cpu", wrap=Parallel, processes=ALONE, dtype=torch.float64):
     """The same for a text tower alone. Its rows have unequal numbers of targets."""
     settings = {"data.pairs": pairs, "train.batch_size": ROWS} | (changes or {})
     config = one_tower(TEXT_TASKS[pairs], None, "unused", settings).resolved()
@@ -106,11 +115,11 @@ def prepared_task(pairs, changes=None, device="cpu", wrap=lambda x: x, processes
     collator, sampler = task_of(config).collator(model, True, {}), task_of(config).sampler(records, print)
     ((batch, _),) = Loader(sampler, collator, processes.share(ROWS), 0, 0).batches(range(1))
     module = TrainingModule(model.to(device, dtype), config).prepare()
-    return Step(module, wrap(module), config, processes), batch
+    return Step(wrap(module, processes), config, processes), batch
 
 
 def gradients(step):
-    return {name: p.grad.cpu().clone() for name, p in step.module.named_parameters() if p.requires_grad}
+    return {name: whole(p.grad).cpu().clone() for name, p in step.module.named_parameters() if p.requires_grad}
 
 
 def eq_4(model, zx, zs, keys, both_ways=True):
@@ -146,7 +155,7 @@ def own_gradients():
 def state(step):
     """Every weight, running statistic and moment."""
     moments = {f"{i} {key}": v for i, entry in enumerate(step.optimizer.state.values()) for key, v in entry.items()}
-    return {name: value.cpu().clone() for name, value in (step.module.state_dict() | moments).items()}
+    return {name: whole(value).cpu().clone() for name, value in (step.module.state_dict() | moments).items()}
 
 
 def poison(step):
@@ -156,8 +165,8 @@ def poison(step):
 
 
 if __name__ == "__main__":
-    device, processes = place = join_launch()
-    launch = {"device": device, "wrap": place.data_parallel, "processes": processes}
+    device, processes, _ = join_launch()
+    launch = {"device": device, "wrap": Sharded if "sharded" in sys.argv[2:] else Parallel, "processes": processes}
     found = {}
     for name, changes in SPLITS.items():
         step, batch = prepared(EXACT | changes, **launch)
@@ -172,7 +181,7 @@ if __name__ == "__main__":
     for size in (None, 2):
         step, batch = prepared(EXACT | {"train.micro_batch_size": size}, **launch, terms=own_terms())
         found[f"own terms {size}"] = processes.sum(step.backward(batch, 0)["loss"]).cpu(), gradients(step)
-    step, batch = prepared(EXACT | EXPERTS | {"train.micro_batch_size": 3}, **launch)
+    step, batch = prepared(EXACT | EXPERTS | {"train.micro_batch_size": 3}, torch.float32, **launch)
     found["experts"] = processes.sum(step.backward(batch, 0)["loss"]).cpu(), gradients(step)
     try:
         processes.on_main(Path("/no/such/file").read_text)

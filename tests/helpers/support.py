@@ -22,6 +22,7 @@ from PIL import Image, ImageDraw
 from safetensors.torch import load_file
 
 import vtssl
+from vtssl.network.files import begin_saving, saved_weights
 
 ROOT = Path(__file__).parents[2]
 
@@ -71,6 +72,10 @@ def draw_characters(folder, numbers):
 def settings_file(config, path):
     path.write_text(yaml.safe_dump(config.flat()))
     return str(path)
+
+
+def save_model(model, folder):
+    begin_saving(model, saved_weights(model), folder, 0)()
 
 
 def weights(run):

@@ -12,6 +12,7 @@ from vtssl.objectives import cpc, forward_predictive, inverse_predictive, js, ti
 from vtssl.objectives.contrastive import BOUNDS, Negatives, cpc_sum
 from vtssl.tasks.batch import Batch
 from vtssl.training.module import TrainingModule
+from vtssl.training.parallel import Parallel
 from vtssl.training.step import Step
 
 
@@ -158,7 +159,7 @@ def test_the_step_descends_equation_4(objective):
     model = starting_model(config, texts).double()
     batch = Batch(torch.randn(4, 3, 32, 32, dtype=torch.float64), model.tokenize(texts), torch.arange(4)[:, None])
     module = TrainingModule(model, config).prepare()
-    loss = Step(module, module, config).backward(batch, step=0)["loss"]
+    loss = Step(Parallel(module), config).backward(batch, step=0)["loss"]
 
     settings = config.objective
     zx, zs = model.image_tower(batch.x), model.text_map(model.text_tower(batch.s))

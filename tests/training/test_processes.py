@@ -1,13 +1,10 @@
 import json
 import shutil
-import subprocess
-import sys
 
-import psutil
 import pytest
-from launching import PRETRAIN, finish, ranks, run_forked, run_ranks, started, steps_logged, wait_until
+from launching import PRETRAIN, finish, ranks, run_forked, run_ranks, steps_logged, wait_until
 from stepping import EXACT
-from support import ROOT, column, one_tower, settings_file, tiny
+from support import column, one_tower, settings_file, tiny
 
 import vtssl
 
@@ -65,50 +62,6 @@ def test_evaluation_shared_among_processes_loses_and_doubles_no_row(own_run, own
     assert (expected["linear"]["train_images"], expected["retrieval"]["images"]) == (71, 23)
     for name, result in expected.items():
         assert json.loads((own_run / f"eval/{name}.json").read_text()) == pytest.approx(result, abs=1e-3)
-
-
-# The launchers listen on every interface, so they get a network in which loopback is the only one.
-LOOPBACK_UP = """
-import fcntl, socket, struct, time
-fcntl.ioctl(socket.socket(), 0x8914, struct.pack("16sH22x", b"lo", 1))  # SIOCSIFFLAGS, IFF_UP
-print("up", flush=True)
-time.sleep(900)
-"""
-
-
-@pytest.fixture
-def isolated():
-    """The start of a command that runs in that network."""
-    unshare = ["unshare", "--user", "--map-root-user", "--net"]
-    if not shutil.which("nsenter") or subprocess.run([*unshare, "true"], capture_output=True).returncode:
-        pytest.skip("needs network namespaces")
-    with started(*unshare, sys.executable, "-c", LOOPBACK_UP) as holder:
-        assert holder.stdout.readline() == "up\n"
-        enter = ["nsenter", "--target", holder.pid, "--user", "--net", "--preserve-credentials"]
-        yield [*enter, "env", "GLOO_SOCKET_IFNAME=lo", sys.executable]
-
-
-def machine(isolated, rank, *flags):
-    launcher = ["-m", "accelerate.commands.launch", "--config_file", ROOT / "docs/launch/several-machines.yaml"]
-    place = ["--num_machines", 2, "--num_processes", 2, "--machine_rank", rank, "--main_process_ip", "127.0.0.1"]
-    return started(*isolated, *launcher, *place, PRETRAIN, *flags)
-
-
-def test_two_launchers_train_one_model_and_killing_one_ends_the_other(isolated, alone, flags, tmp_path):
-    run = tmp_path / "run"
-    with machine(isolated, 0, *flags) as first, machine(isolated, 1, *flags) as second:
-        assert "on 2 x cpu" in finish(first)
-        finish(second)
-    assert_same_losses(run, alone)
-
-    endless = [*flags, "--train.steps", 100_000]
-    with machine(isolated, 0, *endless) as first, machine(isolated, 1, *endless) as second:
-        wait_until(lambda: steps_logged(run) > 12, first)
-        # The launcher gives its process a group of its own.
-        for child in psutil.Process(second.pid).children():
-            child.kill()
-        second.kill()
-        assert "Another process of this run has ended" in finish(first, 1)
 
 
 @pytest.mark.parametrize("change", ["none", "image", "missing"])

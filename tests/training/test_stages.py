@@ -9,7 +9,7 @@ from types import SimpleNamespace
 import colours
 import pytest
 import torch
-from colours import adapt
+from colours import adapt, flags
 from crashing import crash
 from launching import PRETRAIN, run_forked, run_ranks
 from support import assert_same_weights, column, tiny, weights
@@ -68,11 +68,6 @@ def clock(monkeypatch):
     monkeypatch.setattr(Step, "__call__", stepping)
     monkeypatch.setattr("vtssl.training.prices._measured", lambda job: PRICES)
     return clock
-
-
-def flags(settings):
-    words = (word for key, value in settings.items() for word in (f"--{key}", "null" if value is None else value))
-    return ["--config", "adapt", *map(str, words)]
 
 
 def outline(run):
@@ -259,4 +254,4 @@ def test_a_dry_run_writes_nothing_and_knows_the_disk(settings, unbroken, command
 def test_a_dry_run_measures_any_task(preset, drawings, corpus, command):
     data = ["--data.root", drawings] if preset == "omniglot" else ["--data.train", corpus]
     said = command("pretrain", "--config", preset, *data, "--train.batch_size", 8, "--dry-run")
-    assert re.search(r"Train the whole model .*\nExpected in all: .* of memory and .* of disk", said.out)
+    assert re.search(r"Train the whole towers .*\nExpected in all: .* of memory and .* of disk", said.out)

@@ -27,59 +27,59 @@ from vtssl.seeds import stable_hash
 from vtssl.training.module import TrainingModule
 
 
-@pytest.fixture(scope="module")
-def two_processes(tmp_path_factory):
-    out = tmp_path_factory.mktemp("ranks")
-    run_ranks(2, ROOT / "tests/helpers/stepping.py", out)
-    return [torch.load(out / f"{rank}.pt") for rank in range(2)]
+@pytest.fixture(scope="module", params=[(2, "whole"), (2, "sharded"), (3, "sharded")], ids="{0[0]} {0[1]}".format)
+def several(request, tmp_path_factory):
+    """What each of several processes has found."""
+    (count, kind), out = request.param, tmp_path_factory.mktemp("ranks")
+    run_ranks(count, ROOT / "tests/helpers/stepping.py", out, kind)
+    return [torch.load(out / f"{rank}.pt") for rank in range(count)]
 
 
 @pytest.mark.parametrize("split", SPLITS)
-def test_the_gradient_is_the_whole_batchs_however_it_is_split(split, two_processes):
+def test_the_gradient_is_the_whole_batchs_however_it_is_split(split, several):
     step, batch = prepared(EXACT | SPLITS[split])
     step.backward(batch, 0)
     expected = plain_gradients(split)
-    for found in (gradients(step), *(rank[split] for rank in two_processes)):
+    for found in (gradients(step), *(rank[split] for rank in several)):
         torch.testing.assert_close(found, expected, rtol=0, atol=1e-9)
 
 
 @pytest.mark.parametrize("pairs", TEXT_TASKS)
-def test_a_task_is_the_same_in_processes_with_unequal_numbers_of_targets(pairs, two_processes):
+def test_a_task_is_the_same_in_processes_with_unequal_numbers_of_targets(pairs, several):
     step, batch = prepared_task(pairs)
     expected = step.backward(batch, 0)["loss"], gradients(step)
-    for rank in two_processes:
+    for rank in several:
         torch.testing.assert_close(rank[pairs], expected, rtol=0, atol=1e-9)
 
 
 @pytest.mark.parametrize("name", OBJECTIVES)
-def test_every_objective_is_the_same_in_micro_batches_and_processes(name, two_processes):
+def test_every_objective_is_the_same_in_micro_batches_and_processes(name, several):
     whole, split = (prepared(EXACT | OBJECTIVES[name] | {"train.micro_batch_size": size}) for size in (None, 2))
     expected, chunked = ((step.backward(batch, 0)["loss"], gradients(step)) for step, batch in (whole, split))
     first = "model.caption_decoder." if "frozen" in name else "model.image_tower."
-    stem = next(gradient for key, gradient in expected[1].items() if key.startswith(first))
+    stem = next(found for key, found in expected[1].items() if key.startswith(first) and "lora_A" not in key)
     assert stem.abs().max() > 1e-6
-    for found in (chunked, *(rank[name] for rank in two_processes)):
+    for found in (chunked, *(rank[name] for rank in several)):
         torch.testing.assert_close(found, expected, rtol=0, atol=1e-9)
 
 
 @pytest.mark.parametrize("micro_batch_size", [None, 2])
-def test_a_users_terms_have_the_same_gradient_in_two_processes(micro_batch_size, two_processes):
-    for rank in two_processes:
+def test_a_users_terms_have_the_same_gradient_in_several_processes(micro_batch_size, several):
+    for rank in several:
         torch.testing.assert_close(rank[f"own terms {micro_batch_size}"], own_gradients(), rtol=0, atol=1e-9)
 
 
-def test_experts_train_whichever_of_them_a_process_happens_to_use(two_processes):
-    step, batch = prepared(EXACT | EXPERTS)
+def test_experts_train_whichever_of_them_a_process_happens_to_use(several):
+    step, batch = prepared(EXACT | EXPERTS, torch.float32)  # Its router and its norms compute in that.
     expected = step.backward(batch, 0)["loss"], gradients(step)
     experts = [bool(value.any()) for name, value in expected[1].items() if ".experts." in name]
     assert (len(experts), set(experts)) == (64, {True, False})
-    for rank in two_processes:
-        # The model's own layer norm computes in float32.
+    for rank in several:
         torch.testing.assert_close(rank["experts"], expected, rtol=1e-4, atol=1e-5)
 
 
-def test_any_error_on_the_main_process_reaches_the_others(two_processes):
-    assert [rank["error"] for rank in two_processes] == ["/no/such/file"] * 2
+def test_any_error_on_the_main_process_reaches_the_others(several):
+    assert [rank["error"] for rank in several] == ["/no/such/file"] * len(several)
 
 
 def test_the_decoder_draws_s_from_z_x():
@@ -160,8 +160,8 @@ def test_a_step_that_is_not_finite_changes_nothing(precision, micro_batch_size):
     assert any(step(batch, number, 0.01, []).applied for number in range(21, 25))
 
 
-def test_an_overflow_on_one_process_changes_nothing_on_any(two_processes):
-    for rank in two_processes:
+def test_an_overflow_on_one_process_changes_nothing_on_any(several):
+    for rank in several:
         assert not rank["applied"]
         torch.testing.assert_close(rank["after"], rank["before"], rtol=0, atol=0)
 

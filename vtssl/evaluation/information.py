@@ -182,4 +182,4 @@ def _views(model: Model, config: Config, records: Records, side: int) -> Encoder
         with model.inferring():
             return torch.cat([tower(x), reduced], dim=1).float().cpu().numpy()
 
-    return Encoder(prepare, encode, AT_ONCE["image"])
+    return Encoder(prepare, encode, AT_ONCE["image"], tower.keep_pace)

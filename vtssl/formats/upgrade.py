@@ -46,6 +46,7 @@ _ADDED: Stored = {
     "train.keep": "last",
     "train.minutes": None,
     "train.patience": None,
+    "train.sharded": False,
     "train.sync_batch_norm": True,
 }
 

@@ -17,6 +17,8 @@ class Encoder(NamedTuple):
     encode: Callable[[list[Any]], np.ndarray]
     """A row for each of the prepared inputs."""
     at_once: int
+    idle: Callable[[], object] = bool
+    """Runs in the place of `encode`, in a process that has no inputs while others have."""
 
 
 class Embedder(Protocol):

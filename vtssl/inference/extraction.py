@@ -114,4 +114,7 @@ def _prepared(encoder: Encoder, items: Iterator[Any]) -> Iterator[Any]:
 def _encoded(encoder: Encoder, inputs: dict[int, Any]) -> tuple[Extracted | None, dict[int, BadImage]]:
     failures = {row: error for row, error in inputs.items() if isinstance(error, BadImage)}
     good = {row: ready for row, ready in inputs.items() if row not in failures}
-    return Extracted(np.array([*good]), encoder.encode([*good.values()])) if good else None, failures
+    if not good:
+        encoder.idle()
+        return None, failures
+    return Extracted(np.array([*good]), encoder.encode([*good.values()])), failures

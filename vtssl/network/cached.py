@@ -108,6 +108,12 @@ class CachedTower:
         whole = network.needed_image_tower().resize.whole if side == "image" else None
         self.cache = Lookup(FeatureStore(folder / name, remedy, most_bytes, dtype), whole)
 
+    @property
+    def weights(self) -> set[torch.nn.Parameter]:
+        """Those that an input skips once it is cached."""
+        modules = self._trunk.modules if self._trunk else self._tower.modules()
+        return {weight for module in modules for weight in module.parameters(recurse=False)}
+
     def __call__(self, entries: Sequence[Entry], tokens: Any = None) -> Cached:
         """What `Tower.features` takes in the place of these inputs."""
         rows = self._rows(entries)
@@ -141,7 +147,7 @@ class CachedTower:
             with self._network.inferring(precision):
                 return self._tower.features(inputs).float().cpu().numpy()
 
-        return Encoder(prepare if self._side == "image" else None, encode, self.at_once)
+        return Encoder(prepare if self._side == "image" else None, encode, self.at_once, self._tower.keep_pace)
 
     def _rows(self, entries: Sequence[Entry]) -> list[Any]:
         known = {key: features for key, features, _ in entries if features is not None}

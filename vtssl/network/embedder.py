@@ -65,7 +65,7 @@ def encoder_of(network: Network, side: str, precision: str = "fp32", mapped: boo
             return (network.represent(side, inputs) if mapped else tower(inputs)).float().cpu().numpy()
 
     prepare = network.needed_image_tower().resize.whole if side == "image" else None
-    return Encoder(prepare, encode, at_once(side, network.device))
+    return Encoder(prepare, encode, at_once(side, network.device), tower.keep_pace)
 
 
 def captioner_of(network: Network) -> Encoder:

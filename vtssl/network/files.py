@@ -20,18 +20,21 @@ from vtssl.network.network import Description, Network
 from vtssl.network.towers.adapters import merged
 from vtssl.network.towers.base import restore_tower
 from vtssl.registry import TOWERS
+from vtssl.runtime.sharded import fill_from_parts, whole
 from vtssl.settings.sections import Head
 from vtssl.storage.runs import MODEL_DESCRIPTION
 
 WEIGHTS = "model.safetensors"
+# In its place, a sharded run's checkpoint has this folder, with a file for each process.
+WEIGHT_PARTS = "model"
 _CAPTION_DECODER = "decoder"
 
 
-def begin_saving(model: Network, folder: Path, step: int, trained_on: TrainedOn = NOTHING) -> Callable[[], None]:
-    """Copies the weights to the host. Returns the function that writes them, which may run while the model trains."""
+def begin_saving(
+    model: Network, weights: Mapping[str, Tensor], folder: Path, step: int, trained_on: TrainedOn = NOTHING
+) -> Callable[[], None]:
+    """Returns the function that writes the folder. If `weights` are a copy, it may run while the model trains."""
     folder.mkdir(parents=True, exist_ok=True)
-    with merged(model):
-        weights = host_copy(model.state_dict(keep_vars=True))
     description = {
         "step": step,
         **{name: tower.describe(folder / name) for name, tower in model.towers().items()},
@@ -48,17 +51,25 @@ def begin_saving(model: Network, folder: Path, step: int, trained_on: TrainedOn 
         trained_on.write(folder)
         # Unlike save_file, this takes tied and channels-last weights.
         holder: Any = SimpleNamespace(state_dict=lambda: dict(weights))
-        safetensors.torch.save_model(holder, str(folder / WEIGHTS))
+        if weights:
+            safetensors.torch.save_model(holder, str(folder / WEIGHTS))
         write_versioned(folder / MODEL_DESCRIPTION, description, RUN_FORMAT)
 
     return finish
 
 
-def host_copy(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    """A copy in the host's memory. Weights that are tied stay tied."""
+def saved_weights(model: Network) -> dict[str, Tensor]:
+    """With adapters merged. If the model is sharded, so are they, and every process must call it."""
+    with merged(model):
+        return model.state_dict(keep_vars=True)
+
+
+def host_copy(tensors: Mapping[str, Tensor], is_wanted: bool = True) -> dict[str, Tensor]:
+    """A whole copy in the host's memory, in which tied weights stay tied. Every process helps to gather shards."""
     distinct = {id(tensor): tensor for tensor in tensors.values()}
-    copies = {key: tensor.detach().to("cpu", copy=True) for key, tensor in distinct.items()}
-    return {name: copies[id(tensor)] for name, tensor in tensors.items()}
+    gathered = ((key, whole(tensor.detach())) for key, tensor in distinct.items())
+    copies = {key: tensor.to("cpu", copy=True) for key, tensor in gathered if is_wanted}
+    return {name: copies[id(tensor)] for name, tensor in tensors.items() if is_wanted}
 
 
 def restore_model(folder: Path) -> Model:
@@ -67,7 +78,10 @@ def restore_model(folder: Path) -> Model:
         # Building draws weights that are then replaced, which should not move the caller's generator.
         with torch.random.fork_rng(devices=[]):
             model = Model(_description(stored, folder))
-        safetensors.torch.load_model(model, folder / WEIGHTS)
+        if (folder / WEIGHT_PARTS).is_dir():
+            fill_from_parts(model.state_dict(), folder / WEIGHT_PARTS)
+        else:
+            safetensors.torch.load_model(model, folder / WEIGHTS)
     except (InputError, MemoryError):
         raise
     except Exception as error:  # tokenizers raises a bare Exception.

@@ -55,6 +55,13 @@ class Processes:
             dist.all_gather_object(every, mine)
         return every
 
+    def broadcast(self, value: T, sender: int = 0) -> T:
+        """The value that the `sender` has."""
+        values = [value]
+        if self.count > 1:
+            dist.broadcast_object_list(values, src=sender)
+        return values[0]
+
     def copy_from_main(self, values: Tensor) -> None:
         if self.count > 1:
             dist.broadcast(values, src=0)
@@ -66,15 +73,14 @@ class Processes:
         if self.is_main:
             try:
                 outcome[0] = action()
-            except Exception as error:
+            except BaseException as error:
                 # Only these two kinds are sure to survive pickling.
                 shared = isinstance(error, Error | OSError)
                 failure, outcome[1] = error, error if shared else Error(f"The main process failed: {error!r}")
-        if self.count > 1:
-            dist.broadcast_object_list(outcome, src=0)
-        if outcome[1] is not None:
-            raise failure or outcome[1]
-        return outcome[0]
+        result, raised = self.broadcast(outcome)
+        if raised is not None:
+            raise failure or raised
+        return result
 
 
 ALONE = Processes()

@@ -45,6 +45,7 @@ class Prices(NamedTuple):
     """Of the image tower."""
     smaller_size: int | None = None
     processes: int = 1
+    shards: int = 1
 
 
 @dataclass(frozen=True)
@@ -73,6 +74,8 @@ class Costs:
             own, train = self._of(stage), stage.config.train
             at_once = min(math.ceil(train.batch_size / own.processes), train.micro_batch_size or math.inf)
             held = own.trained_bytes * (1 + self._copies(stage))
+            if own.shards > 1:  # Its checkpoints need no copy.
+                return (own.weight_bytes + held) / own.shards - own.weight_bytes + at_once * own.activation_bytes
             return held + max(at_once * own.activation_bytes, self._checkpoint_bytes(stage))
 
         return self.prices.resident_bytes + max([self.prices.weight_bytes, *(peak(s) for s in stages if s.trains)])

@@ -306,6 +306,8 @@ class Train(Section):
     """If many pairs look wrong, train without those that are likely to be, unless validation objects."""
     patience: int | None = setting(None, at_least=1, resume="free")
     """End the run after this many validations in a row without a new best."""
+    sharded: bool = setting(False, resume="warns")
+    """Divide the weights, their gradients and the optimiser's state among the processes, with FSDP2."""
     sync_batch_norm: bool = setting(True, resume="warns")
     """On several GPUs, BatchNorm sees the images of all. With false it sees its own GPU's alone, which is faster."""
 

@@ -117,7 +117,7 @@ def _described(stage: Stage, plan: Plan) -> str:
         return f"Fit the heads to the teacher's embeddings of {used}"
     if not stage.trains:
         return f"Fit the {stage.name.removeprefix('fit_').replace('_', ' ')} to {used}"
-    what = "the whole model"
+    what = "the whole towers" if config.has_captions else "the whole model"
     if "image" in config.towers and stage.blocks < math.inf:
         what = f"the last {stage.blocks} blocks" if stage.blocks else "the heads"
     if config.keeps_teachers_images and not config.text.frozen:

@@ -4,8 +4,10 @@ import time
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from vtssl.network.files import host_copy, saved_weights
+from vtssl.runtime.sharded import mesh_of
 from vtssl.settings.sections import Train
-from vtssl.training.checkpoints import begin_checkpoint, begin_model
+from vtssl.training.checkpoints import begin_checkpoint, begin_model, write_sharded
 from vtssl.training.job import Job
 from vtssl.training.progress import Next, Progress
 from vtssl.training.writer import Writer
@@ -22,6 +24,7 @@ class Checkpointer:
         self._job, self._settings, self._progress, self._stateful = job, settings, progress, stateful
         self._before, self._writer = before, Writer()
         self._saved_step, self._model_saved = progress.step, time.monotonic()
+        self._processes, self._is_sharded = job.place.processes, bool(mesh_of(job.model))
 
     @property
     def has_failed(self) -> bool:
@@ -29,14 +32,27 @@ class Checkpointer:
 
     def after_step(self, then: Next, found_best: bool, is_needed: bool) -> None:
         """Every process must call it."""
-        on_main, is_last = self._job.place.processes.on_main, then is not Next.GO_ON
+        is_last = then is not Next.GO_ON
         if is_last or is_needed or self._progress.step % self._settings.checkpoint_every == 0:
-            on_main(lambda: self.save(wait=is_last))
-        if found_best and not is_last:
-            on_main(self._save_best)
+            self.save(wait=is_last)
+        if found_best and not is_last and self._processes.on_main(self._is_model_old):
+            self._save_best()
 
     def save(self, wait: bool = True) -> None:
-        """For the main process alone. Without `wait`, the checkpoint is written while training goes on."""
+        """Every process must call it. Without `wait`, what is not sharded is written while training goes on."""
+        job, on_main = self._job, self._processes.on_main
+        if self._is_sharded and on_main(lambda: self._saved_step != self._progress.step):
+            on_main(self._writer.wait)
+            write_sharded(job.run, job.model, self._stateful, self._processes)
+        on_main(lambda: self._save_whole(wait))
+
+    def save_alone(self) -> bool:
+        """For when the other processes may be anywhere. Returns whether this one could save."""
+        if is_able := self._processes.is_main and not self._is_sharded:
+            self._save_whole(wait=True)
+        return is_able
+
+    def _save_whole(self, wait: bool) -> None:
         if self._saved_step != self._progress.step:
             self._writer.wait()
             self._saved_step, job, keep = self._progress.step, self._job, self._settings.keep_checkpoints
@@ -49,9 +65,15 @@ class Checkpointer:
     def close(self) -> None:
         self._writer.close()
 
+    def _is_model_old(self) -> bool:
+        return time.monotonic() - self._model_saved > _SECONDS_BETWEEN_MODELS
+
     def _save_best(self) -> None:
         """Renews model/ now and then, so that a run which is stopped leaves its best weights ready to use."""
-        if time.monotonic() - self._model_saved > _SECONDS_BETWEEN_MODELS:
-            self.save(wait=False)
-            self._writer.submit(begin_model(self._job.run, self._job.model, self._progress.step, self._job.trained_on))
-            self._model_saved = time.monotonic()
+        job, step = self._job, self._progress.step
+        self.save(wait=False)
+        weights = host_copy(saved_weights(job.model), self._processes.is_main)
+        self._processes.on_main(
+            lambda: self._writer.submit(begin_model(job.run, job.model, weights, step, job.trained_on))
+        )
+        self._model_saved = time.monotonic()

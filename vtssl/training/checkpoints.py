@@ -12,18 +12,34 @@ from typing import Any
 
 import safetensors.torch
 from torch import Tensor
+from torch.distributed.device_mesh import DeviceMesh
 
 from vtssl.console import log
 from vtssl.data.sources.trained_on import NOTHING, TrainedOn
 from vtssl.errors import Error, InputError, first_line, is_write_failure
 from vtssl.formats import upgrade
 from vtssl.formats.files import NewerFormat, checksum, read_versioned, sync, write_versioned
-from vtssl.network.files import begin_saving, host_copy
+from vtssl.network.files import WEIGHT_PARTS, begin_saving, host_copy, saved_weights
 from vtssl.network.model import Model
+from vtssl.runtime.distributed import Processes
+from vtssl.runtime.folders import to_main
+from vtssl.runtime.sharded import is_sharded, mesh_of, own_rows, read_parts, write_parts
 from vtssl.storage.runs import MODEL_DESCRIPTION, Run
 from vtssl.training.progress import Progress
 
-_STATE = "state.json"
+_STATE, _PARTIAL = "state.json", ".partial"
+
+
+def write_sharded(run: Run, model: Model, stateful: Mapping[str, Any], processes: Processes) -> None:
+    """For a sharded model, before `begin_checkpoint`: each process writes its rows, to a folder for each owner."""
+    partial = run.checkpoints / _PARTIAL
+    states = {name: {k: t for k, t in own.state_dict().items() if is_sharded(t)} for name, own in stateful.items()}
+    states[WEIGHT_PARTS] = {name: values.detach() for name, values in saved_weights(model).items()}
+    with _cleared_on_failure(partial):
+        processes.on_main(lambda: shutil.rmtree(partial, ignore_errors=True))
+        with to_main(partial, processes) as folder:
+            for name in (name for name, tensors in states.items() if tensors):
+                write_parts(_unshared(states[name]), folder / name)
 
 
 def begin_checkpoint(
@@ -33,12 +49,14 @@ def begin_checkpoint(
 
     The tensors of each `stateful` object go to <name>.safetensors, and its other values to state.json.
     """
-    partial, plain, tensors = run.checkpoints / ".partial", asdict(progress), {}
-    shutil.rmtree(partial, ignore_errors=True)
+    partial, plain, tensors, weights = run.checkpoints / _PARTIAL, asdict(progress), {}, {}
+    if not mesh_of(model):
+        shutil.rmtree(partial, ignore_errors=True)
+        weights = host_copy(saved_weights(model))
     with _cleared_on_failure(partial):
-        write_model = begin_saving(model, partial, progress.step, trained_on)
+        write_model = begin_saving(model, weights, partial, progress.step, trained_on)
         for name, owner in stateful.items():
-            state = owner.state_dict()
+            state = {key: value for key, value in owner.state_dict().items() if not is_sharded(value)}
             plain[name] = deepcopy({key: value for key, value in state.items() if not isinstance(value, Tensor)})
             tensors[name] = host_copy({key: value for key, value in state.items() if key not in plain[name]})
 
@@ -57,11 +75,13 @@ def begin_checkpoint(
     return finish
 
 
-def begin_model(run: Run, model: Model, step: int, trained_on: TrainedOn) -> Callable[[], None]:
+def begin_model(
+    run: Run, model: Model, weights: Mapping[str, Tensor], step: int, trained_on: TrainedOn
+) -> Callable[[], None]:
     """The same for model/. Its files are replaced one by one, and last model.json, which marks it as complete."""
-    shutil.rmtree(partial := run.path / ".partial", ignore_errors=True)
+    shutil.rmtree(partial := run.path / _PARTIAL, ignore_errors=True)
     with _cleared_on_failure(partial):
-        write_model = begin_saving(model, partial, step, trained_on)
+        write_model = begin_saving(model, weights, partial, step, trained_on)
 
     def finish() -> None:
         with _cleared_on_failure(partial):
@@ -110,12 +130,13 @@ def read_progress(folder: Path) -> dict[str, Any]:
     return upgrade.progress(read_versioned(folder / _STATE)["progress"])
 
 
-def restore(folder: Path, stateful: Mapping[str, Any]) -> Progress:
-    """Loads what a checkpoint holds beside the model."""
+def restore(folder: Path, stateful: Mapping[str, Any], mesh: DeviceMesh | None = None) -> Progress:
+    """Loads what a checkpoint holds beside the model. `mesh` is that of the model, if it is sharded now."""
     plain = read_progress(folder)
     for name, owner in stateful.items():
         file = folder / f"{name}.safetensors"
-        if state := plain.pop(name, {}) | (safetensors.torch.load_file(file) if file.exists() else {}):
+        state = plain.pop(name, {}) | (safetensors.torch.load_file(file) if file.exists() else {})
+        if state := state | (read_parts(folder / name, mesh) if (folder / name).is_dir() else {}):
             try:
                 owner.load_state_dict(state)
             except RuntimeError as error:
@@ -137,8 +158,9 @@ def _verify(folder: Path) -> None:
 
 def _unshared(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
     """Copies the tensors that share memory, which safetensors refuses."""
-    users = Counter(tensor.untyped_storage().data_ptr() for tensor in tensors.values())
-    return {k: (t.clone() if users[t.untyped_storage().data_ptr()] > 1 else t).contiguous() for k, t in tensors.items()}
+    places = {name: own_rows(tensor).untyped_storage().data_ptr() for name, tensor in tensors.items()}
+    users = Counter(places.values())
+    return {name: (own.clone() if users[places[name]] > 1 else own).contiguous() for name, own in tensors.items()}
 
 
 def _synced_files(folder: Path) -> list[Path]:

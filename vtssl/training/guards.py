@@ -45,6 +45,14 @@ def explaining_failures(pairs_at_once: int) -> Iterator[None]:
                 "BatchNorm cannot train on one small image at a time. "
                 "Raise train.micro_batch_size or train.batch_size, or set image.frozen_batch_norm."
             ) from None
+        raise
+
+
+@contextmanager
+def explaining_lost_processes() -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
         if isinstance(error, torch.distributed.DistError) or _LOST_PEER.search(str(error)):
             raise Error(
                 f"Another process of this run has ended, or cannot be reached ({first_line(error)}). "

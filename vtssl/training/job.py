@@ -2,6 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -22,7 +23,9 @@ from vtssl.settings.costs import FEW_CAPTIONS
 from vtssl.settings.plan import Plan, Stage
 from vtssl.storage.runs import Launch, Run
 from vtssl.training.budget import Budget
+from vtssl.training.module import TrainingModule
 from vtssl.training.own_code import OwnCode
+from vtssl.training.parallel import Parallel, Sharded
 from vtssl.training.progress import Progress
 from vtssl.training.selection import Selection
 from vtssl.training.writer import Writer
@@ -94,6 +97,15 @@ class Job:
         where = folder or self.run.cache(config), self.launch.precision
         parts = frozen_parts(model or self.model, config, *where, None if folder else later)
         return parts | (teacher_parts(self.teacher, config, *where) if self.teacher else {})
+
+    @property
+    def shards(self) -> int:
+        """How many processes share each weight while it trains."""
+        return self.place.processes.count if self.plan.config.train.sharded else 1
+
+    def parallel(self, module: TrainingModule, frozen: Mapping[str, CachedTower]) -> Parallel:
+        processes = self.place.processes
+        return Sharded(module, processes, frozen.values()) if self.shards > 1 else Parallel(module, processes)
 
     def pairs_at_once(self, config: Config) -> int:
         share = math.ceil(config.train.batch_size / self.place.processes.count)

@@ -5,6 +5,7 @@ import math
 from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from statistics import mean
 from typing import Any
@@ -90,7 +91,7 @@ class Logger:
         if self._processes.on_main(lambda: step in {row["step"] for row in read_rows(log_file)}):
             return
         self._step.share_batch_norm()
-        result = self._estimator(self._step.module.model)
+        result = self._step.parallel.using(partial(self._estimator, self._step.module.model))
         if self._information:
             self._information.write(
                 {"format_version": FORMAT_VERSION, "step": step, "epoch": self._clock.epoch} | result
@@ -108,8 +109,8 @@ class MetricsLog:
         """Drops the lines after `step`: a run that resumes there will take those steps again."""
         self._path, self._trackers = path, trackers
         kept = [row for row in read_rows(path) if row["step"] <= step]
-        with atomic(self._path) as partial:
-            partial.write_text("".join(map(json_line, kept)), encoding="utf-8")
+        with atomic(self._path) as file:
+            file.write_text("".join(map(json_line, kept)), encoding="utf-8")
 
     def write(self, row: Mapping[str, Any]) -> None:
         with self._path.open("a", encoding="utf-8") as file:

@@ -5,7 +5,6 @@ import time
 from collections.abc import Sequence
 from contextlib import closing
 from dataclasses import dataclass
-from functools import partial
 
 from vtssl.errors import Error, InputError, Interrupted
 from vtssl.settings.config import Config
@@ -52,7 +51,7 @@ class Trainer:
                 row, then = self._validate(row, then, stop)
                 logger.write(row, validator.status, validator.seconds)
                 if has_callbacks:
-                    processes.on_main(partial(self._call_back, row))
+                    self._call_back(row)
                 # Measuring can outlast what a launcher leaves after a signal, so a checkpoint comes first.
                 self.checkpointer.after_step(then, validator.found_best, is_needed=logger.is_measuring)
                 if then is Next.PAUSE:
@@ -64,8 +63,7 @@ class Trainer:
         try:
             batch, replaced = next(batches)
         except NoDataInTime as error:
-            self._save_despite(error)
-            raise self._interrupted(saved=self.step.processes.is_main) from None
+            raise self._interrupted(saved=self._save_despite(error)) from None
         except Error as error:
             self._save_despite(error)
             raise
@@ -93,17 +91,19 @@ class Trainer:
         return row | scores, then
 
     def _call_back(self, row: Row) -> None:
-        try:
+        def call_all() -> None:
             for callback in self.callbacks:
                 callback(json.loads(json_line(row)))
+
+        try:
+            self.step.processes.on_main(call_all)
         except BaseException:  # Raising is how a callback stops a run, perhaps with sys.exit.
             self.checkpointer.save()
             raise
 
-    def _save_despite(self, error: BaseException) -> None:
-        """The main process cannot tell the others, which may be in a step. Wrong input saves nothing."""
-        if self.step.processes.is_main and not isinstance(error, InputError):
-            self.checkpointer.save()
+    def _save_despite(self, error: BaseException) -> bool:
+        """A process cannot tell the others, which may be in a step. Wrong input saves nothing."""
+        return not isinstance(error, InputError) and self.checkpointer.save_alone()
 
     def _interrupted(self, saved: bool = True) -> Interrupted:
         how = "and saved" if saved else "while waiting for data"

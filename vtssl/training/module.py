@@ -1,4 +1,4 @@
-"""The module that DDP wraps: the model together with the terms of its loss."""
+"""The module that trains: the model together with the terms of its loss."""
 
 import re
 from collections.abc import Iterator, Mapping
@@ -49,6 +49,7 @@ class TrainingModule(nn.Module):
         self._sides = config.task.sides if compares else config.task.sides[:1]
         # The weights that a batch may or may not reach: those of a mixture of experts, and of the terms.
         experts = [weight for name, weight in model.named_parameters() if "expert" in name]
+        self.has_experts = bool(experts)
         self._sometimes_used = [*experts, *self.term_modules.parameters()]
 
     def prepare(self) -> Self:
@@ -96,7 +97,8 @@ class TrainingModule(nn.Module):
 
     def zero_from_sometimes_used(self) -> Tensor | int:
         """A zero that gives those weights a gradient in every backward pass, since DDP waits for each."""
-        return sum(weight.flatten()[:0].sum() for weight in self._sometimes_used if weight.requires_grad)
+        # Sharding empties the weights that it replaces, and gives those their zeros itself.
+        return sum(own.flatten()[:0].sum() for own in self._sometimes_used if own.requires_grad and own.numel())
 
     @torch.no_grad()
     def _build_lazy_layers(self, rows: dict[str, Tensor], share: Share) -> None:
@@ -115,11 +117,8 @@ class TrainingModule(nn.Module):
             rows, sums = self(example := task_of(self._config).example(self.model))
             self._build_lazy_layers(rows, Share(len(example.keys), example.keys, ALONE))
         self.precision = precision
-        outputs = [part.sum() for part in (*rows.values(), *sums.values()) if part.requires_grad]
         weights = {name: weight for name, weight in self.model.named_parameters() if weight.requires_grad}
-        gradients = torch.autograd.grad(outputs, [*weights.values()], allow_unused=True) if outputs else ()
-        used = {weight for weight, found in zip(weights.values(), gradients, strict=False) if found is not None}
-        used.update(self._sometimes_used)
+        used = _leaves([*rows.values(), *sums.values()]).union(self._sometimes_used)
         unused = [name for name, weight in weights.items() if weight not in used]
         trainable.freeze(self.model, unused)
         if not any(weight.requires_grad for weight in self.parameters()):
@@ -128,6 +127,17 @@ class TrainingModule(nn.Module):
         odd = [name for name in unused if name.startswith(backbones) and not re.search("pooler|mask_token", name)]
         if odd and is_main_process():
             log.warning(f"The loss does not depend on {len(odd)} weights, such as {odd[0]}. They are not trained.")
+
+
+def _leaves(outputs: list[Tensor]) -> set[Tensor]:
+    """The weights in the outputs' graph. A backward pass would find them too, but need room for all gradients."""
+    nodes: list[Any] = [output.grad_fn for output in outputs]
+    seen = set()
+    while nodes:
+        if (node := nodes.pop()) is not None and node not in seen:
+            seen.add(node)
+            nodes += [before for before, _ in node.next_functions]
+    return {node.variable for node in seen if hasattr(node, "variable")}
 
 
 class TermsState:

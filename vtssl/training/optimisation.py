@@ -6,6 +6,7 @@ from typing import Any
 
 from vtssl.console import log
 from vtssl.network.trainable import set_temperature
+from vtssl.runtime.sharded import mesh_of
 from vtssl.tasks.base import task_of
 from vtssl.training import checkpoints, start
 from vtssl.training.checkpointer import Checkpointer
@@ -29,12 +30,13 @@ class Optimisation(BaseStage):
         self._task = task_of(config, job.own.transform)
         self._is_at_start = not job.checkpoint and (job.selection.go_on() or not first)
         module = TrainingModule(job.model, config, job.launch.precision, job.own.terms).prepare()
-        self._step = Step(module, job.place.data_parallel(module), config, self.processes)
+        self._frozen = job.frozen_parts(config)
+        self._step = Step(job.parallel(module, self._frozen), config, self.processes)
         job.selection.follow(config.train, job.val_identity())
         images = SameImages(job.sampler.records)
         self._stateful = self._step.stateful | {"selection": job.selection, "images": images}
         if job.checkpoint:
-            job.progress = checkpoints.restore(job.checkpoint, self._stateful)
+            job.progress = checkpoints.restore(job.checkpoint, self._stateful, mesh_of(job.model))
         images.check(job.progress.bad_images > 0, self.processes.warn)
         trained = [own for own in plan.stages[:index] if own.trains]
         epochs = sum(own.steps * own.config.train.batch_size / (own.images or plan.data.examples) for own in trained)
@@ -47,7 +49,7 @@ class Optimisation(BaseStage):
             f"{job.run.path}: {clock.steps - clock.step} steps of {clock.batch_size} pairs to take, {clock.epoch_size} "
             f"an epoch, on {self.processes.count} x {job.model.device.type} in {job.launch.precision}."
         )
-        frozen, planned = job.frozen_parts(config), clock.steps
+        frozen, planned = self._frozen, clock.steps
         clock.deadline = job.budget.last_step_by(self.stage)
         with closing(Validator(self._validation(frozen), job.selection, clock, config.train)) as validator:
             self._begin(validator)
@@ -64,7 +66,7 @@ class Optimisation(BaseStage):
             elif clock.step < planned:
                 log.info(f"Stopped at step {clock.step}, after {config.train.patience} validations without a new best.")
             kept = validator.choose()
-        step.module.patch_dropout.detach()
+        step.close()
         return kept and kept | {"metric": self._scorer.metric if config.chooses_by_recall else "loss"}
 
     def _begin(self, validator: Validator) -> None:
@@ -86,7 +88,7 @@ class Optimisation(BaseStage):
         return Accuracy if self.job.plan.classifies else Recall
 
     def _score_saved_start(self) -> Scores:
-        return start.start_scores(self.job, self.config, start.saved_start(self.job))
+        return start.start_scores(self.job, self.config, start.saved_start(self.job, self.processes))
 
     def _validation(self, frozen: dict[str, Any]) -> Validation | None:
         job, val, config = self.job, self.job.val, self.config

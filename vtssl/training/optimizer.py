@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from vtssl.network.model import Model
 from vtssl.network.towers.adapters import adapter_weights
+from vtssl.runtime.sharded import is_sharded, like
 from vtssl.settings.config import Config
 from vtssl.settings.sections import Train
 
@@ -21,7 +22,7 @@ OPTIMIZERS: dict[str, Callable[..., torch.optim.Optimizer]] = {
 
 
 def build_optimizer(model: Model, config: Config, terms: nn.Module | None = None) -> torch.optim.Optimizer:
-    """One parameter group for each learning rate scale, with and without weight decay."""
+    """One parameter group for each learning rate scale, with and without weight decay, sharded and whole."""
     scales: dict[Tensor, float] = {}
     for side, tower in model.towers().items():
         if config.towers[side].pretrained:
@@ -33,17 +34,19 @@ def build_optimizer(model: Model, config: Config, terms: nn.Module | None = None
             scales |= dict.fromkeys(adapter_weights(tower), 1.0)
     if decoder := model.caption_decoder:
         scales |= {p: config.decoder.lr_scale for name, p in decoder.named_parameters() if name in decoder.pretrained}
-    groups: dict[tuple[float, bool], list[tuple[str, nn.Parameter]]] = {}
+    groups: dict[tuple[float, bool, bool], list[tuple[str, nn.Parameter]]] = {}
     for name, parameter in [*model.named_parameters(), *(terms.named_parameters() if terms else ())]:
         if parameter.requires_grad:
             # Norms, biases and the temperature are the parameters with fewer than two dimensions.
-            groups.setdefault((scales.get(parameter, 1.0), parameter.ndim >= 2), []).append((name, parameter))
+            kind = scales.get(parameter, 1.0), parameter.ndim >= 2, is_sharded(parameter)
+            groups.setdefault(kind, []).append((name, parameter))
     decay = config.train.weight_decay
     return OPTIMIZERS[config.train.optimizer](
         [
             # Without always_adapt, timm's LARS is plain SGD at a decay of 0.
             {"params": named, "lr_scale": scale, "weight_decay": decay if decays else 0.0, "always_adapt": decays}
-            for (scale, decays), named in groups.items()
+            # The processes agree on fp16's overflows only if the first gradient is a sharded one.
+            for (scale, decays, _), named in sorted(groups.items(), key=lambda group: not group[0][2])
         ]
     )
 
@@ -71,8 +74,8 @@ class OptimizerState:
             if (parameter := self._parameters.get(name)) is None:
                 raise RuntimeError(f"{name} trained there, and is not a weight that trains now.")
             # The fused kernel takes for granted that a moment is laid out as its channels-last weight is.
-            like = parameter if value.shape == parameter.shape and key != "step" else value
-            self._state[parameter][key] = torch.empty_like(like, device=parameter.device).copy_(value)
+            own = parameter if value.shape == parameter.shape and key != "step" else value
+            self._state[parameter][key] = torch.empty_like(own, device=parameter.device).copy_(like(value, own))
 
 
 def learning_rate(step: int, steps: int, settings: Train) -> float:

@@ -1,6 +1,7 @@
 """Measures what this machine takes for a run's work, on a few of its examples."""
 
 import copy
+import gc
 import tempfile
 import time
 from collections.abc import Callable
@@ -10,7 +11,7 @@ from pathlib import Path
 
 import psutil
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from vtssl.data.sampling.portions import distinct_captions
 from vtssl.network.cached import CachedTower
@@ -23,6 +24,7 @@ from vtssl.tasks.base import task_of
 from vtssl.tasks.batch import Batch
 from vtssl.training.job import Job
 from vtssl.training.module import TrainingModule
+from vtssl.training.parallel import Parallel
 from vtssl.training.pipeline import BatchPipeline, loader_workers
 from vtssl.training.step import Step
 
@@ -48,7 +50,7 @@ def measured_costs(job: Job) -> Costs:
 
 
 def _measured(job: Job) -> Prices:
-    (device, processes), precision, config = job.place, job.launch.precision, job.plan.config
+    (device, processes, _), precision, config = job.place, job.launch.precision, job.plan.config
     most = min(job.pairs_at_once(config), job.whole.epoch_size)
     rows = max(2, min(most, _ROWS_ON_A_CPU) if device.type == "cpu" else most)
     resident = psutil.Process().memory_info().rss
@@ -64,8 +66,8 @@ def _measured(job: Job) -> Prices:
         data = BatchPipeline(task_of(plain, job.own.transform), sampler, model, frozen, ALONE)
         batch, new, loading = _encoding_prices(data)
         sizes = _by_side({name: _bytes_of_an_input(tower) for name, tower in frozen.items()})
-        fixed, row, forward, activations = _step_prices(module, plain, batch)
-        module.patch_dropout.detach()
+        fixed, row, forward, activations = _step_prices(job.parallel(module, frozen), plain, batch)
+        gc.collect()  # DDP's hooks on the weights, and FSDP's shards.
         trained = sum(weight.nbytes for weight in model.parameters() if weight.requires_grad)
         blocks = len(images.blocks.modules) if (images := model.image_tower) and images.trunk else 0
     loading /= 1 + loader_workers(config, device)
@@ -87,6 +89,7 @@ def _measured(job: Job) -> Prices:
         blocks=blocks,
         smaller_size=images.smaller_size() if images else None,
         processes=count,
+        shards=job.shards,
     )
 
 
@@ -118,25 +121,26 @@ def _bytes_of_an_input(tower: CachedTower) -> float:
     return sum(file.stat().st_size for file in tower.cache.store.folder.glob("*")) / max(1, tower.computed)
 
 
-def _step_prices(module: TrainingModule, config: Config, batch: Batch) -> tuple[float, float, float, float]:
+def _step_prices(parallel: Parallel, config: Config, batch: Batch) -> tuple[float, float, float, float]:
     """The seconds of a step without and for each example, those of a forward pass, and an example's activations."""
-    rows, step, saved = config.train.batch_size, Step(module, module, config), dict[int, int]()
+    rows, step, saved = config.train.batch_size, Step(parallel, config), dict[int, int]()
 
     def note(tensor: Tensor) -> Tensor:
-        saved[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
+        if not isinstance(tensor if tensor._base is None else tensor._base, nn.Parameter):
+            saved[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
         return tensor
 
     with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
         step(batch, -1, 0.0, [])
-    for weight in module.parameters():
-        saved.pop(weight.untyped_storage().data_ptr(), None)
     fewer = max(2, rows // 3)
-    small = Step(module, module, config.changed({"train.batch_size": fewer}))
+    small = Step(parallel, config.changed({"train.batch_size": fewer}))
+    small.optimizer = step.optimizer  # A second set of moments might not fit.
     part = batch.map(lambda tensor: tensor[: len(tensor) * fewer // rows])
     small(part, -1, 0.0, [])
     fixed, row = _line(lambda: step(batch, -1, 0.0, []), rows, lambda: small(part, -1, 0.0, []), fewer)
     step.measure(batch, rows)
     _, forward = _line(lambda: step.measure(batch, rows), rows, lambda: small.measure(part, fewer), fewer)
+    step.close()
     return fixed, row, forward, sum(saved.values()) / rows
 
 

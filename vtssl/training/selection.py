@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from vtssl.network.model import Model
+from vtssl.runtime.sharded import like
 from vtssl.settings.sections import Train
 from vtssl.training.recall import Scores
 
@@ -31,7 +32,7 @@ class Selection:
     """Follows the validations of all of a run's stages. It is checkpointed, so a resumed run chooses the same."""
 
     def __init__(self, model: Model) -> None:
-        self._model, self._settings, self._live = model, Train(), dict[str, Tensor]()
+        self._model, self._settings, self._names = model, Train(), list[str]()
         self._validation_set = self._scored_on = ""
         self.start: Candidate | None = None
         self.best: Candidate | None = None
@@ -64,8 +65,8 @@ class Selection:
         state, weights = self._model.state_dict(), dict(self._model.named_parameters(remove_duplicate=False))
         if names is None:
             names = {name for name in state if name not in weights or weights[name].requires_grad}
-        followed = {*names, *_SCALARS, *self._live} if self.keeps_best else ()
-        self._live = {name: values for name, values in state.items() if name in followed}
+        followed = {*names, *_SCALARS, *self._names} if self.keeps_best else ()
+        self._names = [name for name in state if name in followed]
         self._fill_in()
 
     def go_on(self) -> bool:
@@ -158,16 +159,18 @@ class Selection:
         self._validations, self._since_best, self.is_owed = state["validations"], state["since_best"], state["owed"]
         self._scored_on, self._about_fit = state["scored_on"], state["about_fit"]
         for name in state.keys() & {"start", "best", "kept"}:
-            weights = {key: state[f"{name}:{key}"] for key in self._live if f"{name}:{key}" in state}
+            weights = {key: state[f"{name}:{key}"] for key in self._names if f"{name}:{key}" in state}
             step, score, share = state[name]
             setattr(self, name, Candidate(step, Scores(score, state[f"{name}_by_image"], {}), weights, share))
         self._fill_in()
 
     def _fill_in(self) -> None:
-        """A weight that no stage has changed yet is the same in every candidate."""
-        now = self._copy(self._live.keys() - self.start.weights.keys()) if self.start else {}
+        """A weight that no stage has changed yet is the same in every candidate. Each is sharded as the model is."""
+        now = self._copy([name for name in self._names if name not in self.start.weights]) if self.start else {}
+        live = self._model.state_dict()
         for name, held in self._held().items():
-            setattr(self, name, held._replace(weights=now | held.weights))
+            weights = {key: like(own, live.get(key, own)).to("cpu") for key, own in held.weights.items()}
+            setattr(self, name, held._replace(weights=now | weights))
 
     def _held(self) -> dict[str, Candidate]:
         candidates = {"start": self.start, "best": self.best, "kept": self.kept}
@@ -198,11 +201,13 @@ class Selection:
         return float(critical * gains.std().item() / math.sqrt(len(after)))
 
     def _copy(self, names: Collection[str] | None = None) -> dict[str, Tensor]:
-        return {name: self._live[name].to("cpu", copy=True) for name in (self._live if names is None else names)}
+        live = self._model.state_dict()
+        return {name: live[name].to("cpu", copy=True) for name in (self._names if names is None else names)}
 
     def _load(self, weights: dict[str, Tensor]) -> None:
+        live = self._model.state_dict()
         for name, weight in weights.items():
-            self._live[name].copy_(weight)
+            live[name].copy_(like(weight, live[name]))
 
 
 def critical_t(candidates: int, groups: int) -> float:

@@ -6,6 +6,7 @@ from contextlib import closing
 from functools import partial
 
 from vtssl.console import log
+from vtssl.network.files import saved_weights
 from vtssl.network.trainable import set_image_size, synchronise_batch_norm
 from vtssl.registry import STAGES, resolve
 from vtssl.runtime.kernels.precision import gpu_kernels
@@ -41,7 +42,7 @@ def _run_stages(job: Job) -> None:
             job.budget.note(job.plan, index, time.monotonic() - began)
         job.checkpoint, began, index = None, time.monotonic(), index + 1
         del work
-        gc.collect()  # The stage's optimiser, and DDP's hooks on the weights.
+        gc.collect()  # DDP's hooks on the weights, and FSDP's shards.
         is_stopped = job.progress.step < job.plan.steps_before(index)
         job.plan = job.plan if is_stopped else _revised(job, index, has_paid(kept, first))
         job.record()
@@ -72,7 +73,7 @@ def has_paid(kept: Kept, first: int) -> bool:
 
 
 def _prepare(job: Job, index: int) -> None:
-    config, stage, (device, processes) = job.plan.config, job.plan.stages[index], job.place
+    config, stage, (device, processes, _) = job.plan.config, job.plan.stages[index], job.place
     # Or a stop in the new stages would leave what looks like the end of them.
     if (job.budget.is_planning or not job.checkpoint) and (kept := processes.on_main(job.run.read_kept)):
         processes.on_main(lambda: job.run.write_kept(kept | {"finished": False}))
@@ -108,7 +109,7 @@ def _save(job: Job, kept: Kept, is_finished: bool) -> None:
         (run.model / MODEL_DESCRIPTION).unlink()
     if kept:
         run.write_kept(kept | {"taken": taken} | ({} if is_finished else {"finished": False}))
-    begin_model(run, model, taken, job.trained_on)()
+    begin_model(run, model, saved_weights(model), taken, job.trained_on)()
 
 
 def _reason(job: Job, kept: Kept) -> str:

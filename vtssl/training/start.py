@@ -3,9 +3,13 @@
 from collections.abc import Mapping
 from dataclasses import replace
 
+from torch import Tensor
+
 from vtssl.network.cached import CachedTower
-from vtssl.network.files import restore_model
+from vtssl.network.files import host_copy, restore_model, saved_weights
 from vtssl.network.model import Model
+from vtssl.runtime.distributed import ALONE, Processes
+from vtssl.runtime.folders import from_main
 from vtssl.settings.config import Config
 from vtssl.training.checkpoints import begin_model
 from vtssl.training.job import Job
@@ -16,7 +20,8 @@ def keep_start(job: Job) -> None:
     """Saves the model as a run of no steps, unless an earlier stage has. The work may go on until `await_start`."""
     if not job.has_kept_start:
         job.has_kept_start = True
-        job.place.processes.on_main(lambda: _save(job))
+        weights = host_copy(saved_weights(job.model), job.place.processes.is_main)
+        job.place.processes.on_main(lambda: _save(job, weights))
 
 
 def await_start(job: Job) -> None:
@@ -29,8 +34,12 @@ def is_resized(job: Job) -> bool:
     return job.plan.stages[0].config.data.image_size != job.plan.config.data.image_size
 
 
-def saved_start(job: Job) -> Model:
-    return restore_model(job.run.untrained.model).to(job.model.device)
+def saved_start(job: Job, processes: Processes = ALONE) -> Model:
+    """All of the `processes` must call it."""
+    with from_main(job.run.untrained.model, processes) as folder:
+        model = restore_model(folder).to(job.model.device)
+        processes.collect(None)  # Another may still be reading this one's copy.
+    return model
 
 
 def recall_of(
@@ -52,12 +61,12 @@ def start_scores(job: Job, config: Config, model: Model | None = None) -> Scores
     return scores
 
 
-def _save(job: Job) -> None:
+def _save(job: Job, weights: Mapping[str, Tensor]) -> None:
     run, config = job.run, job.plan.config
     own = config.changed({"out": str(run.untrained.path), "train.steps": 0, "train.minutes": None})
     run.untrained.record(own, replace(job.launch, steps=0, stages=[]))
-    job.start_writer.submit(begin_model(run.untrained, job.model, 0, job.trained_on))
+    job.start_writer.submit(begin_model(run.untrained, job.model, weights, 0, job.trained_on))
     # With train.keep best, they are the best so far. A run that had ended with no steps has better ones.
     if config.train.keep == "best" and job.plan.steps and not run.read_kept().get("fitted"):
         run.drop_kept()
-        job.start_writer.submit(begin_model(run, job.model, 0, job.trained_on))
+        job.start_writer.submit(begin_model(run, job.model, weights, 0, job.trained_on))

@@ -2,23 +2,25 @@
 
 import math
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor, nn
-from torch.nn.parallel import DistributedDataParallel
+from torch.distributed.tensor.experimental import implicit_replication
 
 from vtssl.network.towers.adapters import AdaptersState
 from vtssl.objectives.total import ssl_loss
 from vtssl.runtime.distributed import ALONE, Processes
+from vtssl.runtime.sharded import total_norm
 from vtssl.seeds import stable_hash
 from vtssl.settings.config import Config
 from vtssl.tasks.batch import Batch
 from vtssl.tasks.terms.base import Share
 from vtssl.training.module import Outputs, TermsState, TrainingModule
 from vtssl.training.optimizer import OptimizerState, build_optimizer
+from vtssl.training.parallel import Parallel
 
 
 class Outcome(NamedTuple):
@@ -35,12 +37,10 @@ class Outcome(NamedTuple):
 
 
 class Step:
-    """One optimiser step on this process's share of a batch. `wrapped` is `module` inside DDP, or `module` itself."""
+    """One optimiser step on this process's share of a batch."""
 
-    def __init__(
-        self, module: TrainingModule, wrapped: nn.Module, config: Config, processes: Processes = ALONE
-    ) -> None:
-        self.module = module
+    def __init__(self, parallel: Parallel, config: Config, processes: Processes = ALONE) -> None:
+        self.parallel, self.module = parallel, (module := parallel.module)
         # Weight decay would shrink the parameters of a term that is only a metric.
         trained = nn.ModuleDict({name: term for name, term in module.term_modules.items() if term.weight})
         self.optimizer = build_optimizer(module.model, config, trained)
@@ -55,7 +55,6 @@ class Step:
             "adapters": AdaptersState(module.model),
         }
         self.processes = processes
-        self._wrapped = wrapped
         self._train = config.train
         self._seed = config.seed
         # Not those of a metric, whose zero gradients would change how the norm is rounded.
@@ -65,8 +64,9 @@ class Step:
     def __call__(self, batch: Batch, step: int, lr: float, counts: list[int]) -> Outcome:
         """Updates the weights, unless anything is not finite. `counts` come back summed over processes."""
         terms = self.backward(batch, step)
-        self.scaler.unscale_(self.optimizer)
-        norm = nn.utils.get_total_norm([p.grad for p in self._parameters if p.grad is not None])
+        with implicit_replication():  # It lets sharded and whole gradients into one call.
+            self.scaler.unscale_(self.optimizer)
+        norm = total_norm(p.grad for p in self._parameters if p.grad is not None)
         shared = torch.stack([norm, self.module.model.log_temperature.detach().exp()]) / self.processes.count
         # One exchange and one wait for the device, after which all processes take the same decision.
         report = [*shared, self._batch_norm.largest(), *terms.values(), *(norm.new_full((), count) for count in counts)]
@@ -78,7 +78,8 @@ class Step:
         applied = not bad_terms and math.isfinite(gradient_norm) and math.isfinite(largest)
         if applied:
             if self._train.clip_norm and gradient_norm > self._train.clip_norm:
-                nn.utils.clip_grads_with_norm_(self._parameters, self._train.clip_norm, norm)
+                for group in self.optimizer.param_groups:
+                    nn.utils.clip_grads_with_norm_(group["params"], self._train.clip_norm, norm)
             self._update(lr)
         else:
             self._batch_norm.restore()
@@ -108,7 +109,7 @@ class Step:
             self._batch_norm.restore()
         parts = []
         for index in range(len(chunks)):
-            with self._exchanging_gradients(index == len(chunks) - 1):
+            with self.parallel.micro_batch(is_last=index == len(chunks) - 1):
                 rows, sums = self._encode(chunks, index, step)
                 target = self.module.zero_from_sometimes_used()
                 if index == 0:
@@ -119,7 +120,7 @@ class Step:
                     target = target + sum((rows[n] * g).sum() for n, g in gradients.items() if g is not None)
                 if sums:
                     parts.append(self._means(sums, counts))
-                    # DDP averages the processes' gradients, but their parts add up.
+                    # The processes' gradients are averaged, but their parts add up.
                     target = target + self.scaler.scale(parts[-1]["loss"] * self.processes.count)
                 # Computing activations again would count the chunk twice in BatchNorm's statistics.
                 with self._batch_norm.kept() if self._train.checkpoint_activations else nullcontext():
@@ -132,7 +133,7 @@ class Step:
         share = Share(rows, batch.keys, self.processes)
         self.share_batch_norm()
         with self.module.evaluating():
-            outputs = [self.module(chunk) for chunk in self._chunks(batch, rows)]
+            outputs = self.parallel.using(lambda: [self.module(chunk) for chunk in self._chunks(batch, rows)])
             sums = {name: torch.stack([output.sums[name] for output in outputs]).sum() for name in outputs[0].sums}
             self._seed_generators("validation")
             sums |= self.module.joint_sums([output.rows for output in outputs], share)
@@ -142,6 +143,11 @@ class Step:
     def share_batch_norm(self) -> None:
         """Gives every process the BatchNorm statistics that are saved, before the model is used in eval mode."""
         self._batch_norm.copy_from_main(self.processes)
+
+    def close(self) -> None:
+        """The optimiser's state goes first, to make room for the whole model."""
+        self.optimizer.state.clear()
+        self.parallel.release()
 
     def _chunks(self, batch: Batch, rows: int) -> list[Batch]:
         # The same number on every process, since synchronised BatchNorm meets the others in each.
@@ -156,7 +162,7 @@ class Step:
         before = sum(len(chunk.keys) // chunk.pairs_per_x for chunk in chunks[:index])
         patches = self.module.patch_dropout
         patches.step, patches.first_row = step, self.processes.share(self._train.batch_size).start + before
-        return self._wrapped(chunks[index], only_joint)
+        return self.parallel(chunks[index], only_joint)
 
     def _seed_generators(self, *position: object) -> None:
         seed = stable_hash(self._seed, *position)
@@ -167,11 +173,6 @@ class Step:
     def _means(self, sums: dict[str, Tensor], counts: dict[str, Tensor | int]) -> dict[str, Tensor]:
         terms = {name: sums[name] / counts[name] for name in self.module.terms if name in sums}
         return {"loss": ssl_loss(terms, self.module.weights), **terms}
-
-    def _exchanging_gradients(self, now: bool) -> AbstractContextManager[None]:
-        if isinstance(self._wrapped, DistributedDataParallel) and not now:
-            return self._wrapped.no_sync()
-        return nullcontext()
 
     def _update(self, lr: float) -> None:
         for group in self.optimizer.param_groups:

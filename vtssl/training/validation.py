@@ -60,7 +60,7 @@ class Validation:
         by_loss = Scores(-losses["loss"], torch.empty(0, dtype=torch.float64), losses)
         if self.recall is None:
             return by_loss
-        found = self.recall(stopping, is_trained and self.settles)
+        found = self._recalled(self.recall, stopping, is_trained)
         # A user's term may have a recall's name, and it had it first.
         return found and (found if self.by_recall else by_loss)._replace(metrics=found.metrics | losses)
 
@@ -73,9 +73,13 @@ class Validation:
     def score(self, is_trained: bool = True) -> Scores:
         """The same score, with no more work than it needs. Weights that `is_trained` are new to validation."""
         self.step.share_batch_norm()
-        found = (self.recall if self.recall and self.by_recall else self)(bool, is_trained and self.settles)
+        scorer = partial(self._recalled, self.recall) if self.recall and self.by_recall else self
+        found = scorer(bool, is_trained)
         assert found is not None
         return found
+
+    def _recalled(self, recall: Recall, stopping: Callable[[], bool], is_trained: bool) -> Scores | None:
+        return self.step.parallel.using(partial(recall, stopping, is_trained and self.settles))
 
 
 class Validator:

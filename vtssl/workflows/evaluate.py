@@ -176,7 +176,7 @@ def _context(
         raise InputError(f"{run.path} had its data from Python, so call vtssl.evaluate(run, {again}). {_OTHER_DATA}")
     if report:
         check_page(run.report)
-    device, processes = join_launch(device_of(overrides or {}))
+    device, processes, _ = join_launch(device_of(overrides or {}))
     # A text tower that is asked for by name is probed on labelled texts, whose images need not exist.
     needs = Needs(texts=True, labels=True) if config.probe.tower == "text" else config.task.needs
     if run.out.resolve() != run.path.resolve() and Run(run.out).description.exists():

@@ -26,6 +26,7 @@ from vtssl.network.starting import implied_settings, starting_model
 from vtssl.network.teacher import check_teacher, has_taught
 from vtssl.network.towers.layouts import model_config
 from vtssl.runtime.distributed import Processes
+from vtssl.runtime.folders import from_main
 from vtssl.runtime.kernels.precision import choose_precision
 from vtssl.runtime.launch import Place, join_launch
 from vtssl.settings.config import Config
@@ -85,12 +86,14 @@ def pretrain(
     return launch_run(config, own, time.monotonic())
 
 
+@guards.explaining_lost_processes()
 def launch_run(config: Config, own: OwnCode, started: float, show_plan: Callable[[str], None] | None = None) -> Path:
     """train.minutes counts from `started`. With `show_plan` it is a dry run, which trains and writes nothing."""
     config = _with_teachers_data(config, own)
     own.check(config)
     trackers.check_installed(config)
-    device, processes = place = join_launch(config.device, training=True)
+    device, processes, shards = place = join_launch(config.device, training=True)
+    config = config.changed({"train.sharded": True}) if shards else config
     run, budget = Run(Path(str(config.resolved().out))), Budget(config.train.minutes, started, processes)
     budget.check_start()
     earlier = processes.on_main(lambda: resume.check_folder(run, config, own.describe()))
@@ -128,6 +131,9 @@ def launch_run(config: Config, own: OwnCode, started: float, show_plan: Callable
         if finished:
             log.info(f"The run in {run.path} is finished. A greater {_length(run, plan.config)} would extend it.")
             return run.path
+        if checkpoint:
+            log.info(f"Resuming from {checkpoint}")
+            checkpoint = held.enter_context(from_main(checkpoint, processes))
         model = _model(plan.config, checkpoint, sampler, initial).to(device)
         del initial
         launch = launch if checkpoint else replace(launch, revisions=resume.loaded_revisions(plan.config))
@@ -261,9 +267,6 @@ def _length(run: Run, config: Config) -> str:
 def _model(config: Config, checkpoint: Path | None, sampler: Sampler, initial: Model | None) -> Model:
     if checkpoint is None:
         return starting_model(config, sampler.captions(), sampler.records, initial)
-    if not checkpoint.exists():
-        raise InputError(f"This machine cannot see {checkpoint}. To resume, all machines must share the run folder.")
-    log.info(f"Resuming from {checkpoint}")
     model = restore_model(checkpoint)
     if config.teacher and initial and not has_taught(initial, model):
         raise InputError(f"The weights of {config.teacher} have changed since this run began. Choose another --out.")

@@ -7,10 +7,10 @@ import pytest
 import torch
 from published import TEXTS, by_its_library, pictures, save_open_clip_around
 from stand_in_hub import stand_in_hub
+from support import save_model
 from text_models import ARCHITECTURES, save_text_model
 
 import vtssl
-from vtssl.network.files import begin_saving
 from vtssl.network.towers.hub import pinned
 from vtssl.network.towers.open_clip_halves import OpenClipImageTower
 from vtssl.network.towers.patch_dropout import PatchDropout
@@ -52,7 +52,7 @@ def test_a_text_half_from_transformers_needs_the_hub_only_to_start(architecture,
 
 
 def test_a_saved_model_is_not_said_to_be_random(aligned, tmp_path, caplog):
-    begin_saving(vtssl.load(aligned("open_clip")), tmp_path, 0)()
+    save_model(vtssl.load(aligned("open_clip")), tmp_path)
     caplog.clear()
     vtssl.load(tmp_path)
     assert not [record for record in caplog.records if record.levelno >= logging.WARNING]

@@ -4,11 +4,11 @@ import pytest
 import torch
 import transformers
 from published import TEXTS, pictures, shaken
-from support import tiny
+from support import save_model, tiny
 from text_models import ARCHITECTURES, CAPTIONS, save_text_model
 
 import vtssl
-from vtssl.network.files import begin_saving, restore_model
+from vtssl.network.files import restore_model
 from vtssl.network.starting import starting_model
 from vtssl.network.towers.tokenizer import learn_tokenizer
 
@@ -22,7 +22,7 @@ def tower(side, name, tmp_path, changes=None):
     own = {"name": name, "pretrained": True, "options": dict.fromkeys(tiny(None, "x").towers[side].options)}
     own |= {"vocabulary_size": None, "dropout": None} if side == "text" else {"small_stem": False}
     config = tiny(None, "unused", {f"{side}.{key}": value for key, value in own.items()} | (changes or {}))
-    begin_saving(starting_model(config.resolved(), CAPTIONS), tmp_path / "saved", 0)()
+    save_model(starting_model(config.resolved(), CAPTIONS), tmp_path / "saved")
     return restore_model(tmp_path / "saved").eval()
 
 

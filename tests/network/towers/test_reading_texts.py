@@ -8,12 +8,11 @@ import pytest
 import torch
 import transformers
 from published import pictures, shaken
-from support import edit_json, tiny
+from support import edit_json, save_model, tiny
 from text_models import BERT, CAPTIONS
 from tokenizers import normalizers
 
 import vtssl
-from vtssl.network.files import begin_saving
 from vtssl.network.towers.base import tower_type
 from vtssl.settings.sections import Text
 from vtssl.workflows.export import export
@@ -103,7 +102,7 @@ def test_siglip_2_gets_lower_case_in_a_run_and_in_its_exports(aligned, scenes, t
 
 def test_a_run_that_was_saved_with_the_tokenizer_as_it_came_gets_lower_case(aligned, tmp_path):
     folder = siglip_with_gemma(aligned, tmp_path / "model", do_lower_case=True)
-    begin_saving(vtssl.load(folder), tmp_path / "saved", 0)()
+    save_model(vtssl.load(folder), tmp_path / "saved")
     transformers.AutoTokenizer.from_pretrained(folder).save_pretrained(tmp_path / "saved/text")
     assert distinct(vtssl.load(tmp_path / "saved").encode_texts(CASES)) == 1
 
@@ -122,7 +121,7 @@ def test_a_tokenizer_whose_class_drops_its_lowercase_step_gets_it_back(scenes, t
 
 @pytest.mark.parametrize("options", [{}, {"do_lower_case": False}])
 def test_a_cased_tokenizer_stays_cased(options, aligned, tmp_path):
-    begin_saving(vtssl.load(siglip_with_gemma(aligned, tmp_path / "model", **options)), tmp_path / "saved", 0)()
+    save_model(vtssl.load(siglip_with_gemma(aligned, tmp_path / "model", **options)), tmp_path / "saved")
     assert distinct(vtssl.load(tmp_path / "saved").encode_texts(CASES)) == 3
 
 

@@ -9,6 +9,8 @@ import torch
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
+from vtssl.runtime.sharded import like, whole
+
 _ADAPTER = "default"
 
 
@@ -38,10 +40,7 @@ def merged(model: nn.Module) -> Iterator[None]:
     layers = _adapted(model)
     try:
         for name, layer in layers.items():
-            plain = copy.deepcopy(layer.get_base_layer())
-            with torch.no_grad():
-                plain.weight += layer.get_delta_weight(_ADAPTER)
-            model.set_submodule(name, plain)
+            model.set_submodule(name, _merged_layer(layer))
         yield
     finally:
         for name, layer in layers.items():
@@ -58,7 +57,18 @@ class AdaptersState:
         return self._layers.state_dict()
 
     def load_state_dict(self, state: dict[str, Tensor]) -> None:
-        self._layers.load_state_dict(state)
+        own = self.state_dict()
+        self._layers.load_state_dict({name: like(values, own.get(name, values)) for name, values in state.items()})
+
+
+@torch.no_grad()
+def _merged_layer(layer: Any) -> nn.Module:
+    gathered = {id(own): nn.Parameter(whole(own).clone(), own.requires_grad) for own in layer.parameters()}
+    plain = (twin := copy.deepcopy(layer, gathered)).get_base_layer()
+    plain.weight += twin.get_delta_weight(_ADAPTER)
+    for name, own in layer.get_base_layer().named_parameters():
+        setattr(plain, name, nn.Parameter(like(plain.get_parameter(name), own), own.requires_grad))
+    return plain
 
 
 def _takes_adapter(layer: nn.Module) -> bool:

@@ -14,6 +14,7 @@ from vtssl.network.towers.adapters import adapter_weights, add_adapters
 from vtssl.network.towers.modes import evaluating
 from vtssl.network.towers.trunk import Blocks, Cached, Trunk
 from vtssl.registry import TOWERS, resolve
+from vtssl.runtime.sharded import mesh_of
 from vtssl.settings.config import Config
 
 # How many inputs pass through a tower at once, outside training.
@@ -103,6 +104,12 @@ class Tower(nn.Module, ABC):
     def features(self, inputs: Any) -> Tensor:
         """The tower's output, for its inputs or for what a cache has of them."""
         return inputs.features() if isinstance(inputs, Cached) else self(inputs)
+
+    def keep_pace(self) -> None:
+        """For a process with nothing to encode. If the tower is sharded, the others need it to run each block too."""
+        if mesh_of(self):
+            with evaluating(self):
+                self(self.example())
 
     @cached_property
     def blocks(self) -> Blocks:

@@ -18,7 +18,8 @@ _HALVES = {"fp16": torch.float16, "bf16": torch.bfloat16}
 
 
 def computing_in(precision: str, device: torch.device) -> torch.autocast:
-    return torch.autocast(device.type, _HALVES.get(precision), enabled=precision in _HALVES)
+    # Its cache would keep a copy of every weight that FSDP has just freed.
+    return torch.autocast(device.type, _HALVES.get(precision), enabled=precision in _HALVES, cache_enabled=False)
 
 
 @contextmanager
