@@ -12,6 +12,7 @@ import vtssl
 from vtssl.network.towers.text import TextTower
 from vtssl.network.towers.timm_model import TimmTower
 from vtssl.training.job import Job
+from vtssl.training.pipeline import BatchPipeline
 
 FROZEN = {"image.frozen": True, "text.frozen": True, "augment.flip": False, "train.steps": 18}
 IMAGES = 72 + 24
@@ -49,6 +50,16 @@ def test_each_input_is_encoded_once_and_the_run_is_the_same(scenes, tmp_path, en
     for name in ("loss", "gradient_norm"):
         assert column(cached, name) == pytest.approx(column(plain, name), abs=1e-4)
     torch.testing.assert_close(weights(cached), weights(plain), rtol=0, atol=1e-4)
+
+
+def test_cached_rows_leave_a_worker_in_shared_memory(scenes, tmp_path, monkeypatch):
+    arrived, finished = [], BatchPipeline._finished
+    monkeypatch.setattr(BatchPipeline, "_finished", lambda self, side: arrived.append(side) or finished(self, side))
+    vtssl.pretrain(tiny(scenes, tmp_path, FROZEN | {"data.workers": 1, "data.val_share": 0}))
+    assert arrived[0].stacked is None
+    for side in arrived[-2:]:
+        assert side.stacked.is_shared()
+        assert all(entry.features is None for entry in side.entries)
 
 
 def test_augmented_images_are_not_cached(scenes, tmp_path, encoded):

@@ -6,12 +6,11 @@ from collections.abc import Callable, Iterable, Sequence
 from functools import cached_property
 from importlib.metadata import version
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.utils.rnn import pad_sequence
 
 from vtssl.data.images.decoding import HeldImage, StoredImage, held
 from vtssl.data.sources.digests import digest_of
@@ -31,7 +30,7 @@ _LIBRARIES = ("pillow", "timm", "tokenizers", "torch", "transformers")
 
 
 class Entry(NamedTuple):
-    """An input's features, or else what the tower needs to compute them. Arrays pass cheaply between processes."""
+    """An input's features, or else what the tower needs to compute them."""
 
     key: bytes
     features: np.ndarray | None
@@ -44,6 +43,16 @@ class CachedRows(NamedTuple):
     modality: str
     entries: list[Entry]
     tokens: Any = None
+    stacked: Tensor | None = None
+    """The features, if the cache had all of them. The entries then have none."""
+
+    @classmethod
+    def of(cls, modality: str, entries: list[Entry], tokens: Any = None) -> Self:
+        """A tensor leaves a worker through shared memory and is pinned, where arrays would go through a pipe."""
+        if any(entry.features is None for entry in entries):
+            return cls(modality, entries, tokens)
+        stacked = _stacked([entry.features for entry in entries])
+        return cls(modality, [entry._replace(features=None) for entry in entries], tokens, stacked)
 
 
 class Lookup(NamedTuple):
@@ -114,21 +123,21 @@ class CachedTower:
         modules = self._trunk.modules if self._trunk else self._tower.modules()
         return {weight for module in modules for weight in module.parameters(recurse=False)}
 
-    def __call__(self, entries: Sequence[Entry], tokens: Any = None) -> Cached:
+    def __call__(self, entries: Sequence[Entry], tokens: Any = None, stacked: Tensor | None = None) -> Cached:
         """What `Tower.features` takes in the place of these inputs."""
-        rows = self._rows(entries)
+        states = send(_stacked(self._rows(entries)) if stacked is None else stacked, self._network.device)
         if not self._trunk:
-            return Cached({STATES: send(torch.from_numpy(np.array(rows)), self._network.device)})
+            return Cached({STATES: states})
         shape, finish = self._trunk.row_shape, self._trunk.finish
-        dtype = torch.bfloat16 if self._is_half else torch.float32
+        states = states.view(torch.bfloat16 if self._is_half else torch.float32)
         if self._side == "image":
-            return Cached({STATES: torch.from_numpy(np.array(rows)).view(dtype).unflatten(1, shape)}, finish)
-        states = pad_sequence([torch.tensor(row).view(dtype).view(-1, shape[-1]) for row in rows], batch_first=True)
-        return Cached((tokens or self._tower.collate([entry.needs for entry in entries])) | {STATES: states}, finish)
+            return Cached({STATES: states.unflatten(1, shape)}, finish)
+        tokens = tokens or self._tower.collate([entry.needs for entry in entries])
+        return Cached(tokens | {STATES: states.unflatten(1, (-1, shape[-1]))}, finish)
 
-    def embeddings(self, entries: Sequence[Entry]) -> Tensor:
+    def embeddings(self, rows: CachedRows) -> Tensor:
         """At unit length, with no gradient."""
-        network, inputs = self._network, self(entries)
+        network, inputs = self._network, self(rows.entries, rows.tokens, rows.stacked)
         with network.inferring():
             z = network.represent(self._side, inputs).to(network.log_temperature)
             return torch.nn.functional.normalize(network.projection(self._side)(z), dim=1)
@@ -177,6 +186,14 @@ class CachedTower:
         if self._side == "image" or not self._trunk:
             return False
         return self._tower.collate(["a"])["input_ids"].shape[1] != self._tower.other_example()["input_ids"].shape[1]
+
+
+def _stacked(rows: Sequence[Any]) -> Tensor:
+    """Those of shorter texts are padded with zeros."""
+    stacked = np.zeros((len(rows), max(map(len, rows))), rows[0].dtype)
+    for place, row in zip(stacked, rows, strict=True):
+        place[: len(row)] = row
+    return torch.from_numpy(stacked)
 
 
 def frozen_parts(

@@ -117,10 +117,10 @@ class CaptionCollator(Collator):
         captions = [entry.needs for entry in s] if self._texts else s
         tokens: Any = self._tokenize(captions)
         keys = torch.tensor([*zip((pair.keys[0] for pair in pairs for _ in pair.s), token_keys(tokens), strict=True)])
-        texts = CachedRows("text", s, tokens) if self._texts else tokens
+        texts = CachedRows.of("text", s, tokens) if self._texts else tokens
         targets = {"forward": self._targets(captions)} if self._targets else {}
         if self._images:
-            return Batch(CachedRows("image", x), texts, keys, targets)
+            return Batch(CachedRows.of("image", x), texts, keys, targets)
         # Stacked channels-last, which is how they were decoded and how the tower takes them.
         images = torch.stack([pixels.permute(1, 2, 0) for pixels in x]).permute(0, 3, 1, 2)
         return Batch(images, texts, keys, targets)

@@ -77,5 +77,5 @@ class _WithTargets(Collator):
     def collate(self, pairs: Sequence[Pair]) -> Batch:
         batch = self._student.collate([pair.x for pair in pairs])
         entries = [pair.s[0] for pair in pairs], [entry for pair in pairs for entry in pair.s[1]]
-        targets = {name: CachedRows(name, own) for name, own in zip(TARGETS.values(), entries, strict=True)}
+        targets = {name: CachedRows.of(name, own) for name, own in zip(TARGETS.values(), entries, strict=True)}
         return batch._replace(targets=batch.targets | targets)

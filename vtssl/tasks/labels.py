@@ -71,5 +71,5 @@ class _TextCollator(Collator):
 
     def collate(self, pairs: Sequence[Pair]) -> Batch:
         texts = [pair.x for pair in pairs]
-        x = CachedRows("text", list(map(self._cache.text, texts))) if self._cache else self._tokenizer(texts)
+        x = CachedRows.of("text", list(map(self._cache.text, texts))) if self._cache else self._tokenizer(texts)
         return batch_of(x, {"forward": stacked(pairs)})

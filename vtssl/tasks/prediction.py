@@ -74,7 +74,7 @@ class ImageCollator(Collator):
     def collate(self, pairs: Sequence[Pair]) -> Batch:
         rows, targets = [pair.x for pair in pairs], {"forward": stacked(pairs)}
         if self._cache:
-            return batch_of(CachedRows("image", rows), targets)
+            return batch_of(CachedRows.of("image", rows), targets)
         inputs = ViewInputs.of(rows)
         return batch_of(inputs if self._training else inputs.pixels, targets)
 

@@ -95,7 +95,7 @@ class BatchPipeline:
             return side
         tower = self.frozen[side.modality]
         computed, seconds = tower.computed, tower.seconds
-        inputs = tower.embeddings(side.entries) if is_target else tower(side.entries, side.tokens)
+        inputs = tower.embeddings(side) if is_target else tower(side.entries, side.tokens, side.stacked)
         self.new_inputs[side.modality] = tower.computed - computed, tower.seconds - seconds
         return inputs
 

@@ -23,7 +23,7 @@ from vtssl.network.towers.resize import Resize
 from vtssl.network.towers.text import TextTower
 from vtssl.runtime.distributed import ALONE
 from vtssl.runtime.kernels.onednn import SMALLEST_PRODUCT, OneDnnLinear
-from vtssl.runtime.kernels.precision import choose_precision
+from vtssl.runtime.kernels.precision import choose_precision, gpu_kernels
 from vtssl.runtime.kernels.unpadded import PACKABLE
 from vtssl.settings.sections import Augment, Text
 from vtssl.tasks.augmentation.augment import Augmentation
@@ -157,6 +157,12 @@ with gpu_kernels("fp32"): print(torch.backends.cuda.matmul.allow_tf32, torch.bac
 print(torch.backends.cuda.matmul.fp32_precision, torch.backends.cudnn.conv.fp32_precision)""",
     )
     assert done.stdout.split() == ["False", "False", "tf32", "tf32"], done.stderr
+
+
+def test_cudnns_attention_is_off_only_while_a_tower_runs():
+    with gpu_kernels("bf16"):
+        assert (torch.backends.cuda.cudnn_sdp_enabled(), torch.backends.cuda.flash_sdp_enabled()) == (False, True)
+    assert torch.backends.cuda.cudnn_sdp_enabled()
 
 
 @pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="needs glibc")

@@ -33,9 +33,14 @@ def gpu_kernels(precision: str, tune: bool = False) -> Iterator[None]:
     for kernel in kernels:
         kernel.fp32_precision = "tf32" if precision == "tf32" else "ieee"
     cudnn.benchmark = tune and not cudnn.deterministic
+    # cuDNN's attention builds a plan for each shape, and nearly every batch of texts has its own. It is off for all
+    # towers, since recomputed activations must get the kernel of their first pass.
+    attends = torch.backends.cuda.cudnn_sdp_enabled()
+    torch.backends.cuda.enable_cudnn_sdp(False)
     try:
         yield
     finally:
+        torch.backends.cuda.enable_cudnn_sdp(attends)
         matmul.allow_tf32, cudnn.allow_tf32, cudnn.benchmark = before[0] == "tf32", before[1] == "tf32", tuning
         for kernel, value in zip(kernels, before, strict=True):
             kernel.fp32_precision = value
