@@ -96,3 +96,32 @@ def test_a_partial_with_no_lock_goes_by_its_process_and_its_name(tmp_path):
     (tmp_path / ".out.999999998.partial").touch()
     fill(tmp_path / "out")
     assert names(tmp_path) == [*kept, "out"]
+
+
+WITHOUT_FLOCK = """
+import errno, fcntl, pathlib, sys
+def flock(*_):
+    raise OSError(errno.ENOSYS, "Function not implemented")
+fcntl.flock = flock
+from vtssl.formats.files import locked
+with locked(pathlib.Path(sys.argv[1]), "It is busy."):
+    print("held", flush=True)
+    sys.stdin.read()
+"""
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="needs flock")
+def test_a_lock_on_a_disk_without_flock_holds_and_does_not_outlast_a_kill(tmp_path):
+    command, marker = [sys.executable, "-c", WITHOUT_FLOCK, tmp_path], tmp_path / ".lock"
+
+    def another():
+        return subprocess.run(command, input="", capture_output=True, text=True)
+
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as holder:
+        assert holder.stdout.readline() == "held\n"
+        assert "It is busy." in another().stderr
+        holder.kill()
+    process, _host, *rest = marker.read_text().splitlines(keepends=True)
+    assert another().stdout == "held\n"
+    marker.write_text("".join([process, "elsewhere\n", *rest]))
+    assert f"on another host, delete {marker}." in another().stderr

@@ -22,6 +22,8 @@ FORMAT_VERSION = 1
 RUN_FORMAT = 3
 # The output's name, the process, and a random part.
 _NAME = re.compile(r"\.(.+)\.(\d{1,9})(-\w+)?\.partial", re.DOTALL)
+# A process id and a host, and perhaps when the process started.
+_HOLDER = re.compile(rb"\d+\n\S+\n(\S+\n)?")
 
 
 def read_rows(path: Path) -> list[dict[str, Any]]:
@@ -92,15 +94,21 @@ def writing(out: Path) -> Iterator[None]:
 
 @contextmanager
 def locked(folder: Path, busy: str, name: str = ".lock") -> Iterator[None]:
-    """Holds a folder with the operating system's lock, which a killed process cannot leave behind."""
-    if (file := folder / name).exists() and file.stat().st_size:
-        raise not_ours(file)
+    """Holds a folder with the operating system's lock, which a killed process cannot leave behind.
+
+    On a disk without flock, filelock writes the holder into the file, and takes over from a dead one of this host.
+    """
+    content = b""
+    with suppress(OSError), (folder / name).open("rb") as file:
+        content = file.read(1000)
+    if content and not _HOLDER.fullmatch(content):
+        raise not_ours(folder / name)
     try:
         folder.mkdir(parents=True, exist_ok=True)
         tempfile.TemporaryFile(dir=folder).close()  # An earlier lock file can be opened where nothing can be made.
-        lock = FileLock(file, timeout=0).acquire()
+        lock = FileLock(folder / name, timeout=0).acquire()
     except Timeout:
-        raise InputError(busy) from None
+        raise InputError(busy + f" If it was killed on another host, delete {folder / name}." * bool(content)) from None
     except OSError as error:
         raise InputError(f"{folder} cannot be written ({error.strerror}). Choose another --out.") from None
     with lock:

@@ -58,7 +58,8 @@ class FeatureStore:
         new = [(key, z.astype(self._dtype).tobytes()) for key, z in pairs if np.isfinite(z).all()]
         if not (self.takes_more and new):
             return
-        with self._if_possible(), FileLock(self.folder / "append.lock"):
+        # On a disk without flock, a process that was killed on another host holds the lock for ever.
+        with self._if_possible(), FileLock(self.folder / "append.lock", timeout=60):
             rows = []
             with self._vectors.open("ab") as file:
                 for key, content in new:
@@ -140,7 +141,7 @@ class FeatureStore:
         try:
             yield
         except OSError as error:
-            self._refuse_more(error.strerror)
+            self._refuse_more(error.strerror or "another process holds its append.lock")
 
     def _refuse_more(self, reason: str | None) -> None:
         if self.takes_more:
