@@ -1,4 +1,4 @@
-"""`make gpu-check`: the GPU tests, and training speed beside open_clip, as one table. It needs no network."""
+"""`make gpu-check`: the GPU tests, speed beside open_clip, and what adapt's cache gains. It needs no network."""
 
 import argparse
 import csv
@@ -10,6 +10,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable
+from functools import partial
 from importlib.metadata import version
 from pathlib import Path
 
@@ -26,14 +27,15 @@ from vtssl.runtime.kernels.precision import choose_precision
 from vtssl.threads import cores_per_process
 
 ROOT = Path(__file__).parents[1]
-# Together with the start, these stay within ten minutes.
-TEST_SECONDS, TRAINER_SECONDS = 270, 130
+# Together with the start, these stay within fifteen minutes.
+TEST_SECONDS, TRAINER_SECONDS, ADAPT_SECONDS = 330, 130, 90
 _WORDS = "a an the two man woman dog cat bus train plate table street field on in near with of red white sits stands"
 
 
 def write_pairs(folder: Path, images: int, rows: int) -> tuple[Path, list[str]]:
     """JPEGs and captions of COCO's usual sizes."""
     rng = np.random.default_rng(0)
+    folder.mkdir()
     for number in range(images):
         blotches = Image.fromarray(rng.integers(256, size=(96, 128, 3), dtype=np.uint8))
         blotches.resize((640, 480), Image.Resampling.BILINEAR).save(folder / f"{number}.jpg", quality=90)
@@ -49,6 +51,39 @@ def write_bert(folder: Path, captions: list[str]) -> Path:
         transformers.BertModel(transformers.BertConfig()).save_pretrained(folder)
         learn_tokenizer(captions, 1000).save_pretrained(folder)
     return folder
+
+
+def write_siglip(folder: Path, captions: list[str]) -> Path:
+    tokenizer = learn_tokenizer(captions, 1000)
+    tokenizer.model_max_length, tokenizer.init_kwargs["model_input_names"] = 64, ["input_ids"]
+    with quiet():
+        for part in (
+            transformers.SiglipModel(transformers.SiglipConfig()),
+            transformers.SiglipImageProcessor(),
+            tokenizer,
+        ):
+            part.save_pretrained(folder)
+    return folder
+
+
+def cache_speeds(task: trainers.Task, siglip: str | None, folder: Path, steps: int) -> dict[str, float]:
+    """After the first epoch, which fills the cache, and after the batches that the workers had loaded by then."""
+    manifest, captions = write_pairs(folder, 4 * task.batch, 20 * task.batch)
+    siglip, task = (
+        siglip or str(write_siglip(folder / "siglip", captions)),
+        task._replace(manifest=manifest, seconds=ADAPT_SECONDS),
+    )
+    warm_up = 6 + min(32, steps)
+    return {
+        way: pairs_a_second(
+            partial(trainers.adapt, task, siglip=siglip, is_cached=is_cached), task.batch, warm_up, steps
+        )
+        for way, is_cached in {"with": True, "without": False}.items()
+    }
+
+
+def speed(value: float) -> str:
+    return "failed" if math.isnan(value) else f"{value:,.1f}"
 
 
 def run_tests(simulated: bool, selection: str) -> tuple[bool, str]:
@@ -87,6 +122,7 @@ def main() -> int:
     parser.add_argument("--out", type=Path, default=Path("gpu-check.md"), help="default: %(default)s")
     parser.add_argument("--tests", default="", metavar="EXPRESSION", help="only these, as for pytest's -k")
     parser.add_argument("--towers", nargs=2, metavar=("IMAGE", "TEXT"), help="timm's, and the folder of a BERT")
+    parser.add_argument("--siglip", metavar="FOLDER", help="for adapt, in place of a random SigLIP of the base size")
     given, started = parser.parse_args(), time.perf_counter()
     os.environ |= {"HF_HUB_OFFLINE": "1", "USE_HUB_KERNELS": "0"}
     if given.simulated:
@@ -101,7 +137,7 @@ def main() -> int:
     )
     passed, summary = run_tests(given.simulated, given.tests)
     with tempfile.TemporaryDirectory() as name:
-        manifest, captions = write_pairs(Path(name), 4 * batch, batch * (warm_up + steps + 1))
+        manifest, captions = write_pairs(Path(name, "pairs"), 4 * batch, batch * (warm_up + steps + 1))
         towers = given.towers or (trainers.Towers().image, str(write_bert(Path(name, "bert"), captions)))
         task = trainers.Task(manifest, precision, device.type, batch, trainers.Towers(*towers))
         task = task._replace(pretrained_image=False, seconds=TRAINER_SECONDS)
@@ -109,6 +145,7 @@ def main() -> int:
             task = task._replace(device="simulated", prelude="import simulated_device")
         theirs = pairs_a_second(lambda count: trainers.open_clip(task, count, best=True), batch, warm_up, steps)
         ours = pairs_a_second(lambda count: trainers.vtssl(task, count), batch, warm_up, steps)
+        adapting = cache_speeds(task, given.siglip, Path(name, "adapt"), steps // 2)
     libraries = ("vtssl", "torch", "transformers", "timm", "open_clip_torch")
     names = " and ".join(given.towers or ("ResNet50", "BERT-base"))
     rows = {
@@ -116,16 +153,18 @@ def main() -> int:
         "Host": f"{torch.cpu.get_capabilities()['cpu_name']}, {cores_per_process()} cores, {platform.system()}",
         "Versions": ", ".join([f"Python {platform.python_version()}", *(f"{n} {version(n)}" for n in libraries)]),
         "GPU tests": summary,
+        "Sharding, among those tests": f"over {min(2, torch.cuda.device_count())} GPU(s)" if is_cuda else "not run",
         "Training": f"{names}, 224 pixels, batch {batch}, {precision}, {steps} steps after {warm_up}",
-        "open_clip with its best flags, pairs a second": "failed" if math.isnan(theirs) else f"{theirs:,.1f}",
-        "vtssl, pairs a second": "failed" if math.isnan(ours) else f"{ours:,.1f}",
+        "open_clip with its best flags, pairs a second": speed(theirs),
+        "vtssl, pairs a second": speed(ours),
         "vtssl's ratio": "" if math.isnan(ours / theirs) else f"{ours / theirs:.2f}",
+        **{f"adapt {way} its cache, images a second": speed(value) for way, value in adapting.items()},
         "Minutes for this check": f"{(time.perf_counter() - started) / 60:.1f}",
     }
     lines = ["| `make gpu-check` | |", "|---|---|", *(f"| {name} | {value} |" for name, value in rows.items())]
     given.out.write_text("\n".join(lines) + "\n", encoding="utf-8")
     print(*lines, f"\nThe table is in {given.out}.", sep="\n")
-    return 0 if passed and not math.isnan(ours / theirs) else 1
+    return 0 if passed and not math.isnan(ours + theirs + sum(adapting.values())) else 1
 
 
 if __name__ == "__main__":

@@ -1,6 +1,6 @@
-"""Indexing at scale: COCO's numbers of records, ten times those, and manifests of a million rows.
+"""Indexing at scale: ten times COCO's records, and manifests of a million rows. rehearsal.py has COCO's own size.
 
-The annotations are made up, with COCO's sizes. Every image is a link to one of a few small files.
+The captions are made up. Every image is a link to one of a few small files.
 """
 
 import argparse
@@ -8,8 +8,6 @@ import json
 import multiprocessing
 import pickle
 import random
-import subprocess
-import sys
 import tempfile
 import time
 from collections.abc import Iterator
@@ -28,7 +26,7 @@ from vtssl.tasks.augmentation.augment import Augmentation
 from vtssl.tasks.captions import CaptionCollator
 from vtssl.training.loader import Loader
 
-IMAGES, CAPTIONS_EACH, OBJECTS, ROWS, BATCH = 118_000, 5, 860_000, 1_000_000, 1000
+IMAGES, CAPTIONS_EACH, ROWS, BATCH = 118_000, 5, 1_000_000, 1000
 WORDS = ["a", "man", "dog", "sitting", "on", "the", "table", "with", "two", "white", "street", "standing"]
 
 
@@ -41,7 +39,7 @@ def name(image: int) -> str:
     return f"{image:012d}.jpg"
 
 
-def write_coco(root: Path, images: int, objects: int) -> None:
+def write_coco(root: Path, images: int) -> None:
     (root / "annotations").mkdir(parents=True)
     (folder := root / "train2017").mkdir()
     for image in range(images):
@@ -53,29 +51,11 @@ def write_coco(root: Path, images: int, objects: int) -> None:
     listed = [{"id": n, "file_name": name(n), "width": 8, "height": 8, "coco_url": "x" * 60} for n in range(images)]
     captions = [{"id": n, "image_id": image, "caption": text} for n, (image, text) in enumerate(pairs(images))]
     (root / "annotations/captions_train2017.json").write_text(json.dumps({"images": listed, "annotations": captions}))
-    outline = [[123.45] * 56]
-    found = [{"id": n, "image_id": n % images, "category_id": n % 80, "segmentation": outline} for n in range(objects)]
-    categories = [{"id": n, "name": f"class {n}"} for n in range(80)]
-    instances = {"images": listed, "annotations": found, "categories": categories}
-    (root / "annotations/instances_train2017.json").write_text(json.dumps(instances))
 
 
-def seconds_to_first_step(root: Path, config: str) -> float:
-    """Of the real command, to the end of a step of two pairs."""
-    command = [sys.executable, "-m", "vtssl", "pretrain", f"--config={config}", f"--data.root={root}"]
-    log, started = root / "run/metrics.jsonl", time.perf_counter()
-    with subprocess.Popen([*command, f"--out={root / 'run'}", "--train.batch_size=2"]) as process:
-        while not (log.exists() and log.stat().st_size):
-            if process.poll() is not None:
-                raise SystemExit("Training ended before its first step.")
-            time.sleep(0.1)
-        process.kill()
-    return time.perf_counter() - started
-
-
-def index(source: Path, images: Path | None = None) -> str:
+def index(source: Path, images: Path) -> str:
     started = time.perf_counter()
-    records = Splits(Data(train=str(source), images=images and str(images)), labels=True).train
+    records = Splits(Data(train=str(source), images=str(images)), labels=True).train
     return f"{time.perf_counter() - started:.0f} s, peak {megabytes('VmHWM'):.0f} MB, {len(records):,} training images"
 
 
@@ -101,15 +81,10 @@ def epoch_in_a_worker(root: Path, batch: int) -> str:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--scale", type=float, default=1, help="multiplies every size, down to 0.001")
-    parser.add_argument("--config", default="coco-paper", help="for the first step (default: %(default)s)")
-    given = parser.parse_args()
-    images, objects, rows, batch = (round(given.scale * size) for size in (IMAGES, OBJECTS, ROWS, BATCH))
+    scale = parser.parse_args().scale
+    images, rows, batch = (round(scale * size) for size in (IMAGES, ROWS, BATCH))
     with tempfile.TemporaryDirectory() as folder:
-        coco, tenfold = Path(folder, "coco"), Path(folder, "tenfold")
-        in_fresh_process(write_coco, coco, images, objects)
-        print(f"{images:,} images: the first step ends after {seconds_to_first_step(coco, given.config):.0f} s")
-        print(f"{images:,} images, with labels:", in_fresh_process(index, coco))
-        in_fresh_process(write_coco, tenfold, 10 * images, 0)
+        in_fresh_process(write_coco, tenfold := Path(folder, "tenfold"), 10 * images)
         for kind, line in {"csv": "{},{}\n", "jsonl": '{{"image": "{}", "caption": "{}"}}\n'}.items():
             for each in (1, CAPTIONS_EACH):
                 with (manifest := Path(folder, f"rows.{kind}")).open("w") as file:

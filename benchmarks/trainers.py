@@ -98,9 +98,21 @@ def vtssl(task: Task, steps: int, frozen: bool = False) -> Timing:
         command += ["--image.name", task.towers.image, "--text.name", task.towers.text]
         if not task.pretrained_image:
             command += ["--image.pretrained", "false"]
-        if task.device in ("cpu", "cuda", "mps"):
-            command += ["--device", task.device]
-        return _watch(command, Path(out, "metrics.jsonl"), lambda log: log.count("\n"), steps, {}, task.seconds)
+        return _pretrain(command, task, Path(out), steps)
+
+
+def adapt(task: Task, steps: int, siglip: str, is_cached: bool) -> Timing:
+    """Its last stage alone."""
+    with tempfile.TemporaryDirectory() as out:
+        flags = f"--config adapt --train.batch_size {task.batch} --train.precision {task.precision}"
+        flags += " --data.val_share 0 --train.steps 100000" + " --data.cache_gigabytes 0" * (not is_cached)
+        command = ["-c", task.prelude + _VTSSL, "--data.train", task.manifest, "--out", out, *flags.split()]
+        return _pretrain([*command, "--init", siglip], task, Path(out), steps)
+
+
+def _pretrain(command: list, task: Task, out: Path, steps: int) -> Timing:
+    device = ["--device", task.device] * (task.device in ("cpu", "cuda", "mps"))
+    return _watch(command + device, out / "metrics.jsonl", lambda log: log.count("\n"), steps, {}, task.seconds)
 
 
 def _watch(

@@ -1,13 +1,16 @@
-# ResNet50 and BERT-base, aligned in closed form and then trained in their last blocks. coco-paper is the plain recipe.
+# ResNet50 and BERT-base: heads in closed form, the last blocks, and then the whole towers if the data is enough.
+# coco-paper is the plain recipe.
 preset: coco-paper
 data:
   captions_per_image: 5
 image:
-  trainable_blocks: 3
+  lr_scale: 0.3
 text:
-  trainable_blocks: 4
   lr_scale: 0.3
 head:
   start: fitted
 train:
+  fit_to_data: true
+  batch_size: 32  # It grows with the data, to 128 for all of COCO.
   lr: 3.0e-4
+  keep: best

@@ -133,8 +133,10 @@ def test_feature_cache(run):
     assert figures(run("--images", 20, "--batch", 8)) == 3
 
 
-def test_gpu_check(run, forked_commands, pair, tmp_path):
-    printed = run("--simulated", "--tests", "two_devices_do_not_mix", "--towers", *pair, "--batch", 2)
+def test_gpu_check(run, forked_commands, pair, deep_siglip, tmp_path):
+    models = ["--towers", *pair, "--siglip", deep_siglip]
+    printed = run("--simulated", "--tests", "two_devices_do_not_mix", *models, "--batch", 2)
+    assert len(re.findall(r"\| adapt with(?:out)? its cache, images a second \| \d", printed)) == 2
     assert "| GPU tests | 1 passed" in printed
     assert re.search(r"\| vtssl's ratio \| \d", printed)
     assert printed.startswith((tmp_path / "gpu-check.md").read_text())
@@ -145,10 +147,9 @@ def test_information(run):
     assert re.findall(r"\| 1 \| (\w+) \| -?[\d.]+ \|", printed) == ["smile", "infonce"]
 
 
-def test_large_data(run, forked_commands, config):
-    printed = run("--scale", 0.001, "--config", config)
-    assert printed.startswith("118 images: the first step ends after")
-    assert len(re.findall(r"peak \d+ MB, [1-9][\d,]* training images", printed)) == 5
+def test_large_data(run):
+    printed = run("--scale", 0.001)
+    assert len(re.findall(r"peak \d+ MB, [1-9][\d,]* training images", printed)) == 4
     assert re.search(r"1,180 images: \d+ bytes a caption; .*: \d+, \d+, \d+\n", printed)
 
 
@@ -258,3 +259,24 @@ def test_few_shots(run, aligned, tmp_path):
     printed = run(splits_of(tmp_path / "photos"), "--model", aligned("siglip"), "--shots", 6, "--seeds", 1)
     assert re.search(rf"balanced accuracy of adapt \| {SPREAD}", printed)
     assert re.search(rf"others rejected \| {SPREAD}", printed)
+
+
+def test_data_size(run, pair, tmp_path):
+    given = ["--sizes", 48, "--choices", "heads", "default", "--image", pair[0], "--text", pair[1]]
+    assert re.search(r"\| 48( \| [\d.]+ ± [\d.]+, [\d.]+){2} \|", run(splits_of(tmp_path / "photos"), *given))
+
+
+def test_rehearsal(run):
+    rows = re.findall(r"\| `(.*)` \| \d+ s, [\d.]+ GB \|", run("--scales", 0.009))
+    assert [row.split()[1] for row in rows] == [
+        "data_prep/coco.py",
+        "launch",
+        "launch",
+        "scripts/linear_eval.py",
+        "evaluate",
+    ]
+
+
+def test_sharded_memory(run, config):
+    shares = re.findall(r"\| (?:alone|\d of 2) \| [\d,]+ MB, (\d+)%", run("--processes", 2, "--config", config))
+    assert list(map(int, shares)) == pytest.approx([100, 50, 50], abs=10)

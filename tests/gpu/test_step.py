@@ -5,9 +5,10 @@ from contextlib import nullcontext
 
 import pytest
 import torch
-from accelerators import DEVICE, IS_CUDA, counting_waits, needs_float64, two_gpus
+from accelerators import DEVICE, IS_CUDA, counting_waits, needs_cuda, needs_float64, two_gpus
 from crashing import TEN, crash
 from launching import PRETRAIN, run_ranks
+from sharding import check_sharded_run
 from stepping import (
     EXACT,
     OBJECTIVES,
@@ -136,9 +137,19 @@ def test_tensors_of_two_devices_do_not_mix():
         torch.ones(2, device=DEVICE) + torch.ones(2)
 
 
+@needs_cuda
+@pytest.mark.parametrize(("precision", "tolerance"), [("fp32", 1e-3), ("auto", 0.1)])
+def test_a_sharded_run_resumes_and_equals_a_plain_one(precision, tolerance, scenes, tmp_path):
+    """On one GPU this still runs FSDP's streams, and writes and reads a checkpoint's parts."""
+    check_sharded_run(
+        min(2, torch.cuda.device_count()), scenes, tmp_path, {"train.precision": precision}, ON_GPUS, tolerance
+    )
+
+
 @two_gpus
-def test_two_gpus_give_the_whole_batchs_gradient(tmp_path):
-    run_ranks(2, ROOT / "tests/helpers/stepping.py", tmp_path, env=ON_GPUS)
+@pytest.mark.parametrize("kind", ["whole", "sharded"])
+def test_two_gpus_give_the_whole_batchs_gradient(kind, tmp_path):
+    run_ranks(2, ROOT / "tests/helpers/stepping.py", tmp_path, kind, env=ON_GPUS)
     for split in SPLITS:
         torch.testing.assert_close(torch.load(tmp_path / "1.pt")[split], plain_gradients(split), rtol=0, atol=1e-9)
 

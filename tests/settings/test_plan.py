@@ -22,6 +22,53 @@ def test_fitting_heads_is_a_stage_with_settings_of_its_own():
     assert stages(make_plan(Layers.of(vtssl.Config.load("coco-paper")), DataFacts(1280))) == [("train", 100)]
 
 
+def coco_plan(images, settings=None):
+    facts = DataFacts(images, mean_captions=5, most_captions=7, val_examples=5000)
+    return make_plan(Layers.of(vtssl.Config.load("coco", settings or {})), facts)
+
+
+def depths(plan):
+    own = (stage.config for stage in plan.stages if stage.trains)
+    return [(c.image.trainable_blocks, c.text.trainable_blocks, c.augment.is_random) for c in own]
+
+
+def test_all_of_coco_ends_with_the_papers_objective_on_whole_towers():
+    plan = coco_plan(118_287)
+    assert stages(plan) == [("fit_heads", 782), ("train", 235), ("train", 9242)]
+    assert depths(plan) == [(3, 4, False), (None, None, True)]
+    last = plan.stages[-1].config
+    assert (last.weights, last.objective.bound, last.train.batch_size) == (
+        {"contrastive": 1, "inverse": 0.1},
+        "cpc",
+        128,
+    )
+    resumed = make_plan(replace(plan.layers, preset=plan.layers.beneath_user(), data={}), plan.data, is_new=False)
+    assert resumed.stages == plan.stages
+
+
+@pytest.mark.parametrize(
+    ("images", "settings", "expected"),
+    [
+        (999, {}, [(3, 4, False)]),
+        (1000, {}, [(3, 4, False), (None, None, True)]),
+        (999, {"image.trainable_blocks": None}, [(None, 4, True)]),
+        (1000, {"image.trainable_blocks": 1}, [(1, None, True)]),
+        (1000, {"augment.flip": True}, [(3, 4, True), (None, None, True)]),
+        (1000, {"train.steps": 7}, [(None, None, True)]),
+        (1000, {"text.lora_rank": 4}, [(None, None, True)]),
+    ],
+)
+def test_coco_goes_as_deep_as_the_data_supports_and_the_user_allows(images, settings, expected):
+    assert depths(coco_plan(images, settings)) == expected
+
+
+@pytest.mark.parametrize("images", [500, 5000])
+def test_an_image_tower_from_scratch_keeps_its_augmentation_and_learns_its_statistics(images):
+    config = coco_plan(images, {"image.pretrained": False}).config
+    assert (config.augment.is_random, config.image.frozen_batch_norm) == (True, False)
+    assert coco_plan(images).config.image.frozen_batch_norm
+
+
 def test_each_layer_wins_over_those_beneath_it():
     usual = vtssl.Config.load("adapt").train.epochs
     layers = Layers.of(vtssl.Config.load("adapt", {"train.epochs": usual}))

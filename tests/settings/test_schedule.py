@@ -1,5 +1,7 @@
 """What `train.minutes` chooses, from made-up prices that are near those of SigLIP on two cores."""
 
+import math
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -42,6 +44,12 @@ def test_more_time_buys_more_images_then_blocks_then_pixels(minutes, expected, s
     assert outline(stages)[: len(expected)] == expected
     assert {stage.config.data.image_size for stage in stages} == {size}
     assert (stages[len(expected) - 1].images is None) == has_all
+
+
+def test_coco_leaves_out_the_last_blocks_and_not_the_whole_towers_when_time_is_short():
+    costs = costs_of(preset="coco", prices=UNCACHED)
+    assert outline(Schedule(costs, 3600).stages()) == ["fit_heads", math.inf]
+    assert outline(Schedule(costs, 10 * 3600).stages())[:3] == ["fit_heads", 3, math.inf]
 
 
 @given(

@@ -91,3 +91,8 @@ def test_a_run_with_no_labels_is_evaluated_in_two_processes(scenes, tmp_path):
     run = vtssl.pretrain(one_tower("rotation", scenes / "train2017", tmp_path, {"data.val_share": 0.2}))
     run_ranks(2, "-m", "vtssl", "evaluate", run)
     assert "t-SNE of 14 validation images" in (run / "report.html").read_text()
+
+
+def test_the_first_fsdp_is_refused(flags):
+    done = run_forked(PRETRAIN, *flags, env={"ACCELERATE_USE_FSDP": "true", "FSDP_VERSION": "1"})
+    assert (done.returncode, "FSDP2 only" in done.stderr) == (2, True), done.stderr

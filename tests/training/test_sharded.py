@@ -12,17 +12,13 @@ from crashing import RANDOM
 from launching import PRETRAIN, finish, ranks, run_ranks, steps_logged, wait_until
 from own_terms import own_terms
 from safetensors.torch import load_file
-from stepping import EXACT
+from sharding import STEADY, check_sharded_run
 from support import ROOT, assert_same_weights, column, metrics, settings_file, tiny, weights
 
 import vtssl
 from vtssl.storage.runs import Run
 
 pytestmark = pytest.mark.slow
-
-# Adam makes whole steps of gradients that are only rounding, so weights are compared under LARS.
-STEADY = EXACT | {"train.steps": 10, "train.batch_size": 15, "train.optimizer": "lars", "train.lr": 0.3}
-STEADY |= {"train.keep": "best", "train.clip_norm": 0.5}
 
 
 def command(config, folder, *flags):
@@ -59,6 +55,10 @@ def test_it_trains_validates_and_keeps_what_one_process_does(alone, scenes, tmp_
     ]
     assert shares == pytest.approx([1 / 3] * 3, abs=0.08)
     assert {path.suffix for path in run.glob("checkpoints/**/*.*")} == {".json", ".safetensors", ".npz"}
+
+
+def test_a_group_of_one_is_sharded_too(scenes, tmp_path):
+    check_sharded_run(1, scenes, tmp_path)
 
 
 STOPPING = """

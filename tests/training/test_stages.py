@@ -255,3 +255,26 @@ def test_a_dry_run_measures_any_task(preset, drawings, corpus, command):
     data = ["--data.root", drawings] if preset == "omniglot" else ["--data.train", corpus]
     said = command("pretrain", "--config", preset, *data, "--train.batch_size", 8, "--dry-run")
     assert re.search(r"Train the whole towers .*\nExpected in all: .* of memory and .* of disk", said.out)
+
+
+def test_coco_trains_the_last_blocks_and_then_every_weight_and_resumes_in_either(towers, tmp_path, monkeypatch):
+    monkeypatch.setattr("vtssl.settings.plan._FEWEST_FOR_WHOLE_TOWERS", 50)
+    monkeypatch.setattr("vtssl.settings.plan._LAST_BLOCKS", {"image.trainable_blocks": 1, "text.trainable_blocks": 1})
+    small = towers | {"data.image_size": 32, "head.dim": 12, "train.epochs": 2, "train.checkpoint_every": 1}
+    small |= {"train.batch_size": 24, "train.keep_checkpoints": 12, "train.precision": "fp32", "data.workers": 0}
+    run, unbroken = (vtssl.Config.load("coco", small | {"out": tmp_path / name}) for name in ("run", "unbroken"))
+    for step in (3, 6, 9):
+        crash(run, at=step)
+    run, unbroken = vtssl.pretrain(run), vtssl.pretrain(unbroken)
+    assert_same_weights(run, unbroken)
+    assert column(run, "loss") == column(unbroken, "loss")
+
+    def changed_by(step):
+        now, start = vtssl.load(run / f"checkpoints/step-{step:08d}").state_dict(), weights(run / "untrained")
+        blocks = (
+            re.match(r"(image|text)_tower.*layer\.(\d)", name) for name in now if not now[name].equal(start[name])
+        )
+        return {found.groups() for found in blocks if found}
+
+    assert changed_by(6) == {("image", "2"), ("text", "2")}
+    assert changed_by(12) == {(side, block) for side in ("image", "text") for block in "012"}

@@ -17,9 +17,12 @@ _SMALLEST_BATCH = 32
 _VALIDATIONS = 10
 # More would not change the covariances of a few thousand features, and would delay training.
 _MOST_IMAGES_TO_FIT, _MOST_CAPTIONS_TO_FIT = 100_000, 8
-# With more images than this, the blocks are what gains, so the cheaper stages should not keep them waiting.
-_MOST_IMAGES_FOR_HEADS = 10_000
-_EPOCHS_FOR_HEADS = 3
+# With more images than this, the last stage is what gains, so the cheaper ones should not keep it waiting.
+_MOST_IMAGES_TO_PREPARE, _EPOCHS_TO_PREPARE = 10_000, 3
+# Where a preset has whole towers, these train first, and alone on fewer images. docs/results.md has the evidence.
+_FEWEST_FOR_WHOLE_TOWERS = 1000
+_LAST_BLOCKS: Layer = {"image.trainable_blocks": 3, "text.trainable_blocks": 4}
+_FIXED_IMAGES: Layer = {"augment.min_crop": 1.0, "augment.flip": False}
 _TIMES_FOR_A_TEXT, _MOST_TEXTS_AT_ONCE = 2, 16
 # Fewer validation images cannot show that trained blocks classify better, so the classifier has more use for them.
 _FEWEST_TO_JUDGE_BLOCKS, _FEWEST_OF_A_CLASS = 100, 5
@@ -160,7 +163,7 @@ def make_plan(
     """
     if is_new and layers.config().train.fit_to_data:
         sized = _sized(layers.beneath_user(), data, layers.config())
-        layers = replace(layers, data=layers.data | sized)
+        layers = replace(layers, data=layers.data | sized | _depth(layers, data))
     config = layers.config().resolved()
     size = data.epoch_size(config.train.batch_size)
     stages = (
@@ -177,6 +180,8 @@ def make_plan(
         return Plan(config, layers, data, tuple(stages))
     if is_adapted and _has_cheaper_stages(config, data):
         stages += _cheaper_stages(config, size, data)
+    elif is_adapted and (blocks := _blocks_first(layers, config)):
+        stages.append(_short(blocks, size))
     return Plan(config, layers, data, (*stages, training))
 
 
@@ -199,6 +204,41 @@ def _sized(preset: Layer, data: DataFacts, config: Config) -> Layer:
         most = preset["data.image_size"]
         values["data.image_size"] = min(most, data.patch * round(max(data.side, most / 2) / data.patch))
     return values
+
+
+def _depth(layers: Layers, data: DataFacts) -> Layer:
+    """How much of the towers trains, if the preset has them whole."""
+    config, preset = layers.config(), layers.beneath_user()
+    if not _has_whole_towers(layers):
+        return {}
+    # New statistics would move the features away from those that the heads were fitted to.
+    values: Layer = {"image.frozen_batch_norm": True} if config.fits_heads and config.image.pretrained else {}
+    if data.examples >= _FEWEST_FOR_WHOLE_TOWERS:
+        return values | {"train.epochs": preset["train.epochs"], "train.validate_every": preset["train.validate_every"]}
+    has_trunk = config.image.pretrained and layers.user.get("image.trainable_blocks", 0) is not None
+    return values | _LAST_BLOCKS | (_FIXED_IMAGES if has_trunk else {})
+
+
+def _has_whole_towers(layers: Layers) -> bool:
+    config, preset = layers.config(), layers.beneath_user()
+    return config.has_captions and not config.teacher and all(preset[key] is None for key in _LAST_BLOCKS)
+
+
+def _blocks_first(layers: Layers, config: Config) -> Config | None:
+    """The settings of a stage for the last blocks, if whole towers follow and the user has not said what trains."""
+    is_plain = all(own.pretrained and not (own.frozen or own.lora_rank) for own in config.towers.values())
+    is_free = config.train.steps is None and config.train.epochs and not layers.user.keys() & _LAST_BLOCKS.keys()
+    if not (_has_whole_towers(layers) and is_plain and is_free):
+        return None
+    own = _LAST_BLOCKS | {key: value for key, value in _FIXED_IMAGES.items() if key not in layers.user}
+    return config.changed(own | {"train.patience": None, "train.compile": False})
+
+
+def _short(config: Config, size: int) -> Stage:
+    """A stage that only prepares for the next."""
+    images = _MOST_IMAGES_TO_PREPARE if size > _MOST_IMAGES_TO_PREPARE >= config.train.batch_size else None
+    pairs = min(_EPOCHS_TO_PREPARE, config.train.epochs) * (images or size)
+    return Stage("train", math.ceil(pairs / config.train.batch_size), config, images)
 
 
 def _batch_size(usual: int, images: int) -> int:
@@ -232,13 +272,10 @@ def _cheaper_stages(config: Config, size: int, data: DataFacts) -> list[Stage]:
     """The text head in closed form, and then all that follows the towers' last blocks."""
     own: Layer = {"image.trainable_blocks": 0, "image.lora_rank": None, "image.patch_dropout": 0.0, "text.frozen": True}
     heads = config.changed(own | {"train.lr": 2 * config.train.lr, "train.patience": None, "train.compile": False})
-    images = _MOST_IMAGES_FOR_HEADS if size > _MOST_IMAGES_FOR_HEADS >= config.train.batch_size else None
-    batches = (images or size) / config.train.batch_size
+    training = _short(heads, size)
+    batches = math.ceil((training.images or size) / config.train.batch_size)
     captions = _MOST_CAPTIONS_TO_FIT if data.most_captions > _MOST_CAPTIONS_TO_FIT else None
-    return [
-        Stage("fit_text_head", math.ceil(batches), heads, images, captions),
-        Stage("train", math.ceil(min(_EPOCHS_FOR_HEADS, config.train.epochs) * batches), heads, images),
-    ]
+    return [Stage("fit_text_head", batches, heads, training.images, captions), training]
 
 
 def _steps(config: Config, size: int, unit: str) -> int:

@@ -61,7 +61,7 @@ class Schedule:
         trained = [own for own in before if own.trains]
         left = [own for own in self._usual if not any(_covers(earlier, own) for earlier in before)]
         fits = [own for own in left if not own.trains]
-        heads = [own for own in self._usual[:-1] if own.trains]
+        heads = [own for own in self._usual[:-1] if own.trains and not own.blocks]
         fewest, had = min(every, _FEWEST_IMAGES), max((own.images or every for own in before), default=0)
         more = min(every, math.ceil(_MORE * had))
         if left:

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 
 from vtssl.data.sampling.portions import portion
 from vtssl.data.sampling.samplers import IndexSampler, Sampler
@@ -98,14 +99,11 @@ class Job:
         parts = frozen_parts(model or self.model, config, *where, None if folder else later)
         return parts | (teacher_parts(self.teacher, config, *where) if self.teacher else {})
 
-    @property
-    def shards(self) -> int:
-        """How many processes share each weight while it trains."""
-        return self.place.processes.count if self.plan.config.train.sharded else 1
-
     def parallel(self, module: TrainingModule, frozen: Mapping[str, CachedTower]) -> Parallel:
-        processes = self.place.processes
-        return Sharded(module, processes, frozen.values()) if self.shards > 1 else Parallel(module, processes)
+        """A group of one process is sharded too, so that a single GPU can test that."""
+        if self.plan.config.train.sharded and torch.distributed.is_initialized():
+            return Sharded(module, self.place.processes, frozen.values())
+        return Parallel(module, self.place.processes)
 
     def pairs_at_once(self, config: Config) -> int:
         share = math.ceil(config.train.batch_size / self.place.processes.count)

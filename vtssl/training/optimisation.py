@@ -45,9 +45,10 @@ class Optimisation(BaseStage):
 
     def run(self) -> Kept:
         job, config, clock, step = self.job, self.config, self._clock, self._step
+        where = f"{self.processes.count} x {job.model.device.type} in {job.launch.precision}"
         log.info(
             f"{job.run.path}: {clock.steps - clock.step} steps of {clock.batch_size} pairs to take, {clock.epoch_size} "
-            f"an epoch, on {self.processes.count} x {job.model.device.type} in {job.launch.precision}."
+            f"an epoch, on {where}{', sharded' * bool(mesh_of(job.model))}."
         )
         frozen, planned = self._frozen, clock.steps
         clock.deadline = job.budget.last_step_by(self.stage)

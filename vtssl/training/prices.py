@@ -89,7 +89,7 @@ def _measured(job: Job) -> Prices:
         blocks=blocks,
         smaller_size=images.smaller_size() if images else None,
         processes=count,
-        shards=job.shards,
+        shards=count if config.train.sharded else 1,
     )
 
 
