@@ -3,6 +3,7 @@
 preset: coco-paper
 data:
   captions_per_image: 5
+  cache_gigabytes: 20
 image:
   lr_scale: 0.3
 text:

@@ -8,6 +8,8 @@ from support import settings_file, tiny
 import vtssl
 from vtssl.runtime.devices import choose_device
 from vtssl.runtime.distributed import ALONE, Processes
+from vtssl.settings.layers import Layers
+from vtssl.settings.plan import DataFacts, make_plan
 from vtssl.tasks.augmentation.views import _sampled
 from vtssl.threads import cores_per_process
 from vtssl.training import guards
@@ -118,10 +120,11 @@ def test_a_share_that_is_too_small_for_a_gpu_gets_a_warning(caplog, device, batc
 
 def test_too_few_steps_get_a_warning_unless_they_were_asked_for(scenes, tmp_path, caplog):
     vtssl.pretrain(tiny(scenes, tmp_path / "steps"))
-    guards.check_length(vtssl.Config.load("coco"), 9242, ALONE)
+    guards.check_length(make_plan(Layers.of(vtssl.Config.load("coco")), DataFacts(118_287)), ALONE)
     assert "too few" not in caplog.text
     vtssl.pretrain(tiny(scenes, tmp_path / "epochs", {"train.steps": None, "train.epochs": 1}))
-    guards.check_length(vtssl.Config.load("coco", {"train.batch_size": 4096}), 289, ALONE)
+    large = Layers.of(vtssl.Config.load("coco", {"train.batch_size": 4096}))
+    guards.check_length(make_plan(large, DataFacts(118_287)), ALONE)
     assert all(words in caplog.text for words in ("only 5 steps", "only 289 steps", "train.epochs to 35"))
 
 

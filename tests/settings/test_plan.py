@@ -52,10 +52,10 @@ def test_all_of_coco_ends_with_the_papers_objective_on_whole_towers():
         (999, {}, [(3, 4, False)]),
         (1000, {}, [(3, 4, False), (None, None, True)]),
         (999, {"image.trainable_blocks": None}, [(None, 4, True)]),
-        (1000, {"image.trainable_blocks": 1}, [(1, None, True)]),
+        (1000, {"image.trainable_blocks": 1}, [(1, 4, True)]),
         (1000, {"augment.flip": True}, [(3, 4, True), (None, None, True)]),
         (1000, {"train.steps": 7}, [(None, None, True)]),
-        (1000, {"text.lora_rank": 4}, [(None, None, True)]),
+        (1000, {"text.lora_rank": 4}, [(3, 4, True)]),
     ],
 )
 def test_coco_goes_as_deep_as_the_data_supports_and_the_user_allows(images, settings, expected):

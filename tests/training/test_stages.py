@@ -66,7 +66,7 @@ def clock(monkeypatch):
     monkeypatch.setattr("vtssl.workflows.pretrain.median", lambda sides: 20)  # As if the images were small.
     monkeypatch.setattr(CachedTower, "_vectors", encoding)
     monkeypatch.setattr(Step, "__call__", stepping)
-    monkeypatch.setattr("vtssl.training.prices._measured", lambda job: PRICES)
+    monkeypatch.setattr("vtssl.training.prices._measured", lambda job, config: PRICES)
     return clock
 
 
@@ -87,7 +87,7 @@ def test_the_stages_go_from_cheap_to_dear_and_end_far_above_the_start(unbroken, 
 def test_each_image_passes_the_trunk_once_for_all_stages(settings, tmp_path, monkeypatch):
     seen, collate = [], ImageTower.collate
     monkeypatch.setattr(ImageTower, "collate", lambda tower, items: seen.extend(items) or collate(tower, items))
-    monkeypatch.setattr("vtssl.training.prices._measured", lambda job: PRICES)
+    monkeypatch.setattr("vtssl.training.prices._measured", lambda job, config: PRICES)
     vtssl.pretrain(adapt(settings, tmp_path))
     assert len(seen) == 256 + 64
 
@@ -159,7 +159,7 @@ def test_a_crash_in_the_pass_or_before_a_stage_has_saved_resumes_bit_for_bit(
 ):
     calls, work = [], getattr(owner, name)
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
-        patch.setattr("vtssl.training.prices._measured", lambda job: PRICES)
+        patch.setattr("vtssl.training.prices._measured", lambda job, config: PRICES)
         patch.setattr(owner, name, lambda *a, **k: 1 / 0 if calls.append(1) or len(calls) == call else work(*a, **k))
         vtssl.pretrain(adapt(settings, tmp_path))
     assert_same_weights(vtssl.pretrain(adapt(settings, tmp_path)), unbroken)
@@ -234,7 +234,7 @@ def test_too_short_a_budget_is_refused_with_one_that_would_do(free, clock, tmp_p
 
 
 def test_minutes_shorten_any_preset_and_more_of_them_finish_its_epochs(scenes, clock, tmp_path, monkeypatch):
-    monkeypatch.setattr("vtssl.training.prices._measured", lambda job: PRICES._replace(image=0, text=0))
+    monkeypatch.setattr("vtssl.training.prices._measured", lambda job, config: PRICES._replace(image=0, text=0))
     long = {"train.steps": None, "train.epochs": 20}
     run = vtssl.pretrain(tiny(scenes, tmp_path, long | {"train.minutes": 0.25}))
     assert 10 < len(column(run, "step")) < 45
@@ -278,3 +278,19 @@ def test_coco_trains_the_last_blocks_and_then_every_weight_and_resumes_in_either
 
     assert changed_by(6) == {("image", "2"), ("text", "2")}
     assert changed_by(12) == {(side, block) for side in ("image", "text") for block in "012"}
+
+
+def test_cocos_plan_counts_the_cache_of_the_last_blocks(towers, command, monkeypatch):
+    monkeypatch.setattr("vtssl.settings.plan._FEWEST_FOR_WHOLE_TOWERS", 50)
+    monkeypatch.setattr("vtssl.settings.plan._LAST_BLOCKS", {"image.trainable_blocks": 1, "text.trainable_blocks": 1})
+    small = [*flags(towers | {"data.image_size": 64, "train.precision": "fp32"})[2:], "--dry-run"]
+    plans = [command("pretrain", *small, "--data.cache_gigabytes", size).out for size in (0, 1)]
+    assert re.search(r"Fit the heads.*\n.*Train the last 1 blocks.*\n.*Train the whole towers", plans[1])
+    without, cached = (float(re.search(r"([\d.]+) MB of disk", plan)[1]) for plan in plans)
+    assert cached - without > 96 * 65 * 16 * 4 / 1e6  # Images, tokens, width and bytes.
+
+
+def test_coco_trains_by_a_users_term_alone(towers, tmp_path):
+    own = {"objective.contrastive": 0, "objective.inverse": 0, "train.batch_size": 72, "train.epochs": 2}
+    config = vtssl.Config.load("coco", towers | own | {"data.image_size": 32, "out": tmp_path})
+    assert len(column(vtssl.pretrain(config, terms={"mse": vtssl.Term(torch.nn.functional.mse_loss)}), "mse")) == 2

@@ -54,6 +54,8 @@ class Costs:
     prices: Prices
     texts: Callable[[str, int | None, int | None], int]
     """The number of different captions in a portion of "train" or "val", given its images and their captions."""
+    of_blocks: Prices | None = None
+    """Those of a stage for the last blocks, if whole towers follow it."""
 
     def seconds(self, stages: Sequence[Stage], done: int = 0) -> list[float]:
         """For each stage after the first `done`. What an earlier stage has cached costs a later one nothing."""
@@ -126,12 +128,14 @@ class Costs:
             texts = self.texts("train", images, stage.captions)
             texts += self.texts("val", stage.val_images, FEW_CAPTIONS if stage.val_images else None)
             needed = images + self._val_images(stage), texts
-            had = held.get(depth := max(stage.blocks, self._blocks), (0, 0))
+            had = held.get(depth := stage.blocks if self._is_apart(stage) else max(stage.blocks, self._blocks), (0, 0))
             held[depth] = max(had[0], needed[0]), max(had[1], needed[1])
             yield held[depth][0] - had[0], held[depth][1] - had[1]
 
     def _of(self, stage: Stage) -> Prices:
         """The measured prices, in proportion to the patches and the blocks of this stage."""
+        if self.of_blocks and self._is_apart(stage):
+            return self.of_blocks
         own, area = self.prices, (stage.config.data.image_size / self.plan.config.data.image_size) ** 2
         less = 1 - _OF_IMAGES * (1 - area)
         own = own._replace(image=own.image * area, image_bytes=own.image_bytes * area, row=own.row * less)
@@ -156,6 +160,9 @@ class Costs:
     @property
     def _blocks(self) -> float:
         return Stage("train", 0, self.plan.config).blocks
+
+    def _is_apart(self, stage: Stage) -> bool:
+        return self.of_blocks is not None and stage.blocks < self._blocks
 
     def _is_heads(self, stage: Stage) -> bool:
         return stage.blocks == 0 < self._blocks

@@ -212,9 +212,13 @@ def _depth(layers: Layers, data: DataFacts) -> Layer:
     if not _has_whole_towers(layers):
         return {}
     # New statistics would move the features away from those that the heads were fitted to.
-    values: Layer = {"image.frozen_batch_norm": True} if config.fits_heads and config.image.pretrained else {}
+    is_aligned = config.init or (config.fits_heads and config.image.pretrained)
+    values: Layer = {"image.frozen_batch_norm": True} if is_aligned else {}
     if data.examples >= _FEWEST_FOR_WHOLE_TOWERS:
-        return values | {"train.epochs": preset["train.epochs"], "train.validate_every": preset["train.validate_every"]}
+        values |= {key: preset[key] for key in ("train.epochs", "train.validate_every")}
+        # Someone who limits one tower, perhaps to save memory, does not want all of the other.
+        is_limited = any(t.frozen or t.lora_rank or t.trainable_blocks is not None for t in config.towers.values())
+        return values | (_LAST_BLOCKS if is_limited else {})
     has_trunk = config.image.pretrained and layers.user.get("image.trainable_blocks", 0) is not None
     return values | _LAST_BLOCKS | (_FIXED_IMAGES if has_trunk else {})
 
@@ -226,9 +230,9 @@ def _has_whole_towers(layers: Layers) -> bool:
 
 def _blocks_first(layers: Layers, config: Config) -> Config | None:
     """The settings of a stage for the last blocks, if whole towers follow and the user has not said what trains."""
-    is_plain = all(own.pretrained and not (own.frozen or own.lora_rank) for own in config.towers.values())
+    is_pretrained = all(own.pretrained for own in config.towers.values())
     is_free = config.train.steps is None and config.train.epochs and not layers.user.keys() & _LAST_BLOCKS.keys()
-    if not (_has_whole_towers(layers) and is_plain and is_free):
+    if not (_has_whole_towers(layers) and is_pretrained and is_free):
         return None
     own = _LAST_BLOCKS | {key: value for key, value in _FIXED_IMAGES.items() if key not in layers.user}
     return config.changed(own | {"train.patience": None, "train.compile": False})

@@ -13,6 +13,7 @@ from vtssl.errors import Error, InputError, first_line, is_out_of_memory
 from vtssl.runtime.distributed import Processes
 from vtssl.seeds import stable_hash
 from vtssl.settings.config import Config
+from vtssl.settings.plan import Plan
 from vtssl.training.progress import Progress
 from vtssl.training.step import Outcome
 from vtssl.training.workers import dead_worker
@@ -147,11 +148,12 @@ def check_same_data(samplers: dict[str, Sampler | None], processes: Processes) -
             )
 
 
-def check_length(config: Config, steps: int, processes: Processes) -> None:
-    """Only where the number of steps follows from epochs that a person chose."""
-    train = config.train
-    fewest = _FEWEST_LARGE_STEPS if train.batch_size >= _LARGE_BATCH else _FEWEST_STEPS
-    if 0 < steps < fewest and train.steps is None and not (train.fit_to_data or train.minutes):
+def check_length(plan: Plan, processes: Processes) -> None:
+    """Only where the number of steps follows from what a person chose."""
+    train, last = plan.config.train, plan.stages[-1]
+    fewest, steps = _FEWEST_LARGE_STEPS if train.batch_size >= _LARGE_BATCH else _FEWEST_STEPS, last.steps * last.trains
+    is_chosen = not train.fit_to_data or plan.is_set_by_user("train.batch_size", "train.epochs")
+    if 0 < steps < fewest and train.steps is None and is_chosen and not train.minutes:
         processes.warn(
             f"This run has only {steps} steps, which is probably too few to learn from. "
             f"Raise train.epochs to {-(-train.epochs * fewest // steps)} or more, or lower train.batch_size."

@@ -34,7 +34,11 @@ _ROWS_ON_A_CPU = 12
 
 def measured_costs(job: Job) -> Costs:
     """Every process measures, as they will all work at once, and all go by what the main one finds."""
-    own, splits = _measured(job), {"train": job.whole, "val": job.whole_val}
+    *earlier, last = job.usual.stages
+    # The prices of whole towers say nothing of a stage that runs from the cache.
+    apart = [stage.config for stage in earlier if stage.trains and 0 < stage.blocks < last.blocks]
+    measured = [_measured(job, config) for config in (job.plan.config, *apart)]
+    (prices, *of_blocks), splits = job.place.processes.broadcast(measured), {"train": job.whole, "val": job.whole_val}
 
     @cache
     def counts(split: str, captions: int | None) -> list[int] | None:
@@ -46,16 +50,18 @@ def measured_costs(job: Job) -> Costs:
             return (images or 0) * job.plan.config.data.captions_per_image
         return found[min(images or len(found), len(found) - 1)]
 
-    return Costs(job.usual, job.place.processes.on_main(lambda: own), texts)
+    return Costs(job.usual, prices, texts, *of_blocks)
 
 
-def _measured(job: Job) -> Prices:
-    (device, processes, _), precision, config = job.place, job.launch.precision, job.plan.config
+def _measured(job: Job, config: Config) -> Prices:
+    (device, processes, _), precision = job.place, job.launch.precision
     most = min(job.pairs_at_once(config), job.whole.epoch_size)
     rows = max(2, min(most, _ROWS_ON_A_CPU) if device.type == "cpu" else most)
     resident = psutil.Process().memory_info().rss
     # Nothing may come before the first step: no workers, no compiling, and no images that are resized ahead.
     plain = config.changed({"train.batch_size": rows, "data.workers": 0, "train.compile": False, "train.steps": 0})
+    if not any(config.weights.values()):  # It stands in for the user's terms, whose state must not change.
+        plain = plain.changed({"objective.contrastive": 1.0})
     sampler = copy.copy(job.whole)
     sampler.batch_size = rows
     with rehearsing(job.model, config) as model, tempfile.TemporaryDirectory() as folder, gpu_kernels(precision):

@@ -142,7 +142,7 @@ def launch_run(config: Config, own: OwnCode, started: float, show_plan: Callable
         job.teacher = teacher and teacher.to(device)
         budget.is_planning = bool(budget.minutes and is_unplanned)
         if _settle_plan(job, show_plan) and not show_plan:
-            guards.check_length(plan.config, job.plan.steps, processes)
+            guards.check_length(job.plan, processes)
             task_of(plan.config).warn_of_data(model, sampler, processes.warn)
             run_stages(job)
     return run.path
