@@ -9,8 +9,8 @@ import torch
 from measure import alternating, table
 
 from vtssl import Config
-from vtssl.cli.allocator import restart_keeping_freed_memory
 from vtssl.network.starting import starting_model
+from vtssl.runtime.allocator import restart_keeping_freed_memory
 from vtssl.runtime.devices import choose_device
 from vtssl.storage.runs import Run
 from vtssl.training.checkpointer import Writer

@@ -9,7 +9,7 @@ import random
 from pathlib import Path
 
 import vtssl
-from vtssl.cli.allocator import restart_keeping_freed_memory
+from vtssl.runtime.allocator import restart_keeping_freed_memory
 
 SMALL = {"image.name": "resnet18.a1_in1k", "text.name": "google/bert_uncased_L-2_H-128_A-2"}
 SMALL |= {"data.image_size": 64, "head.dim": 128, "train.epochs": 5, "train.drop_wrong_pairs": False}

@@ -11,7 +11,6 @@ import torch
 from measure import alternating, table
 
 from vtssl import Config
-from vtssl.cli.allocator import restart_keeping_freed_memory
 from vtssl.data.images.decoding import StoredImage
 from vtssl.data.records import Record, Records
 from vtssl.data.sources.digests import image_digests
@@ -21,6 +20,7 @@ from vtssl.network.model import Model
 from vtssl.network.network import Description
 from vtssl.network.towers.conv4 import Conv4Tower
 from vtssl.network.towers.resize import Resize
+from vtssl.runtime.allocator import restart_keeping_freed_memory
 from vtssl.runtime.distributed import ALONE
 from vtssl.settings.sections import Head
 

@@ -12,8 +12,8 @@ from measure import in_fresh_process, megabytes
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 import vtssl
-from vtssl.cli.allocator import restart_keeping_freed_memory
 from vtssl.data.scenes import draw_scenes
+from vtssl.runtime.allocator import restart_keeping_freed_memory
 from vtssl.runtime.sharded import own_rows
 
 # ViT-L/16 and BERT-base. Small images and batches leave little but the weights, their gradients and their moments.

@@ -14,7 +14,7 @@ from typing import NamedTuple
 import psutil
 from measure import megabytes
 
-from vtssl.cli.allocator import TUNABLES
+from vtssl.runtime.allocator import TUNABLES
 from vtssl.threads import cores_per_process
 
 ALLOCATOR = {"GLIBC_TUNABLES": TUNABLES}

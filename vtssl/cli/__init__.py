@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from importlib import import_module, metadata
 from typing import NoReturn
 
-from vtssl.cli.allocator import restart_keeping_freed_memory
 from vtssl.cli.failures import exit_code_of
 from vtssl.console import printable, printing_messages
+from vtssl.runtime.allocator import restart_keeping_freed_memory
 
 # Each is the function run_<name> in the module of its group.
 COMMANDS = {

@@ -25,7 +25,7 @@ from vtssl.settings.sections import Head
 from vtssl.storage.runs import MODEL_DESCRIPTION
 
 WEIGHTS = "model.safetensors"
-# In its place, a sharded run's checkpoint has this folder, with a file for each process.
+# In its place, a sharded run's checkpoint has this folder, with files for each process.
 WEIGHT_PARTS = "model"
 _CAPTION_DECODER = "decoder"
 

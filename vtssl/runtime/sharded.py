@@ -1,5 +1,6 @@
 """Tensors of which each process holds some rows, and the files in which each process writes its own."""
 
+import itertools
 import warnings
 from collections.abc import Iterable, Mapping
 from pathlib import Path
@@ -10,6 +11,9 @@ from torch import Tensor, nn
 from torch.distributed import tensor as dtensor
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Shard
+
+# The writer makes a whole file in memory, twice. So each process has a file for each group of tensors.
+_BYTES_OF_A_GROUP = 2**27
 
 
 def is_sharded(values: object) -> bool:
@@ -52,10 +56,12 @@ def total_norm(tensors: Iterable[Tensor]) -> Tensor:
 
 
 def write_parts(tensors: Mapping[str, Tensor], folder: Path) -> None:
-    """Every process writes a file with its rows. This is safetensors, since torch's default format is a pickle."""
+    """Every process writes files with its rows. This is safetensors, since torch's default format is a pickle."""
     from torch.distributed import checkpoint
 
-    writer = checkpoint.HuggingFaceStorageWriter(str(folder), save_distributed=True)
+    ends = itertools.accumulate(own.nbytes for own in tensors.values())
+    files = {name: 1 + end // _BYTES_OF_A_GROUP for name, end in zip(tensors, ends, strict=True)}
+    writer = checkpoint.HuggingFaceStorageWriter(str(folder), files, save_distributed=True)
     # BatchNorm's statistics may differ between processes, and the main one's count.
     planner = checkpoint.DefaultSavePlanner(dedup_save_to_lowest_rank=True)
     try:

@@ -111,7 +111,7 @@ class Job:
 
 
 class BaseStage(ABC):
-    """Every process builds it and runs it. Building may refuse, and writes nothing to the run."""
+    """Every process builds it and runs it. Building may refuse, before it has written to the run."""
 
     def __init__(self, job: Job, index: int) -> None:
         self.job, self.index, self.stage = job, index, job.plan.stages[index]

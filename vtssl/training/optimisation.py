@@ -30,6 +30,8 @@ class Optimisation(BaseStage):
         self._task = task_of(config, job.own.transform)
         self._is_at_start = not job.checkpoint and (job.selection.go_on() or not first)
         module = TrainingModule(job.model, config, job.launch.precision, job.own.terms).prepare()
+        if first + self.stage.steps:  # While the weights are still whole.
+            start.keep_start(job, wait=True)
         self._frozen = job.frozen_parts(config)
         self._step = Step(job.parallel(module, self._frozen), config, self.processes)
         job.selection.follow(config.train, job.val_identity())
@@ -72,9 +74,6 @@ class Optimisation(BaseStage):
 
     def _begin(self, validator: Validator) -> None:
         job = self.job
-        if self._clock.steps:
-            start.keep_start(job)
-            start.await_start(job)
         validator.score_earlier(self._score_saved_start if start.is_resized(job) else None)
         if job.checkpoint:
             chosen = self.processes.on_main(lambda: job.run.read_kept() if job.run.is_finished else {})

@@ -79,7 +79,6 @@ def _prepare(job: Job, index: int) -> None:
         processes.on_main(lambda: job.run.write_kept(kept | {"finished": False}))
     job.take_data(stage)
     if not job.checkpoint and is_resized(job):
-        job.record()
         keep_start(job)
         job.selection.follow(stage.config.train, job.val_identity(), names=())
         job.selection.begin(start_scores(job, stage.config))

@@ -3,8 +3,6 @@
 from collections.abc import Mapping
 from dataclasses import replace
 
-from torch import Tensor
-
 from vtssl.network.cached import CachedTower
 from vtssl.network.files import host_copy, restore_model, saved_weights
 from vtssl.network.model import Model
@@ -16,12 +14,14 @@ from vtssl.training.job import Job
 from vtssl.training.recall import MOST_TO_CHOOSE_BY, Recall, Scores
 
 
-def keep_start(job: Job) -> None:
+def keep_start(job: Job, wait: bool = False) -> None:
     """Saves the model as a run of no steps, unless an earlier stage has. The work may go on until `await_start`."""
     if not job.has_kept_start:
         job.has_kept_start = True
-        weights = host_copy(saved_weights(job.model), job.place.processes.is_main)
-        job.place.processes.on_main(lambda: _save(job, weights))
+        job.record()
+        job.place.processes.on_main(lambda: _save(job, needs_copy=not wait))
+    if wait:
+        await_start(job)
 
 
 def await_start(job: Job) -> None:
@@ -61,8 +61,9 @@ def start_scores(job: Job, config: Config, model: Model | None = None) -> Scores
     return scores
 
 
-def _save(job: Job, weights: Mapping[str, Tensor]) -> None:
-    run, config = job.run, job.plan.config
+def _save(job: Job, needs_copy: bool) -> None:
+    run, config, weights = job.run, job.plan.config, saved_weights(job.model)
+    weights = host_copy(weights) if needs_copy else weights
     own = config.changed({"out": str(run.untrained.path), "train.steps": 0, "train.minutes": None})
     run.untrained.record(own, replace(job.launch, steps=0, stages=[]))
     job.start_writer.submit(begin_model(run.untrained, job.model, weights, 0, job.trained_on))

@@ -25,6 +25,7 @@ from vtssl.network.model import Model
 from vtssl.network.starting import implied_settings, starting_model
 from vtssl.network.teacher import check_teacher, has_taught
 from vtssl.network.towers.layouts import model_config
+from vtssl.runtime.allocator import give_back_freed_memory
 from vtssl.runtime.distributed import Processes
 from vtssl.runtime.folders import from_main
 from vtssl.runtime.kernels.precision import choose_precision
@@ -94,6 +95,8 @@ def launch_run(config: Config, own: OwnCode, started: float, show_plan: Callable
     trackers.check_installed(config)
     device, processes, shards = place = join_launch(config.device, training=True)
     config = config.changed({"train.sharded": True}) if shards else config
+    if config.train.sharded and device.type == "cpu" and processes.count > 1:
+        give_back_freed_memory()
     run, budget = Run(Path(str(config.resolved().out))), Budget(config.train.minutes, started, processes)
     budget.check_start()
     earlier = processes.on_main(lambda: resume.check_folder(run, config, own.describe()))

@@ -17,10 +17,10 @@ from torch import nn
 from torch._dynamo.testing import CompileCounter
 
 import vtssl
-from vtssl.cli.allocator import TUNABLES
 from vtssl.data.images.decoding import HeldImage, MinimumSize, decode
 from vtssl.network.towers.resize import Resize
 from vtssl.network.towers.text import TextTower
+from vtssl.runtime.allocator import TUNABLES
 from vtssl.runtime.distributed import ALONE
 from vtssl.runtime.kernels.onednn import SMALLEST_PRODUCT, OneDnnLinear
 from vtssl.runtime.kernels.precision import choose_precision, gpu_kernels

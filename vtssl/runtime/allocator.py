@@ -3,6 +3,7 @@
 The command changes that for its own process. Importing the library changes nothing.
 """
 
+import ctypes
 import os
 import platform
 import shutil
@@ -14,6 +15,7 @@ TUNABLES = ":".join(
     f"glibc.malloc.{tunable}"
     for tunable in ("mmap_max=0", f"trim_threshold={2**46}", "hugetlb=1", "mxfast=0", "tcache_count=0")
 )
+_M_MMAP_THRESHOLD, _M_MMAP_MAX = -3, -4
 
 
 def restart_keeping_freed_memory(argv: list[str]) -> None:
@@ -26,3 +28,10 @@ def restart_keeping_freed_memory(argv: list[str]) -> None:
         return
     if platform.libc_ver()[0] == "glibc" and not os.environ.keys() & {"GLIBC_TUNABLES", "LD_PRELOAD"}:
         os.execve(sys.executable, [sys.executable, *sys.orig_argv[1:]], os.environ | {"GLIBC_TUNABLES": TUNABLES})
+
+
+def give_back_freed_memory() -> None:
+    """The opposite, for a sharded run. The holes that gathered blocks leave would raise its peak by half."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).mallopt(_M_MMAP_MAX, 2**16)
+        ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, 2**20)
