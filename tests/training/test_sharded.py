@@ -102,11 +102,12 @@ def test_kills_at_random_moments_resume_to_the_same_weights(scenes, tmp_path):
                 wait_until(saving.exists, processes[0])
             time.sleep(rng.uniform(0, 0.2 if kill % 2 else 0.02))
             rng.shuffle(processes)
+            during_a_save += saving.exists()
             processes[0].kill()
             assert processes[0].wait() == -signal.SIGKILL
             assert "Another process of this run has ended" in " ".join(finish(processes[1], 1).split())
-        during_a_save += saving.exists()
     print(f"{during_a_save} of {kills} kills came during a write.")
+    assert during_a_save
     run_ranks(2, *training)
     run_ranks(2, *training, "--out", unbroken := tmp_path / "unbroken")
     assert_same_weights(run, unbroken)

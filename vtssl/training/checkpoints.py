@@ -35,7 +35,7 @@ def write_sharded(run: Run, model: Model, stateful: Mapping[str, Any], processes
     partial = run.checkpoints / _PARTIAL
     states = {name: {k: t for k, t in own.state_dict().items() if is_sharded(t)} for name, own in stateful.items()}
     states[WEIGHT_PARTS] = {name: values.detach() for name, values in saved_weights(model).items()}
-    with _cleared_on_failure(partial):
+    with _cleared_on_failure(partial, is_owner=processes.is_main):
         processes.on_main(lambda: shutil.rmtree(partial, ignore_errors=True))
         with to_main(partial, processes) as folder:
             for name in (name for name, tensors in states.items() if tensors):
@@ -171,11 +171,13 @@ def _synced_files(folder: Path) -> list[Path]:
 
 
 @contextmanager
-def _cleared_on_failure(partial: Path) -> Iterator[None]:
+def _cleared_on_failure(partial: Path, is_owner: bool = True) -> Iterator[None]:
+    """Another process may not clear it, since the main one may be completing it at that moment."""
     try:
         yield
     except BaseException as error:
-        shutil.rmtree(partial, ignore_errors=True)
+        if is_owner:
+            shutil.rmtree(partial, ignore_errors=True)
         if not is_write_failure(error):
             raise
         raise Error(
