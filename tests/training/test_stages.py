@@ -254,7 +254,7 @@ def test_a_dry_run_writes_nothing_and_knows_the_disk(settings, unbroken, command
 def test_a_dry_run_measures_any_task(preset, drawings, corpus, command):
     data = ["--data.root", drawings] if preset == "omniglot" else ["--data.train", corpus]
     said = command("pretrain", "--config", preset, *data, "--train.batch_size", 8, "--dry-run")
-    assert re.search(r"Train the whole towers .*\nExpected in all: .* of memory and .* of disk", said.out)
+    assert re.search(r"Train the whole model .*\nExpected in all: .* of memory and .* of disk", said.out)
 
 
 def test_coco_trains_the_last_blocks_and_then_every_weight_and_resumes_in_either(towers, tmp_path, monkeypatch):

@@ -35,6 +35,7 @@ def begin_saving(
 ) -> Callable[[], None]:
     """Returns the function that writes the folder. If `weights` are a copy, it may run while the model trains."""
     folder.mkdir(parents=True, exist_ok=True)
+    on_device = any(not own.is_cpu for own in weights.values())
     description = {
         "step": step,
         **{name: tower.describe(folder / name) for name, tower in model.towers().items()},
@@ -50,7 +51,7 @@ def begin_saving(
     def finish() -> None:
         trained_on.write(folder)
         # Unlike save_file, this takes tied and channels-last weights.
-        holder: Any = SimpleNamespace(state_dict=lambda: dict(weights))
+        holder: Any = SimpleNamespace(state_dict=lambda: dict(host_copy(weights) if on_device else weights))
         if weights:
             safetensors.torch.save_model(holder, str(folder / WEIGHTS))
         write_versioned(folder / MODEL_DESCRIPTION, description, RUN_FORMAT)

@@ -14,7 +14,7 @@ def close(found, expected):
 
 def from_init(init, scenes, out, changes=None):
     settings = {"init": init, "data.root": scenes, "out": out, "train.batch_size": 8, "data.workers": 0}
-    return vtssl.Config.load("coco", settings | {"train.steps": 2} | (changes or {}))
+    return vtssl.Config.load("coco", settings | {"train.keep": "last", "train.steps": 2} | (changes or {}))
 
 
 @pytest.mark.parametrize("kind", ALIGNED)
