@@ -2,7 +2,8 @@
 
 import itertools
 import warnings
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, cast
 
@@ -64,10 +65,8 @@ def write_parts(tensors: Mapping[str, Tensor], folder: Path) -> None:
     writer = checkpoint.HuggingFaceStorageWriter(str(folder), files, save_distributed=True)
     # BatchNorm's statistics may differ between processes, and the main one's count.
     planner = checkpoint.DefaultSavePlanner(dedup_save_to_lowest_rank=True)
-    try:
+    with _raising_the_cause():
         checkpoint.save(dict(tensors), storage_writer=writer, planner=planner)
-    except checkpoint.CheckpointException as error:
-        raise next(iter(error.failures.values()))[0] from None
 
 
 def read_parts(folder: Path, mesh: DeviceMesh | None) -> dict[str, Tensor]:
@@ -88,10 +87,17 @@ def read_parts(folder: Path, mesh: DeviceMesh | None) -> dict[str, Tensor]:
 def fill_from_parts(tensors: Mapping[str, Tensor], folder: Path) -> None:
     from torch.distributed import checkpoint
 
+    reader = checkpoint.HuggingFaceStorageReader(str(folder))
+    with _raising_the_cause(), warnings.catch_warnings(action="ignore"):  # It warns of no_dist.
+        checkpoint.load(dict(tensors), storage_reader=reader, no_dist=True)
+
+
+@contextmanager
+def _raising_the_cause() -> Iterator[None]:
+    """torch wraps a failure, such as a full disk, in an error that is not an Exception."""
+    from torch.distributed.checkpoint import CheckpointException
+
     try:
-        with warnings.catch_warnings(action="ignore"):  # It warns of no_dist.
-            checkpoint.load(
-                dict(tensors), storage_reader=checkpoint.HuggingFaceStorageReader(str(folder)), no_dist=True
-            )
-    except checkpoint.CheckpointException as error:
+        yield
+    except CheckpointException as error:
         raise next(iter(error.failures.values()))[0] from None
